@@ -1,0 +1,71 @@
+"""The math recipe of "Revisiting On-Policy Distillation" (arXiv 2603.25562).
+
+configs/math.py          the paper's 7B pair, for a pod; name your prompts with data.source
+configs/math.py:colab    a 0.5B student and a 1.5B teacher, for one 16 GB accelerator
+configs/math.py:cpu      SmolLM2, for a laptop
+"""
+
+from ml_collections import ConfigDict
+
+import opd_jax
+
+PRESETS = ("colab", "cpu")
+
+TEMPLATE = (
+    "{problem}\n\n"
+    "Work through this step by step between <think> and </think>. "
+    "Then give the final answer in \\boxed{}."
+)
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    config = opd_jax.default_config()
+    config.steps = 400
+    config.student.model = "Qwen/Qwen2.5-7B-Instruct"
+    config.teacher.model = "open-thoughts/OpenThinker3-7B"
+
+    config.data.template = TEMPLATE
+    config.data.max_prompt_tokens = 2048
+    config.data.holdout = 64
+
+    config.rollout.prompts = 16
+    config.rollout.group_size = 8
+    config.rollout.max_new_tokens = 16384
+    config.rollout.temperature = 1.0
+    config.rollout.top_p = 0.9
+
+    config.objective.name = "topk"
+    config.objective.k = 32
+    config.mask.strings = ("<think>", "</think>")
+    config.mask.stop = "mask"
+
+    config.train.updates_per_rollout = 2
+    config.train.microbatch_tokens = 16384
+    config.train.remat = True
+    config.optimizer.learning_rate = 2e-6
+    config.optimizer.weight_decay = 0.01
+    config.optimizer.clip_norm = 1.0
+
+    if preset:
+        config.data.source = "builtin:word_problems"
+        config.data.max_prompt_tokens = 256
+        config.data.holdout = 16
+    if preset == "colab":
+        config.steps = 100
+        config.student.model = "Qwen/Qwen2.5-0.5B-Instruct"
+        config.teacher.model = "open-thoughts/OpenThinker3-1.5B"
+        config.rollout.prompts = 4
+        config.rollout.max_new_tokens = 1024
+        config.train.microbatch_tokens = 1024
+        config.optimizer.learning_rate = 1e-5
+    if preset == "cpu":
+        config.steps = 20
+        config.student.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        config.teacher.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+        config.rollout.prompts = 2
+        config.rollout.max_new_tokens = 128
+        config.train.microbatch_tokens = 512
+        config.train.remat = False
+        config.optimizer.learning_rate = 2e-5
+        config.eval.every = 10
+    return config

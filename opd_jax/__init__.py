@@ -1,0 +1,31 @@
+"""On-policy distillation of language models in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opd_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from opd_jax.config.files import default_config, load_config
+    from opd_jax.training.loop import TrainResult, train
+
+__all__ = ["TrainResult", "UserError", "default_config", "load_config", "train"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import opd_jax` is quick and starts no backend.
+_HOMES = {
+    "default_config": "opd_jax.config.files",
+    "load_config": "opd_jax.config.files",
+    "TrainResult": "opd_jax.training.loop",
+    "train": "opd_jax.training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,110 @@
+"""Finds and runs config files: `PATH[:PRESET]`."""
+
+import dataclasses
+import inspect
+import re
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from opd_jax.config import overrides as overriding
+from opd_jax.config import schema
+from opd_jax.errors import UserError, first_line, suggestion
+
+DEFAULT = "configs/demo.py"
+
+
+def default_config() -> ConfigDict:
+    """Every setting at its default: what a config file starts from."""
+    return ConfigDict(dataclasses.asdict(schema.Settings()), type_safe=False)
+
+
+def load_config(
+    spec: str | Path = DEFAULT, overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """Loads a config file, such as `configs/math.py:cpu`, and applies dotted-key overrides."""
+    path, preset = split(str(spec))
+    config = default_config()
+    for key, value in dotted_items(_call_get_config(path, preset).to_dict()):
+        overriding.assign(config, key, value)
+    config.origin = str(spec)
+    for key, value in (overrides or {}).items():
+        overriding.apply(config, key, value)
+    return config
+
+
+def split(spec: str) -> tuple[str, str]:
+    """The path and the preset, which may be empty."""
+    match = re.fullmatch(r"(.*?\.py):(.*)", spec)
+    return (match[1], match[2]) if match else (spec, "")
+
+
+def presets(path: str) -> tuple[str, ...]:
+    """The names that a config file lists in `PRESETS`, from the largest to the smallest."""
+    return tuple(_run(path).get("PRESETS", ()))
+
+
+def dotted_items(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each setting under its `section.name` key."""
+    items = []
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            items += [(f"{name}.{inner}", setting) for inner, setting in value.items()]
+        else:
+            items.append((name, value))
+    return items
+
+
+def _locate(path: str) -> Path:
+    given = Path(path).expanduser()
+    if given.is_file():
+        return given
+    package = Path(__file__).resolve().parent.parent
+    # A wheel carries the configs inside the package; a checkout keeps them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    bundled = {f"configs/{file.name}": file for file in folder.glob("*.py")}
+    if given.as_posix() not in bundled:
+        raise UserError(f"There is no config file {path}. {suggestion(path, bundled)}")
+    return bundled[given.as_posix()]
+
+
+def _run(path: str) -> dict[str, Any]:
+    file = _locate(path)
+    try:
+        # Not imported: with its folder on sys.path, math.py would shadow the standard library's.
+        return runpy.run_path(str(file))
+    except Exception as error:
+        raise _broken(file, error) from error
+
+
+def _call_get_config(path: str, preset: str) -> ConfigDict:
+    names = _run(path)
+    get_config = names.get("get_config")
+    if not callable(get_config):
+        raise UserError(f"{path} defines no get_config(). Add one that returns a ConfigDict.")
+    parameters = list(inspect.signature(get_config).parameters.values())
+    if preset and not parameters:
+        raise UserError(f"{path} has no presets. Remove ':{preset}'.")
+    if preset and preset not in names.get("PRESETS", [preset]):
+        raise UserError(f"{path} has no preset {preset}. {suggestion(preset, names['PRESETS'])}")
+    try:
+        config = get_config(preset) if preset else get_config()
+    except Exception as error:
+        raise _broken(_locate(path), error) from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(
+            f"get_config() in {path} returned {type(config).__name__}. Return a ConfigDict, "
+            "such as one from opd_jax.default_config()."
+        )
+    return config
+
+
+def _broken(file: Path, error: Exception) -> UserError:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(file)]
+    place = f"{file}, line {lines[-1]}" if lines else str(file)
+    return UserError(f"{place}: {type(error).__name__}: {first_line(error)}. Fix the config file.")

@@ -1,0 +1,73 @@
+"""Applies `KEY=VALUE` overrides, reading text by the type of its key."""
+
+import ast
+import dataclasses
+import json
+import typing
+from typing import Annotated, Any, Literal
+
+from ml_collections import ConfigDict
+
+from opd_jax.config import schema, validation
+from opd_jax.errors import UserError
+
+
+def apply(config: ConfigDict, key: str, value: Any) -> None:
+    """Sets a dotted key. Wrong values are left for `validation.resolve` to explain."""
+    assign(config, key, _parsed(value, type_of(key)) if isinstance(value, str) else value)
+
+
+def assign(config: ConfigDict, key: str, value: Any) -> None:
+    """Sets a dotted key to a value as it is."""
+    type_of(key)
+    *sections, name = key.split(".")
+    for section in sections:
+        config = config[section]
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"Cannot set {key}: make {'.'.join(sections)} a dictionary first.")
+    with config.ignore_type():
+        config[name] = value
+
+
+def type_of(key: str) -> Any:
+    kind: Any = schema.Settings
+    prefix = ""
+    for name in key.split("."):
+        if typing.get_origin(kind) is dict and prefix + name == key:
+            return Any
+        if not dataclasses.is_dataclass(kind):
+            raise UserError(f"{key} is not a setting. Set {prefix[:-1]} as a whole.")
+        if name not in validation.field_types(kind):
+            raise validation.unknown_key(prefix, name, kind)
+        kind, prefix = validation.field_types(kind)[name], f"{prefix}{name}."
+    if dataclasses.is_dataclass(kind):
+        example = f"{key}.{dataclasses.fields(kind)[0].name}"
+        raise UserError(f"{key} is a group of settings. Set one of them, such as {example}.")
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
+
+
+def _parsed(text: str, kind: Any) -> Any:
+    form = typing.get_origin(kind)
+    if kind is str or form is Literal:
+        return text
+    value = _literal(text)
+    if form is tuple and not isinstance(value, list | tuple):
+        if isinstance(value, typing.get_args(kind)[0]) and value != text:
+            return (value,)
+        # What opens like a list but is none is a slip of quoting, not a marker.
+        if text.startswith(("(", "[")):
+            return text
+        return tuple(text.split(",")) if text else ()
+    if kind is bool and value in (0, 1):
+        return bool(value)
+    return value
+
+
+def _literal(text: str) -> Any:
+    """The value of JSON or of a Python literal; otherwise the text itself."""
+    for parse in (ast.literal_eval, json.loads):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return text

@@ -1,0 +1,116 @@
+"""Turns a ConfigDict into checked, frozen `Settings`."""
+
+import dataclasses
+import json
+import math
+import numbers
+import os
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from ml_collections import ConfigDict
+
+from opd_jax.config import schema
+from opd_jax.errors import UserError, suggestion
+
+PLACEHOLDERS = ("{problem}", "{prompt}", "{question}")
+MAX_MASK_BYTES = 256  # The matcher's table grows with this times the vocabulary.
+
+_KINDS = {
+    bool: (bool, "True or False"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a finite number"),
+    str: ((str, os.PathLike), "text"),
+}
+
+
+def field_types(section: Any) -> dict[str, Any]:
+    return typing.get_type_hints(section, include_extras=True)
+
+
+def unknown_key(prefix: str, name: str, section: Any) -> UserError:
+    known = [prefix + known_name for known_name in field_types(section)]
+    return UserError(f"{prefix}{name} is not a setting. {suggestion(prefix + name, known)}")
+
+
+def resolve(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
+    """Checks every key and value. Settings that `config` leaves out take their defaults."""
+    settings: schema.Settings = _checked("", config, schema.Settings)
+    _check_combinations(settings)
+    return settings
+
+
+def _checked(key: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, ConfigDict):
+        value = value.to_dict()
+    if dataclasses.is_dataclass(kind):
+        return _checked_section(key, value, kind)
+
+    form, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if form is Annotated:
+        value = _checked(key, value, arguments[0])
+        if not arguments[1].allows(value):
+            raise _wrong(key, value, arguments[1].description)
+        return value
+    if form is Literal:
+        if value not in arguments:
+            raise _wrong(key, value, f"one of: {', '.join(arguments)}")
+        return value
+    if form is tuple:
+        if not isinstance(value, list | tuple) or not all(
+            isinstance(item, arguments[0]) and not isinstance(item, bool) and item != ""
+            for item in value
+        ):
+            raise _wrong(key, value, "a list of non-empty strings, such as ('<think>',)")
+        return tuple(value)
+    if form is dict:
+        try:
+            return json.loads(json.dumps({**value}, allow_nan=False))
+        except (TypeError, ValueError):
+            raise _wrong(key, value, "a dictionary of JSON values") from None
+
+    accepted, description = _KINDS[kind]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
+        raise _wrong(key, value, description)
+    if kind is float and not math.isfinite(value):
+        raise _wrong(key, value, description)
+    return kind(value)
+
+
+def _checked_section(key: str, values: Any, section: Any) -> Any:
+    types = field_types(section)
+    if not isinstance(values, Mapping):
+        raise _wrong(
+            key or "The config", values, f"a ConfigDict with keys from: {', '.join(types)}"
+        )
+    prefix = f"{key}." if key else ""
+    for name in values:
+        if name not in types:
+            raise unknown_key(prefix, name, section)
+    return section(**{name: _checked(prefix + name, values[name], types[name]) for name in values})
+
+
+def _wrong(key: str, value: Any, expected: str) -> UserError:
+    return UserError(f"{key} is {value!r}, but it must be {expected}.")
+
+
+def _check_combinations(settings: schema.Settings) -> None:
+    for role, model in (("student", settings.student), ("teacher", settings.teacher)):
+        if not model.model:
+            raise UserError(f"{role}.model is empty. Set it to a hub name or a model's folder.")
+    rows, updates = settings.rollout.rows, settings.train.updates_per_rollout
+    if rows % updates:
+        raise UserError(
+            f"A step's {rows} responses (rollout.prompts x rollout.group_size) do not split into "
+            f"train.updates_per_rollout = {updates} equal updates. Choose a divisor of {rows}."
+        )
+    template = settings.data.template
+    if template and not any(placeholder in template for placeholder in PLACEHOLDERS):
+        raise UserError("data.template has no place for the problem's text. Add {problem} to it.")
+    mask_bytes = sum(len(string.encode()) for string in settings.mask.strings)
+    if mask_bytes > MAX_MASK_BYTES:
+        raise UserError(
+            f"mask.strings holds {mask_bytes} bytes and the limit is {MAX_MASK_BYTES}. "
+            "List short markers only."
+        )

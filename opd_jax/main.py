@@ -1,0 +1,91 @@
+"""The command line: `python -m opd_jax.main`, also installed as `opd`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from opd_jax.config import files, validation
+from opd_jax.config import overrides as overriding
+from opd_jax.errors import UserError
+from opd_jax.training import workdir as workdirs
+
+_OVERRIDE = "--config."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="opd",
+        description="On-policy distillation of language models.",
+        epilog="Any setting can be overridden: --config.steps=10 --config.rollout.top_p=0.95",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "command",
+        nargs="?",
+        default="train",
+        choices=("train", "export"),
+        help="train (the default; resumes if it can), or export the workdir's latest checkpoint",
+    )
+    parser.add_argument(
+        "--config", default=files.DEFAULT, metavar="FILE[:PRESET]", help="default: %(default)s"
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="default: runs/<config name>[-<preset>]")
+    return parser
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Takes out `--config.KEY=VALUE`, `--config.KEY VALUE`, and `--config.KEY` meaning True."""
+    overrides, others, remaining = {}, [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not argument.startswith(_OVERRIDE):
+            others.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals:
+            if remaining and not remaining[0].startswith("--"):
+                value = remaining.pop(0)
+            elif overriding.type_of(key) is bool:
+                value = "True"
+            else:
+                raise UserError(f"{argument} has no value. Write {argument}=VALUE.")
+        overrides[key] = value
+    return overrides, others
+
+
+def _run(arguments: Sequence[str]) -> None:
+    overrides, others = _split_overrides(arguments)
+    options = _parser().parse_args(others)
+    config = files.load_config(options.config, overrides)
+    settings = validation.resolve(config)  # Ahead of the slow imports, so a typo is told at once.
+    if options.command == "train":
+        from opd_jax.training import loop
+
+        loop.train(config, options.workdir)
+    else:
+        from opd_jax.training import exports
+
+        dtype = settings.export.dtype if "export.dtype" in overrides else None
+        exports.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Otherwise TensorFlow logs its start-up, and transformers advises installing PyTorch.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # JAX would leave a quarter of a GPU's memory to other programs.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    try:
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

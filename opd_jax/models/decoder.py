@@ -1,0 +1,111 @@
+"""One decoder for the Llama, Qwen2 and Qwen3 families. It returns hidden states, never logits."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from opd_jax import sharding
+from opd_jax.models.architecture import Architecture
+from opd_jax.models.layers import Layer, Linear, RMSNorm
+from opd_jax.ops import attention
+from opd_jax.types import Prompts
+
+
+class KeysValues(NamedTuple):
+    """[..., rows, N, S, H] each."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Prefix(NamedTuple):
+    """Prompts after the model has read all but their last token.
+
+    That token opens each response's own sequence, so position t of every response, the first
+    included, is computed the same way: from the tokens before t.
+    """
+
+    cache_LP: KeysValues
+    lengths_P: jax.Array
+    last_ids_P: jax.Array
+
+
+class Decoder(nnx.Module):
+    """A pytree of weights with the layers stacked. It starts abstract: shapes and no values."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        def declare(shape: tuple[int, ...], axes: sharding.Axes) -> nnx.Param:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
+
+        def declare_stacked(shape: tuple[int, ...], axes: sharding.Axes) -> nnx.Param:
+            return declare((architecture.layers, *shape), (None, *axes))
+
+        table = (architecture.vocabulary, architecture.width), ("vocabulary", "width")
+        self.architecture = architecture
+        self.embed_tokens = Linear(declare, *table)
+        self.layers = Layer(declare_stacked, architecture)
+        self.norm = RMSNorm(declare, architecture.width, architecture.norm_epsilon)
+        self.lm_head = None if architecture.tied_head else Linear(declare, *table)
+
+    @property
+    def head_weight_VD(self) -> jax.Array:
+        return (self.lm_head or self.embed_tokens).weight[...]
+
+    def read_prompts(self, prompts: Prompts, dtype: jnp.dtype, remat: bool = False) -> Prefix:
+        """Computes each prompt once, for all the responses that will continue it."""
+        _, cache_LP = self._run(prompts.ids_PS, None, None, dtype, remat)
+        lengths_P = prompts.lengths_P - 1
+        last_ids_P = jnp.take_along_axis(prompts.ids_PS, lengths_P[:, None], axis=1)[:, 0]
+        return Prefix(cache_LP, lengths_P, last_ids_P)
+
+    def read_responses(
+        self,
+        prefix: Prefix,
+        prompt_B: jax.Array,
+        ids_BT: jax.Array,
+        dtype: jnp.dtype,
+        remat: bool = False,
+    ) -> jax.Array:
+        """The hidden states that predict `ids_BT`, whose row b continues prompt `prompt_B[b]`."""
+        inputs_BT = jnp.concatenate([prefix.last_ids_P[prompt_B, None], ids_BT[:, :-1]], axis=1)
+        return self.norm(self._run(inputs_BT, prefix, prompt_B, dtype, remat)[0])
+
+    def _run(
+        self,
+        ids_BT: jax.Array,
+        prefix: Prefix | None,
+        prompt_B: jax.Array | None,
+        dtype: jnp.dtype,
+        remat: bool,
+    ) -> tuple[jax.Array, Any]:
+        rows, length = ids_BT.shape
+        start_B = jnp.zeros(rows, jnp.int32) if prefix is None else prefix.lengths_P[prompt_B]
+        angles = self.architecture.rope.angles(start_B[:, None] + jnp.arange(length))
+
+        def run_layer(
+            hidden_BTD: jax.Array, inputs: tuple[Layer, KeysValues | None]
+        ) -> tuple[jax.Array, KeysValues | None]:
+            layer, cache_P = inputs
+
+            def attend(
+                queries: jax.Array, keys: jax.Array, values: jax.Array
+            ) -> tuple[jax.Array, KeysValues | None]:
+                own = KeysValues(keys, values)
+                if cache_P is None:
+                    return attention.attend_causally(queries, keys, values, start_B), own
+                keys, values = (
+                    jnp.concatenate([shared[prompt_B].astype(dtype), new], axis=2)
+                    for shared, new in zip(cache_P, own, strict=True)
+                )
+                return attention.attend_causally(queries, keys, values, start_B), None
+
+            return layer(hidden_BTD, angles, attend)
+
+        hidden_BTD = self.embed_tokens.weight[...][ids_BT].astype(dtype)
+        return jax.lax.scan(
+            jax.checkpoint(run_layer, prevent_cse=False) if remat else run_layer,
+            sharding.constrain(hidden_BTD, "rows"),
+            (self.layers, None if prefix is None else prefix.cache_LP),
+        )

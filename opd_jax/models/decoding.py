@@ -1,0 +1,88 @@
+"""The decoder one token at a time, with a KV cache of slots."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax import sharding
+from opd_jax.models import weights
+from opd_jax.models.decoder import Decoder, KeysValues, Prefix
+from opd_jax.ops import attention, head
+
+# One entry a layer, [slots, N, S, H]. A slot holds its prompt and then its response, with no gap.
+Cache = list[KeysValues]
+
+
+def _pin(array_BNSH: jax.Array) -> jax.Array:
+    return sharding.constrain(array_BNSH, "rows", "heads")
+
+
+class TokenDecoder:
+    """A decoder laid out for decoding. Build it once a rollout, outside the token loop.
+
+    Its weights are cast, gathered over `fsdp` and unstacked, because a scan over stacked layers
+    would copy each weight for every token.
+    """
+
+    def __init__(self, model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> None:
+        def resident(index: int, stacked: jax.Array, axes: sharding.Axes) -> jax.Array:
+            # Norms and biases are too small to be worth rounding.
+            weight = stacked[index].astype(dtype) if stacked.ndim == 3 else stacked[index]
+            return sharding.constrain(weight, *axes[1:], rules=sharding.RESIDENT)
+
+        self.architecture = model.architecture
+        self.dtype = dtype
+        self.norm = model.norm
+        layers = [
+            weights.map_with_axes(functools.partial(resident, index), model.layers)
+            for index in range(self.architecture.layers)
+        ]
+        # The barrier keeps the compiler from moving this work back into the loop.
+        self.layers = jax.lax.optimization_barrier(layers)
+        self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
+        self.embeddings_VD = sharding.constrain(
+            model.embed_tokens.weight[...].astype(dtype), "vocabulary", None
+        )
+
+    def empty_cache(self, slots: int, length: int) -> Cache:
+        shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)
+        empty = _pin(jnp.zeros(shape, self.dtype))
+        return [KeysValues(empty, empty) for _ in self.layers]
+
+    def __call__(
+        self, cache: Cache, ids_B: jax.Array, positions_B: jax.Array
+    ) -> tuple[jax.Array, Cache]:
+        """Reads one token in each slot. Returns the next token's logits, and the cache."""
+        angles = self.architecture.rope.angles(positions_B[:, None])
+        visible_BTS = jnp.arange(cache[0].keys.shape[2]) <= positions_B[:, None, None]
+
+        def attend(
+            stored: KeysValues, queries: jax.Array, keys: jax.Array, values: jax.Array
+        ) -> tuple[jax.Array, KeysValues]:
+            write = jax.vmap(lambda slot, new, position: slot.at[:, position].set(new[:, 0]))
+            keys = _pin(write(stored.keys, keys, positions_B))
+            values = _pin(write(stored.values, values, positions_B))
+            return attention.attend(queries, keys, values, visible_BTS), KeysValues(keys, values)
+
+        hidden_BTD = sharding.constrain(self.embeddings_VD[ids_B, None], "rows")
+        new_cache = []
+        for layer, stored in zip(self.layers, cache, strict=True):
+            hidden_BTD, stored = layer(hidden_BTD, angles, functools.partial(attend, stored))
+            new_cache.append(stored)
+        return head.logits(self.head, self.norm(hidden_BTD)[:, 0]), new_cache
+
+
+def load_prompts(cache: Cache, prefix: Prefix, prompt_B: jax.Array, load_B: jax.Array) -> Cache:
+    """Copies prompt `prompt_B[b]` to the start of each slot b that `load_B` marks."""
+
+    def load(stored_BNSH: jax.Array, prompts_PNSH: jax.Array) -> jax.Array:
+        start_BNSH = stored_BNSH[:, :, : prompts_PNSH.shape[2]]
+        start_BNSH = jnp.where(load_B[:, None, None, None], prompts_PNSH[prompt_B], start_BNSH)
+        return _pin(jax.lax.dynamic_update_slice_in_dim(stored_BNSH, start_BNSH, 0, axis=2))
+
+    keys_LP, values_LP = prefix.cache_LP
+    return [
+        KeysValues(load(stored.keys, keys_LP[index]), load(stored.values, values_LP[index]))
+        for index, stored in enumerate(cache)
+    ]

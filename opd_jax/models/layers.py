@@ -1,0 +1,101 @@
+"""The parts of a decoder layer. Attributes carry Hugging Face's names, and weights its layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from opd_jax import sharding
+from opd_jax.models import rope
+from opd_jax.models.architecture import Architecture
+
+# Declares a weight from its shape and its logical axes.
+Declare = Callable[[tuple[int, ...], sharding.Axes], nnx.Param]
+# Takes queries [B, T, Q, H], keys and values [B, N, T, H]. Returns the output, and what to keep.
+Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+Angles = tuple[jax.Array, jax.Array]
+
+
+class Linear(nnx.Module):
+    """Computes in its input's dtype. The weight is [outputs, inputs]."""
+
+    def __init__(
+        self, declare: Declare, shape: tuple[int, int], axes: sharding.Axes, bias: bool = False
+    ) -> None:
+        self.weight = declare(shape, axes)
+        self.bias = declare(shape[:1], axes[:1]) if bias else None
+
+    def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
+        weight = self.weight[...].astype(inputs_BTD.dtype)
+        outputs = jnp.einsum("bti,oi->bto", inputs_BTD, weight)
+        return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, declare: Declare, width: int, epsilon: float) -> None:
+        self.weight = declare((width,), (None,))
+        self.epsilon = epsilon
+
+    def __call__(self, inputs_D: jax.Array) -> jax.Array:
+        exact_D = inputs_D.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.square(exact_D).mean(-1, keepdims=True) + self.epsilon)
+        return (exact_D * scale * self.weight[...]).astype(inputs_D.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, declare: Declare, model: Architecture) -> None:
+        self.head_width = model.head_width
+        queries, keys = model.heads * model.head_width, model.kv_heads * model.head_width
+        self.q_proj = Linear(declare, (queries, model.width), ("heads", "width"), model.qkv_bias)
+        self.k_proj = Linear(declare, (keys, model.width), ("heads", "width"), model.qkv_bias)
+        self.v_proj = Linear(declare, (keys, model.width), ("heads", "width"), model.qkv_bias)
+        self.o_proj = Linear(declare, (model.width, queries), ("width", "heads"), model.output_bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm(declare, model.head_width, model.norm_epsilon) if model.qk_norm else None
+            for _ in range(2)
+        )
+
+    def __call__(
+        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend
+    ) -> tuple[jax.Array, Any]:
+        def heads(projection: Linear, norm: RMSNorm | None = None) -> jax.Array:
+            split_BTNH = projection(hidden_BTD).reshape(*hidden_BTD.shape[:2], -1, self.head_width)
+            split_BTNH = sharding.constrain(split_BTNH, "rows", None, "heads")
+            return split_BTNH if norm is None else norm(split_BTNH)
+
+        mixed_BTQH, kept = attend(
+            rope.rotate(heads(self.q_proj, self.q_norm), angles),
+            rope.rotate(heads(self.k_proj, self.k_norm), angles).swapaxes(1, 2),
+            heads(self.v_proj).swapaxes(1, 2),
+        )
+        return self.o_proj(mixed_BTQH.reshape(*hidden_BTD.shape[:2], -1)), kept
+
+
+class MLP(nnx.Module):
+    def __init__(self, declare: Declare, model: Architecture) -> None:
+        shape = (model.mlp_width, model.width)
+        self.gate_proj = Linear(declare, shape, ("mlp", "width"), model.mlp_bias)
+        self.up_proj = Linear(declare, shape, ("mlp", "width"), model.mlp_bias)
+        self.down_proj = Linear(declare, shape[::-1], ("width", "mlp"), model.mlp_bias)
+
+    def __call__(self, hidden_BTD: jax.Array) -> jax.Array:
+        gated = jax.nn.silu(self.gate_proj(hidden_BTD)) * self.up_proj(hidden_BTD)
+        return self.down_proj(sharding.constrain(gated, "rows", None, "mlp"))
+
+
+class Layer(nnx.Module):
+    def __init__(self, declare: Declare, model: Architecture) -> None:
+        self.input_layernorm = RMSNorm(declare, model.width, model.norm_epsilon)
+        self.self_attn = Attention(declare, model)
+        self.post_attention_layernorm = RMSNorm(declare, model.width, model.norm_epsilon)
+        self.mlp = MLP(declare, model)
+
+    def __call__(
+        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend
+    ) -> tuple[jax.Array, Any]:
+        attended_BTD, kept = self.self_attn(self.input_layernorm(hidden_BTD), angles, attend)
+        hidden_BTD = sharding.constrain(hidden_BTD + attended_BTD, "rows")
+        hidden_BTD += self.mlp(self.post_attention_layernorm(hidden_BTD))
+        return sharding.constrain(hidden_BTD, "rows"), kept

@@ -1,0 +1,112 @@
+"""Finds a model's files in a folder or on the hub. Weights are fetched only when asked for."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from opd_jax.errors import UserError, first_line
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# Never code, and never a pickle.
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+    WEIGHTS_INDEX,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    # The hub's commit, or None for a local folder.
+    commit: str | None
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if there is no such file."""
+        path = self.folder / file_name
+        if not path.is_file():
+            return {}
+        try:
+            return {**json.loads(path.read_bytes())}
+        except (ValueError, TypeError, OSError) as error:
+            raise UserError(
+                f"Cannot read {path} as a JSON object: {first_line(error)}. Repair or replace it."
+            ) from error
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, which are downloaded now if need be."""
+        shards = self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()
+        # Saving one file over shards can leave their index behind. transformers ignores it too.
+        names = (
+            [WEIGHTS] if (self.folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
+        )
+        if self.commit:
+            _download(self.name, self.commit, names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise UserError(
+                    f"{self.name} has no {name}. Weights must be complete and in safetensors "
+                    "format: pickled ones (pytorch_model.bin) are never opened. Save the model "
+                    "again with save_pretrained()."
+                )
+        return [self.folder / name for name in names]
+
+    def revision(self) -> str:
+        """The hub's commit, or for a folder a digest of its config and samples of its weights."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in self.weight_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 64, 2**16)):
+                    file.seek(offset)
+                    digest.update(file.read(2**16))
+        return f"sha256:{digest.hexdigest()}"
+
+
+def open_model(name: str, revision: str | None = None) -> ModelSource:
+    """Opens a folder, or downloads a hub model's config and tokenizer, at `revision` if given."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        source = ModelSource(name, path, None)
+    elif path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(
+            f"The model {name} is not a folder. Give the folder that holds its config.json, "
+            "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    else:
+        folder = _download(name, revision, _SMALL_FILES)
+        source = ModelSource(name, folder, folder.name)
+    if not (source.folder / "config.json").is_file():
+        raise UserError(f"{name} has no config.json. Give a model in Hugging Face's format.")
+    return source
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns)
+            )
+        )
+    except Exception as error:  # The client raises many kinds, and they change between versions.
+        raise UserError(
+            f"The model {name} is not a local folder, and the Hugging Face hub did not give it: "
+            f"{first_line(error)}. Check the name and the connection; for a gated or private "
+            "model, run `hf auth login`."
+        ) from error

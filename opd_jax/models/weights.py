@@ -1,0 +1,61 @@
+"""A decoder's weights by name, and their place on the mesh."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from opd_jax import sharding
+from opd_jax.models.architecture import Architecture
+from opd_jax.models.decoder import Decoder
+
+Tree = TypeVar("Tree")
+
+
+def _is_param(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """The leaves of any tree that holds decoders, under names like `layers.mlp.up_proj.weight`."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_param)
+    return {_name(path): jax.tree.leaves(node)[0] for path, node in nodes}
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
+    """Replaces each leaf by `function(name, leaf)`."""
+    values = [function(name, leaf) for name, leaf in by_name(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), values)
+
+
+def map_with_axes(function: Callable[[Any, sharding.Axes], Any], tree: Tree) -> Tree:
+    """Replaces each weight by `function(weight, its logical axes)`."""
+
+    def replace(param: Any) -> Any:
+        return jax.tree.map(lambda weight: function(weight, param.axes), param)
+
+    return jax.tree.map(replace, tree, is_leaf=_is_param)
+
+
+def abstract(architecture: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -> Decoder:
+    """A decoder of shapes, each with its training sharding."""
+
+    def placed(weight: jax.ShapeDtypeStruct, axes: sharding.Axes) -> jax.ShapeDtypeStruct:
+        place = NamedSharding(mesh, sharding.partition(mesh, weight.shape, axes))
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=place)
+
+    return map_with_axes(placed, Decoder(architecture))
+
+
+def hugging_face_names(name: str, layers: int) -> list[str]:
+    """The tensors that make up one of our weights: one for each layer, if it is stacked."""
+    if name.startswith("layers."):
+        return [f"model.layers.{index}.{name.removeprefix('layers.')}" for index in range(layers)]
+    return [name if name.startswith("lm_head.") else f"model.{name}"]

@@ -1,0 +1,1 @@
+"""Per-token losses and their reductions, as pure functions."""

@@ -1,0 +1,125 @@
+"""The on-device sampler: a pool of slots, each at its own position, fed from a queue of rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import decoding
+from opd_jax.models.decoder import Decoder
+from opd_jax.ops import sampling
+from opd_jax.text.masks import TokenTables
+from opd_jax.types import Prompts, Rollout
+
+
+class _Written(NamedTuple):
+    ids_RT: jax.Array
+    logprobs_RT: jax.Array
+    entropy_RT: jax.Array
+    lengths_R: jax.Array
+
+
+class _Pool(NamedTuple):
+    cache: decoding.Cache
+    # The row that each slot is writing. A free slot has R, one past the last row.
+    row_B: jax.Array
+    length_B: jax.Array
+    last_ids_B: jax.Array
+    next_row: jax.Array
+    written: _Written
+
+
+def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
+    """How many rows decode at once: the same number on every shard."""
+    return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
+
+
+@jax.named_scope("rollout")
+def sample(
+    model: Decoder,
+    prompts: Prompts,
+    key: jax.Array,
+    tables: TokenTables,
+    settings: schema.Sampling,
+    dtype: jnp.dtype,
+) -> Rollout:
+    """Writes `settings.group_size` responses to each prompt, and returns when all have stopped.
+
+    A token's randomness comes from `key`, its prompt, its sample and its position, so the number
+    of slots does not change what is written.
+    """
+    prompt_count, prompt_cap = prompts.ids_PS.shape
+    group, cap = settings.group_size, settings.max_new_tokens
+    rows = prompt_count * group
+    slots = slot_count(settings, rows, sharding.row_shards())
+    prefix = model.read_prompts(prompts, dtype)
+    decoder = decoding.TokenDecoder(model, tables.is_token_V, dtype)
+    is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
+
+    def prompt_of(row_B: jax.Array) -> jax.Array:
+        return jnp.minimum(row_B, rows - 1) // group
+
+    def token_key(row: jax.Array, position: jax.Array) -> jax.Array:
+        row_key = jax.random.fold_in(jax.random.fold_in(key, row // group), row % group)
+        return jax.random.fold_in(row_key, position)
+
+    def refill(pool: _Pool) -> _Pool:
+        free_B = pool.row_B == rows
+        row_B = jnp.minimum(pool.next_row + jnp.cumsum(free_B) - 1, rows)
+        return pool._replace(
+            cache=decoding.load_prompts(pool.cache, prefix, prompt_of(row_B), free_B),
+            row_B=jnp.where(free_B, row_B, pool.row_B),
+            length_B=jnp.where(free_B, 0, pool.length_B),
+            last_ids_B=jnp.where(free_B, prefix.last_ids_P[prompt_of(row_B)], pool.last_ids_B),
+            next_row=jnp.minimum(pool.next_row + free_B.sum(), rows),
+        )
+
+    def write_token(pool: _Pool) -> _Pool:
+        positions_B = prefix.lengths_P[prompt_of(pool.row_B)] + pool.length_B
+        logits_BV, cache = decoder(pool.cache, pool.last_ids_B, positions_B)
+        drawn = sampling.draw(
+            jax.vmap(token_key)(pool.row_B, pool.length_B),
+            sharding.constrain(logits_BV, "rows"),
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+        )
+        # A free slot's row is out of bounds, so what it draws is dropped.
+        place, length_B = (pool.row_B, pool.length_B), pool.length_B + 1
+        written = _Written(
+            pool.written.ids_RT.at[place].set(drawn.ids_B, mode="drop"),
+            pool.written.logprobs_RT.at[place].set(drawn.logprobs_B, mode="drop"),
+            pool.written.entropy_RT.at[place].set(drawn.entropy_B, mode="drop"),
+            pool.written.lengths_R.at[pool.row_B].set(length_B, mode="drop"),
+        )
+        free_B = (pool.row_B == rows) | is_stop_V[drawn.ids_B] | (length_B == cap)
+        row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
+        return _Pool(cache, row_B, length_B, drawn.ids_B, pool.next_row, written)
+
+    def needs_no_refill(pool: _Pool) -> jax.Array:
+        busy_B = pool.row_B < rows
+        return jnp.where(pool.next_row < rows, busy_B.all(), busy_B.any())
+
+    def refill_and_decode(pool: _Pool) -> _Pool:
+        return jax.lax.while_loop(needs_no_refill, write_token, refill(pool))
+
+    zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
+    pool = _Pool(
+        cache=decoder.empty_cache(slots, prompt_cap + cap),
+        row_B=zeros_B + rows,
+        length_B=zeros_B,
+        last_ids_B=zeros_B,
+        next_row=jnp.int32(0),
+        written=_Written(
+            zeros_RT.astype(jnp.int32), zeros_RT, zeros_RT, jnp.zeros(rows, jnp.int32)
+        ),
+    )
+    written = jax.lax.while_loop(lambda pool: pool.next_row < rows, refill_and_decode, pool).written
+
+    truncated_R = ~is_stop_V[written.ids_RT[jnp.arange(rows), written.lengths_R - 1]]
+    rollout = Rollout(
+        written.ids_RT, written.lengths_R, truncated_R, written.logprobs_RT, written.entropy_RT
+    )
+    return jax.tree.map(lambda x: x.reshape(prompt_count, group, *x.shape[1:]), rollout)

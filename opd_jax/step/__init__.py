@@ -1,0 +1,1 @@
+"""One training step: rollout, score and update, compiled together."""

@@ -1,0 +1,42 @@
+"""Splits rows into micro-batches of one shape."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax import sharding
+from opd_jax.ops import chunks
+
+Tree = TypeVar("Tree")
+
+
+def rows_per_shard(rows: int, length: int, tokens: int, row_shards: int) -> int:
+    """Whole rows of `length` that make at most `tokens` on one shard, and at least one row."""
+    return chunks.even_size(-(-rows // row_shards), tokens // length)
+
+
+def split(tree_R: Tree, length: int, tokens: int) -> Tree:
+    """[R, ...] to [micro-batches, B, ...]. Rows of zeros fill the last one."""
+    rows, shards = len(jax.tree.leaves(tree_R)[0]), sharding.row_shards()
+    size = shards * rows_per_shard(rows, length, tokens, shards)
+
+    def split_array(array_R: jax.Array) -> jax.Array:
+        padded = jnp.pad(array_R, [(0, -rows % size)] + [(0, 0)] * (array_R.ndim - 1))
+        return sharding.constrain(padded.reshape(-1, size, *array_R.shape[1:]), None, "rows")
+
+    return jax.tree.map(split_array, tree_R)
+
+
+def map_responses(
+    function: Callable[[jax.Array, jax.Array], Any], ids_PGT: jax.Array, tokens: int
+) -> Any:
+    """Calls `function(prompt_B, ids_BT)` on each micro-batch. Its results come back [P, G, ...]."""
+    prompts, group, length = ids_PGT.shape
+    rows = prompts * group
+    batches = split((jnp.arange(rows) // group, ids_PGT.reshape(rows, length)), length, tokens)
+    results = jax.lax.map(lambda batch: function(*batch), batches)
+    return jax.tree.map(
+        lambda x: jax.lax.collapse(x, 0, 2)[:rows].reshape(prompts, group, *x.shape[2:]), results
+    )

@@ -1,0 +1,75 @@
+"""The student's state, and AdamW with clipping, a schedule and skipped updates."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import weights
+from opd_jax.models.architecture import Architecture
+from opd_jax.models.decoder import Decoder
+
+
+class TrainState(NamedTuple):
+    """All that a checkpoint holds. Randomness and data order follow from the seed and the step."""
+
+    student: Decoder
+    adam: optax.ScaleByAdamState
+    skipped_updates: jax.Array
+
+
+def abstract_state(architecture: Architecture, mesh: Mesh) -> TrainState:
+    student = weights.abstract(architecture, mesh)
+    counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
+    return TrainState(student, optax.ScaleByAdamState(counter, student, student), counter)
+
+
+def initial_state(student: Decoder, mesh: Mesh) -> TrainState:
+    shapes = abstract_state(student.architecture, mesh)
+    adam, skipped_updates = jax.tree.map(
+        lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
+        (shapes.adam, shapes.skipped_updates),
+    )
+    return TrainState(student, adam, skipped_updates)
+
+
+def learning_rate(settings: schema.Optimizer, step: int, steps: int) -> float:
+    """The rate of all updates of `step`, counted from 1. It is never 0, so no step is wasted."""
+    if step <= settings.warmup_steps:
+        return settings.learning_rate * step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    factors = {
+        "constant": 1,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return settings.learning_rate * factors[settings.schedule]
+
+
+@jax.named_scope("optimizer")
+def apply_gradients(
+    state: TrainState,
+    gradients: Decoder,
+    *,
+    norm: jax.Array,
+    usable: jax.Array,
+    rate: jax.Array,
+    settings: schema.Optimizer,
+) -> TrainState:
+    """One AdamW update, or none at all unless `usable`. `norm` is the gradients' global norm."""
+    if settings.clip_norm:
+        gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
+    adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+    directions, moments = adam.update(gradients, state.adam)
+    student = jax.tree.map(
+        lambda weight, direction: weight - rate * (direction + settings.weight_decay * weight),
+        state.student,
+        directions,
+    )
+    student, moments = optax.tree.where(usable, (student, moments), (state.student, state.adam))
+    return TrainState(student, moments, state.skipped_updates + ~usable)

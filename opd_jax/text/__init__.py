@@ -1,0 +1,1 @@
+"""Chat templates, vocabularies and loss masks."""

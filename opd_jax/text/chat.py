@@ -1,0 +1,78 @@
+"""A model's tokenizer, chat template and stop tokens."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opd_jax.config import schema
+from opd_jax.errors import UserError, first_line
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def load_tokenizer(folder: Path, name: str) -> Any:
+    import transformers
+
+    fix = "Save the tokenizer into the model's folder with tokenizer.save_pretrained()."
+    # Without these files, transformers would make up an empty tokenizer.
+    if not any((folder / f).is_file() for f in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise UserError(f"{name} has no tokenizer.json. {fix}")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(
+            f"Cannot load the tokenizer of {name}: {first_line(error)}. {fix}"
+        ) from error
+
+
+def stop_ids(tokenizer: Any, *configs: Mapping[str, Any]) -> list[int]:
+    """The tokenizer's end token, and those of the first config that names any.
+
+    Nothing else is taken from a generation config: sampling follows the run's settings alone.
+    """
+    named = [c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None][:1]
+    candidates = [*named, tokenizer.eos_token_id]
+    flat = [i for item in candidates for i in (item if isinstance(item, list) else [item])]
+    return list(dict.fromkeys(i for i in flat if i is not None))
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatFormat:
+    """Turns conversations into one model's prompts."""
+
+    role: str
+    tokenizer: Any
+    settings: schema.Model
+
+    def encode(self, conversations: Sequence[Messages]) -> list[list[int]]:
+        texts = [self._render(messages) for messages in conversations]
+        # A template writes its own special tokens: adding them here would double the BOS.
+        plain = not self.tokenizer.chat_template
+        encoded = self.tokenizer(
+            texts, add_special_tokens=plain, return_attention_mask=False, verbose=False
+        )
+        return encoded["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _render(self, messages: Messages) -> str:
+        if self.settings.system_prompt:
+            rest = messages[1:] if messages[0]["role"] == "system" else messages
+            messages = [{"role": "system", "content": self.settings.system_prompt}, *rest]
+        if not self.tokenizer.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=True,
+                **self.settings.template_kwargs,
+            )
+        except Exception as error:
+            raise UserError(
+                f"The {self.role}'s chat template failed on the prompt "
+                f"{messages[-1]['content'][:60]!r}: {first_line(error)}. Check its roles, "
+                f"{self.role}.system_prompt and {self.role}.template_kwargs."
+            ) from error

@@ -1,0 +1,64 @@
+"""What each token id means, as bytes."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from opd_jax.errors import UserError
+
+# An id that is no token has None.
+Vocabulary = Sequence[bytes | None]
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 upwards."""
+    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    return {256 + rank: byte for rank, byte in enumerate(unprintable)}
+
+
+def token_bytes(tokenizer: Any) -> list[bytes | None]:
+    """The bytes of text that each id stands for. They need not be whole characters."""
+    decoder = tokenizer.backend_tokenizer.decoder
+    byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+    alphabet = _byte_level_alphabet()
+    added = tokenizer.get_added_vocab()
+
+    def meaning(token: str) -> bytes:
+        if not byte_level and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        if token in added:
+            return token.encode()
+        if not byte_level:
+            return token.replace("▁", " ").encode()
+        try:
+            return token.translate(alphabet).encode("latin-1")
+        except UnicodeEncodeError:  # Not spelled in the byte alphabet: it stands for itself.
+            return token.encode()
+
+    ids = tokenizer.get_vocab()
+    table: list[bytes | None] = [None] * (max(ids.values()) + 1)
+    for token, token_id in ids.items():
+        table[token_id] = meaning(token)
+    return table
+
+
+def show(vocabulary: Vocabulary, token_id: int) -> str:
+    meaning = vocabulary[token_id] if token_id < len(vocabulary) else None
+    return "no token" if meaning is None else repr(meaning.decode(errors="backslashreplace"))
+
+
+def require_same(student: Vocabulary, teacher: Vocabulary) -> None:
+    """The loss compares the models id by id, which is meaningless unless the ids agree."""
+    differing = [
+        token_id
+        for token_id in range(max(len(student), len(teacher)))
+        if student[token_id : token_id + 1] != teacher[token_id : token_id + 1]
+    ]
+    if differing:
+        first = differing[0]
+        raise UserError(
+            f"The student and the teacher have different vocabularies: {len(differing)} token ids "
+            f"differ. Id {first} is {show(student, first)} for the student and "
+            f"{show(teacher, first)} for the teacher. Choose a student.model and a teacher.model "
+            "that share a tokenizer."
+        )

@@ -1,0 +1,93 @@
+"""What a run shows while it works: a progress bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+
+import tqdm.auto
+
+from opd_jax.config import schema
+from opd_jax.training.logs import Logs
+
+_log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "train/loss": "loss {:.4f}",
+    "rollout/length": "length {:.1f}",
+    "perf/tokens_per_second": "{:.0f} tokens/s",
+}
+
+
+@contextlib.contextmanager
+def messages() -> Iterator[None]:
+    """Prints the package's log to standard error, above any progress bar."""
+    package = logging.getLogger("opd_jax")
+    level, propagate = package.level, package.propagate
+    handler = _AboveTheBar()
+    package.addHandler(handler)
+    package.setLevel(level or logging.INFO)
+    # absl gives the root logger a handler, which would repeat each line.
+    package.propagate = False
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+        package.setLevel(level)
+        package.propagate = propagate
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.auto.tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+class Progress:
+    def __init__(self, done: int, steps: int) -> None:
+        self._steps = steps
+        interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm.auto.tqdm(initial=done, total=steps, unit="step", disable=not interactive)
+
+    def show(self, step: int, scalars: Mapping[str, float]) -> None:
+        if step:
+            summary = ", ".join(form.format(scalars[name]) for name, form in _SHOWN.items())
+            if self._bar.disable:
+                _log.info("step %d/%d: %s", step, self._steps, summary)
+            else:
+                self._bar.set_postfix_str(summary, refresh=False)
+                self._bar.update()
+        if "eval/kl" in scalars:
+            _log.info(
+                "held-out after step %d: KL %.4f, repetition %.1f%%, length %.1f",
+                step,
+                scalars["eval/kl"],
+                100 * scalars["eval/repetition"],
+                scalars["eval/length"],
+            )
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:
+    """The first `eval.show` held-out prompts, whatever their responses are like."""
+    pairs = list(zip(logs.read_heldout(0), logs.read_heldout(settings.steps), strict=False))
+    for before, after in pairs[:: settings.eval.samples][: settings.eval.show]:
+        # %r keeps a model's control characters out of the terminal.
+        _log.info(
+            "\nprompt: %r\nbefore: %r\nafter:  %r",
+            before["problem"],
+            before["response"],
+            after["response"],
+        )
+    evaluated = [row for row in logs.history if row.get("eval/kl") is not None]
+    if len(evaluated) > 1:
+        first, last = evaluated[0], evaluated[-1]
+        _log.info(
+            "\nHeld-out KL: %.3f -> %.3f. Repetition: %.1f%% -> %.1f%%.",
+            first["eval/kl"],
+            last["eval/kl"],
+            100 * first["eval/repetition"],
+            100 * last["eval/repetition"],
+        )

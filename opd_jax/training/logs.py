@@ -1,0 +1,118 @@
+"""Everything that a run writes for people to read: metrics, events and responses."""
+
+import json
+import math
+import shutil
+import textwrap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opd_jax.evaluation.heldout import Response
+from opd_jax.step.program import StepOutputs
+from opd_jax.training.trainer import Setup
+from opd_jax.training.workdir import write_whole
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps({k: _strict(v) for k, v in row.items()}) + "\n" for row in rows)
+
+
+class Logs:
+    """Opening them forgets whatever came after `resumed_step`, since those steps run again."""
+
+    def __init__(self, workdir: Path, setup: Setup, resumed_step: int) -> None:
+        self._workdir, self._setup = workdir, setup
+        self._metrics_path = workdir / "metrics.jsonl"
+        self.history: list[dict[str, Any]] = []
+        self._rewind(resumed_step)
+        self._events: Any = None
+        if setup.settings.log.tensorboard:
+            # This loads TensorFlow, which takes seconds and which nothing else needs.
+            from clu import metric_writers
+
+            self._events = metric_writers.AsyncWriter(metric_writers.SummaryWriter(str(workdir)))
+
+    def _rewind(self, step: int) -> None:
+        if step and self._metrics_path.exists():
+            for line in self._metrics_path.read_text(errors="replace").splitlines():
+                try:
+                    row = json.loads(line)
+                except ValueError:  # A line that a crash cut short.
+                    continue
+                if row["step"] <= step:
+                    self.history.append(row)
+        write_whole(self._metrics_path, _lines(self.history))
+        for path in (*self._workdir.glob("rollouts/*.jsonl"), *self._workdir.glob("eval/*")):
+            if path.stem.isdigit() and int(path.stem) > step:
+                (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        line = _lines([{"step": step, **scalars}])
+        with self._metrics_path.open("a") as file:
+            file.write(line)
+        self.history.append(json.loads(line))
+        if self._events:
+            self._events.write_scalars(step, scalars)
+
+    def write_rollout(self, step: int, outputs: StepOutputs) -> None:
+        rollout, decode = outputs.rollout, self._setup.pair.student.chat.decode
+        examples = self._setup.prompts.for_step(step)
+        rows = []
+        for (prompt, sample), length in np.ndenumerate(rollout.lengths_PG):
+            real = (prompt, sample, slice(length))
+            example, ids = examples[prompt], rollout.ids_PGT[real].tolist()
+            rows.append(
+                {
+                    "prompt": decode(example.student_ids),
+                    "response": decode(ids),
+                    "answer": example.problem.answer,
+                    "prompt_ids": example.student_ids,
+                    "teacher_prompt_ids": example.teacher_ids,
+                    "response_ids": ids,
+                    "loss_mask": outputs.loss_mask_PGT[real].astype(int).tolist(),
+                    "teacher_logprobs": outputs.teacher_logprobs_PGT[real].tolist(),
+                    "student_logprobs": rollout.logprobs_PGT[real].tolist(),
+                }
+            )
+        write_whole(self._workdir / "rollouts" / f"{step}.jsonl", _lines(rows))
+        if self._events:
+            self._events.write_histograms(step, {"rollout/lengths": rollout.lengths_PG.ravel()})
+            # Indented, so that TensorBoard shows it as text and not as Markdown.
+            sample_text = textwrap.indent(f"{rows[0]['prompt']}{rows[0]['response']}", "    ")
+            self._events.write_texts(step, {"rollout/sample": sample_text})
+
+    def write_heldout(self, step: int, responses: Iterable[Response]) -> None:
+        rows = (
+            {
+                "problem": response.example.problem.messages[-1]["content"],
+                "response": self._setup.pair.student.chat.decode(response.ids),
+                "answer": response.example.problem.answer,
+                "kl": response.summed_kl / len(response.ids),
+                "prompt_ids": response.example.student_ids,
+                "teacher_prompt_ids": response.example.teacher_ids,
+                "response_ids": response.ids,
+            }
+            for response in responses
+        )
+        write_whole(self._heldout_path(step), _lines(rows))
+
+    def read_heldout(self, step: int) -> list[dict[str, Any]]:
+        path = self._heldout_path(step)
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def _heldout_path(self, step: int) -> Path:
+        return self._workdir / "eval" / str(step) / "holdout.jsonl"
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()

@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+
+setup(
+    name="opd_jax",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "opd_jax/__init__.py").read_text())[0],
+    description="On-policy distillation of language models in JAX",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # configs/ ships inside the package: at the top level, its math.py could shadow Python's.
+    packages=[*find_packages(include=["opd_jax", "opd_jax.*"]), "opd_jax.configs"],
+    package_dir={"opd_jax": "opd_jax", "opd_jax.configs": "configs"},
+    package_data={"opd_jax": ["py.typed"]},
+    entry_points={"console_scripts": ["opd = opd_jax.main:main"]},
+    install_requires=[
+        "clu>=0.0.12",
+        "filelock",
+        "flax>=0.12.8",
+        "huggingface_hub",
+        "jax>=0.10.2",
+        "jinja2",
+        "ml-collections>=1.1",
+        "numpy",
+        "optax>=0.2.9",
+        "orbax-checkpoint>=0.12",
+        "psutil",
+        "safetensors>=0.8",
+        "tqdm",
+        "transformers>=5",
+        # CLU's event writer imports these without declaring them.
+        "importlib_resources",
+        "tensorboard",
+        "tensorflow-cpu; platform_machine == 'x86_64' or platform_machine == 'AMD64'",
+        "tensorflow; platform_machine != 'x86_64' and platform_machine != 'AMD64'",
+    ],
+    extras_require={
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
+        "test": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "torch",
+        ],
+        "bench": ["torch", "trl"],
+    },
+)
