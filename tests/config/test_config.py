@@ -1,0 +1,104 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import opd_jax
+from opd_jax.config import files, schema, validation
+
+
+def resolve(spec="configs/demo.py", **overrides):
+    return validation.resolve(opd_jax.load_config(spec, overrides))
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("optimizer.learning_rate", "1e-5", 1e-5),
+        ("rollout.temperature", "0", 0.0),
+        ("train.remat", "true", True),
+        ("student.system_prompt", "007", "007"),
+        ("mask.strings", "('<a>', 'b,c')", ("<a>", "b,c")),
+        ("mask.strings", '["<a>"]', ("<a>",)),
+        ("mask.strings", "<a>,</a>", ("<a>", "</a>")),
+        ("mask.strings", "", ()),
+        ("mask.tokens", "17", (17,)),
+        ("teacher.template_kwargs", '{"enable_thinking": false}', {"enable_thinking": False}),
+    ],
+)
+def test_text_is_read_by_the_type_of_its_key(key, text, expected):
+    section, name = key.split(".")
+    assert getattr(getattr(resolve(**{key: text}), section), name) == expected
+
+
+def test_one_template_argument_can_be_set():
+    settings = resolve(**{"student.template_kwargs.enable_thinking": "False"})
+    assert settings.student.template_kwargs == {"enable_thinking": False}
+    assert settings.teacher.template_kwargs == {}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("rollout.topp", "1", "Did you mean rollout.top_p?"),
+        ("rollout", "1", "group of settings"),
+        ("steps.many", "1", "not a setting"),
+        ("steps", "ten", "steps is 'ten', but it must be a whole number"),
+        ("steps", "2.5", "whole number"),
+        ("steps", "True", "whole number"),
+        ("steps", "0", "at least 1"),
+        ("rollout.top_p", "1.5", "at most 1"),
+        ("optimizer.learning_rate", "NaN", "finite"),
+        ("objective.k", "1", "at least 2"),
+        ("objective.reduction", "mean", "one of: token, sequence"),
+        ("mask.strings", "('a'", "list of non-empty strings"),
+        ("mask.strings", "('',)", "list of non-empty strings"),
+        ("mask.strings", "x" * 300, "limit is 256"),
+        ("student.template_kwargs", "3", "dictionary"),
+        ("student.model", "", "student.model is empty"),
+        ("data.template", "Solve it.", "Add {problem}"),
+        ("train.updates_per_rollout", "3", "divisor of 8"),
+    ],
+)
+def test_a_wrong_setting_is_explained(key, value, message):
+    with pytest.raises(opd_jax.UserError, match=re.escape(message)):
+        resolve(**{key: value})
+
+
+def test_a_typo_made_in_python_is_caught_too():
+    config = opd_jax.load_config()
+    config.optimizer.learning_rat = 1.0
+    with pytest.raises(opd_jax.UserError, match=r"Did you mean optimizer\.learning_rate"):
+        validation.resolve(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = 1", "defines no get_config"),
+        ("def get_config(): return 3", "Return a ConfigDict"),
+        ("def get_config():\n    return missing", "line 2: NameError"),
+        ("def get_config(:", "SyntaxError"),
+    ],
+)
+def test_a_broken_config_file_is_explained(tmp_path, text, message):
+    (tmp_path / "mine.py").write_text(text)
+    with pytest.raises(opd_jax.UserError, match=message):
+        opd_jax.load_config(tmp_path / "mine.py")
+
+
+def test_bundled_configs_load_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paper = resolve("configs/math.py")
+    assert paper.rollout == schema.Sampling(16, 8, 16384, temperature=1.0, top_p=0.9)
+    assert (paper.objective.k, paper.train.updates_per_rollout, paper.steps) == (32, 2, 400)
+    assert paper.optimizer == schema.Optimizer(2e-6, 0, "constant", 0.01, 1.0, 0.9, 0.999)
+    assert "SmolLM2" in resolve("configs/math.py:cpu").student.model
+
+
+def test_the_manual_lists_exactly_the_settings_that_exist():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    documented = set(re.findall(r"(?m)^\| `([a-z_.0-9]+)` \|", manual))
+    keys = [key for key, _ in files.dotted_items(dataclasses.asdict(schema.Settings()))]
+    assert documented == {key for key in keys if not key.startswith("teacher.")}

@@ -1,0 +1,26 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import hypothesis
+import jax
+import pytest
+
+from tests import tiny
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_compile_cache(tmp_path_factory):
+    """Keeps the tests' programs out of the user's cache, for subprocesses too."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    return tiny.save_pair(tmp_path_factory.mktemp("pair"))

@@ -1,0 +1,51 @@
+import types
+
+import pytest
+
+import opd_jax
+from opd_jax.config import validation
+from opd_jax.models import source
+from opd_jax.planning import memory
+from opd_jax.training.trainer import Trainer, set_up
+
+
+@pytest.fixture
+def require_fit(monkeypatch):
+    def check(spec, platform, gigabytes, count=1, **overrides):
+        device = types.SimpleNamespace(
+            platform=platform,
+            device_kind=platform,
+            memory_stats=lambda: {"bytes_limit": gigabytes * 1e9},
+        )
+        memory.require_fit(
+            validation.resolve(opd_jax.load_config(spec, overrides)), [device] * count
+        )
+
+    monkeypatch.setattr(source, "_download", lambda *_: pytest.fail("it downloaded"))
+    return check
+
+
+@pytest.mark.parametrize(
+    ("platform", "gigabytes", "preset"),
+    [("cpu", 24, "cpu"), ("tpu", 16, "colab"), ("gpu", 6, "cpu")],
+)
+def test_a_small_machine_is_told_which_preset_fits(require_fit, platform, gigabytes, preset):
+    with pytest.raises(
+        opd_jax.UserError, match=f"too small.*--config=configs/math.py:{preset} fits"
+    ):
+        require_fit("configs/math.py", platform, gigabytes)
+    require_fit(f"configs/math.py:{preset}", platform, gigabytes)
+
+
+def test_the_check_passes_on_a_pod_and_can_be_turned_off(require_fit):
+    require_fit("configs/math.py", "tpu", 95, count=16)
+    require_fit("configs/math.py", "cpu", 1, **{"mesh.check_memory": False})
+    with pytest.raises(opd_jax.UserError, match="Choose smaller models"):
+        require_fit("configs/math.py", "cpu", 1)
+
+
+def test_the_estimate_is_below_the_compilers_account(pair):
+    settings = validation.resolve(pair.config())
+    account = Trainer(set_up(settings, {})).compiled.memory_analysis()
+    needed = account.argument_size_in_bytes + account.temp_size_in_bytes
+    assert needed / 10 < memory.least_bytes_per_device(settings, 1, 4) < needed

@@ -1,0 +1,69 @@
+"""Settings that change memory or placement, and must not change the result."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import opd_jax
+from tests import reference, tiny
+
+RECIPE = {"train.updates_per_rollout": 2, "mask.strings": ("a",), "eval.every": 2}
+MESHES = {
+    "fsdp": {"mesh.fsdp": 8},
+    "tensor": {"mesh.fsdp": 1, "mesh.tensor": 8},
+    "mixed": {"mesh.data": 2, "mesh.tensor": 2, "rollout.slots": 4, "train.microbatch_tokens": 12},
+}
+TRAIN_EACH = """
+import json, sys, jax, opd_jax
+assert jax.device_count() == 8
+for workdir, overrides in json.loads(sys.argv[1]):
+    opd_jax.train(opd_jax.load_config(overrides=overrides), workdir)
+"""
+
+
+@pytest.fixture(scope="module")
+def baseline(pair, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("baseline")
+    opd_jax.train(pair.config(RECIPE), workdir)
+    return workdir
+
+
+def assert_same_run(pair, expected, actual):
+    for step in (1, 2):
+        wanted, got = (
+            tiny.read_jsonl(run / "rollouts" / f"{step}.jsonl") for run in (expected, actual)
+        )
+        assert [row["response_ids"] for row in got] == [row["response_ids"] for row in wanted]
+    wanted, got = (tiny.read_jsonl(run / "metrics.jsonl")[-1] for run in (expected, actual))
+    for name in ("step", "train/loss", "train/grad_norm", "eval/kl"):
+        assert got[name] == pytest.approx(wanted[name], rel=1e-4)
+    models = map(reference.load, (pair.student, expected / "export", actual / "export"))
+    assert reference.change_error(*models) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.microbatch_tokens": 1, "rollout.slots": 1},
+        {"train.microbatch_tokens": 60, "rollout.slots": 7, "train.remat": True},
+    ],
+)
+def test_microbatches_slots_and_remat(pair, baseline, changes, tmp_path):
+    opd_jax.train(pair.config(RECIPE | changes), tmp_path)
+    assert_same_run(pair, baseline, tmp_path)
+
+
+def test_eight_devices_give_the_step_of_one(pair, baseline, tmp_path):
+    opd_jax.train(pair.config(RECIPE | {"steps": 1}), tmp_path / "moved")
+    runs = {**MESHES, "moved": MESHES["fsdp"]}  # The last resumes one device's checkpoint on eight.
+    jobs = [(str(tmp_path / name), pair.overrides(RECIPE | mesh)) for name, mesh in runs.items()]
+    subprocess.run(
+        [sys.executable, "-c", TRAIN_EACH, json.dumps(jobs)],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"},
+        check=True,
+    )
+    for name in runs:
+        assert_same_run(pair, baseline, tmp_path / name)

@@ -1,0 +1,77 @@
+"""What the compiled step holds, and what it never does."""
+
+import math
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import architecture, weights
+from opd_jax.step import optimizer, precision, program
+from opd_jax.text import masks
+from opd_jax.types import PromptPair, Prompts
+from tests import tiny
+
+VOCABULARY, ROWS, LENGTH = 40_960, 4, 2048
+
+
+@pytest.fixture(scope="module")
+def lowered():
+    settings = schema.Settings(
+        rollout=schema.Sampling(prompts=2, group_size=2, max_new_tokens=LENGTH, top_k=20),
+        train=schema.Train(microbatch_tokens=ROWS * LENGTH, remat=True),
+    )
+    model = architecture.from_config(tiny.make_model(vocab_size=VOCABULARY).config.to_dict(), "m")
+    mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
+    prompts = Prompts(np.zeros((2, 8), np.int32), np.ones(2, np.int32))
+    with jax.set_mesh(mesh):
+        return program.jit_step(settings, model, mesh, jnp.bfloat16).lower(
+            optimizer.abstract_state(model, mesh),
+            weights.abstract(model, mesh, jnp.bfloat16),
+            masks.build_tables([b"x"] * VOCABULARY, [0], schema.Mask()),
+            program.StepInputs(PromptPair(prompts, prompts), 0, 1, 1e-3),
+        )
+
+
+def test_no_array_is_as_large_as_one_responses_logits(lowered):
+    compiled = lowered.compile()
+    shapes = re.findall(r"\b(?:f32|bf16|s32|pred)\[([\d,]+)\]", compiled.as_text())
+    largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    assert VOCABULARY < largest <= LENGTH * VOCABULARY / 4
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS * LENGTH * VOCABULARY
+
+
+def test_the_vocabulary_is_never_sorted(lowered):
+    text = lowered.as_text()
+    sorted_sizes = re.findall(r"chlo\.top_k\(.*?: tensor<(?:\d+x)*(\d+)xf32>", text)
+    sorted_sizes += re.findall(r"(?s)stablehlo\.sort.*?\}\) : \(tensor<(?:\d+x)*(\d+)x\w+>", text)
+    assert 0 < max(map(int, sorted_sizes)) <= VOCABULARY / 10
+
+
+def test_the_host_is_never_called(lowered):
+    assert not re.search("callback|infeed|outfeed", lowered.as_text())
+
+
+def test_bfloat16_compute_keeps_float32_state_and_losses(lowered):
+    state, outputs = lowered.out_info
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
+    assert outputs.updates.loss.dtype == jnp.float32
+    assert re.search(r"dot_general.*xbf16>, tensor<\S*xbf16>", lowered.as_text())
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ({"platform": "cpu"}, "float32"),
+        ({"platform": "tpu"}, "bfloat16"),
+        ({"platform": "gpu", "compute_capability": "7.5"}, "float32"),
+        ({"platform": "gpu", "compute_capability": "10.0"}, "bfloat16"),
+    ],
+)
+def test_auto_precision(device, expected):
+    assert precision.compute_dtype(schema.Precision(), types.SimpleNamespace(**device)) == expected

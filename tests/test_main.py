@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from opd_jax import main
+from opd_jax.models import importing
+from tests import tiny
+
+
+def run(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+def test_train_then_export_from_the_command_line(pair, tmp_path):
+    flags = pair.flags({"log.tensorboard": True, "eval.every": 2})
+    process = run("-m", "opd_jax.main", *flags, cwd=tmp_path)
+
+    assert process.returncode == 0, process.stderr
+    assert all(text in process.stderr for text in ("step 2/2: loss", "before: ", "Held-out KL"))
+    workdir = tmp_path / "runs/demo"
+    events = EventAccumulator(str(workdir))
+    events.Reload()
+    assert {"train/loss", "eval/kl", "rollout/lengths", "rollout/sample"} <= {
+        *events.Tags()["tensors"]
+    }
+    assert [event.step for event in events.Tensors("train/loss")] == [1, 2]
+
+    trained = safetensors.torch.load((workdir / "export/model.safetensors").read_bytes())
+    assert main.main(["export", f"--workdir={workdir}", "--config.export.dtype", "bfloat16"]) == 0
+    exported = safetensors.torch.load_file(workdir / "export/model.safetensors")
+    assert all(exported[name].equal(tensor.to(torch.bfloat16)) for name, tensor in trained.items())
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.rollout.topp=0.5", "Did you mean rollout.top_p?"),
+        ("--config.steps=-1", "at least 1"),
+        ("--config.steps", "has no value"),
+        ("--config=configs/mth.py", "Did you mean configs/math.py?"),
+        ("--config=configs/math.py:colb", "Did you mean colab?"),
+        ("--config=configs/demo.py:cpu", "has no presets"),
+        ("--config.mesh.tensor=3", "does not match the 1 device"),
+        ("--config.mesh.data=-1", "Only one mesh axis"),
+        ("--config.data.source={tmp}/missing.jsonl", "No such file"),
+        ("--config.data.source={tmp}/empty.jsonl", "is empty"),
+        ("--config.data.source={tmp}", "Is a directory"),
+        ("--config.data.source=builtin:sum", "Did you mean builtin:sums?"),
+        ("--config.data.max_prompt_tokens=3", "Raise the limit"),
+        ("--config.student.model={tmp}/missing", "is not a folder"),
+        ("--config.student.model={tmp}", "has no config.json"),
+        ("--config.teacher.model={tmp}/other", "different vocabularies"),
+        ("--config.teacher.model={tmp}/bare", "has no tokenizer.json"),
+        ("--config.mask.tokens=</think>", "mask.strings"),
+        ("--workdir={tmp}/empty.jsonl", "as a workdir"),
+        ("export", "holds no checkpoint"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_weights_are_read(
+    pair, tmp_path, argument, message, capsys, monkeypatch
+):
+    monkeypatch.setattr(importing, "load", lambda *_, **__: pytest.fail("it read weights"))
+    (tmp_path / "empty.jsonl").write_text("\n")
+    swapped = [tiny.MERGES[1], tiny.MERGES[0], *tiny.MERGES[2:]]
+    tiny.save_model(
+        tmp_path / "other", tiny.make_model("llama"), tiny.make_tokenizer(merges=swapped)
+    )
+    tiny.make_model().save_pretrained(tmp_path / "bare")
+
+    code = main.main([*pair.flags(), f"--workdir={tmp_path}/run", argument.format(tmp=tmp_path)])
+
+    assert code == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_unknown_hub_model_gives_no_traceback(tmp_path):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    process = run(
+        "-m", "opd_jax.main", "--config.student.model=no/such", cwd=tmp_path, env=environment
+    )
+    assert process.returncode == 2
+    assert "no/such is not a local folder" in process.stderr
+    assert "Traceback" not in process.stderr
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, opd_jax; opd_jax.load_config(); print(*sys.modules)"
+    loaded = set(run("-c", code, check=True).stdout.split())
+    assert "opd_jax" in loaded
+    assert not loaded & {"jax", "tensorflow", "torch", "transformers"}

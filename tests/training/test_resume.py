@@ -1,0 +1,149 @@
+import json
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+
+import opd_jax
+from opd_jax.training import workdir as workdirs
+from opd_jax.training.trainer import Trainer
+from tests import tiny
+
+RUN = {"steps": 5, "eval.every": 2, "checkpoint.every": 2, "optimizer.warmup_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def unbroken(pair, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    opd_jax.train(pair.config(RUN), workdir)
+    return workdir
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def contents(workdir, pattern="**/*"):
+    files = (path for path in workdir.glob(pattern) if path.is_file() and path.name != ".lock")
+    return {path.relative_to(workdir): path.read_bytes() for path in files}
+
+
+def assert_identical(expected, actual):
+    wanted, got = (
+        [
+            {name: value for name, value in row.items() if not name.startswith("perf/")}
+            for row in tiny.read_jsonl(workdir / "metrics.jsonl")
+        ]
+        for workdir in (expected, actual)
+    )
+    assert got == wanted
+    assert [row["step"] for row in got] == [0, 1, 2, 3, 4, 5]
+    for pattern in ("export/*", "rollouts/*", "eval/*/*"):
+        assert contents(actual, pattern) == contents(expected, pattern) != {}
+
+
+def test_raising_steps_continues_a_finished_run(pair, unbroken, tmp_path):
+    opd_jax.train(pair.config(RUN | {"steps": 2}), tmp_path)
+    result = opd_jax.train(pair.config(RUN), tmp_path)
+    assert_identical(unbroken, tmp_path)
+    assert result.metrics == tiny.read_jsonl(tmp_path / "metrics.jsonl")
+
+
+@pytest.mark.parametrize(("crash_at", "repeated"), [(2, [1, 2, 3, 4, 5]), (5, [4, 5])])
+def test_a_crashed_run_ends_as_an_unbroken_one(
+    pair, unbroken, tmp_path, monkeypatch, crash_at, repeated
+):
+    config, started, start_step = pair.config(RUN | {"checkpoint.every": 3}), [], Trainer.start_step
+
+    def crash_once(self, step):
+        started.append(step)
+        if len(started) == crash_at:
+            raise KeyboardInterrupt
+        return start_step(self, step)
+
+    monkeypatch.setattr(Trainer, "start_step", crash_once)
+    with pytest.raises(KeyboardInterrupt):
+        opd_jax.train(config, tmp_path)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "train/loss": 9}\n{"step": 5, "tra')
+    opd_jax.train(config, tmp_path)
+
+    assert started[crash_at:] == repeated
+    assert_identical(unbroken, tmp_path)
+
+
+def test_running_a_finished_run_again_changes_nothing(pair, unbroken, finished):
+    opd_jax.train(pair.config(RUN), finished)
+    assert contents(finished) == contents(unbroken)
+
+
+def test_checkpoints_hold_the_student_and_its_moments_only(unbroken):
+    assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["4", "5"]
+    arrays = ocp.PyTreeCheckpointer().restore(unbroken / "checkpoints/5/default")
+    student_size = tiny.make_model(
+        "llama", vocab_size=272, tie_word_embeddings=True
+    ).num_parameters()
+    assert sum(array.size for array in arrays.values()) == 3 * student_size + 2
+    assert {"student.layers.mlp.up_proj.weight", "adam.mu.norm.weight", "adam.count"} < set(arrays)
+
+
+def test_checkpoints_by_time(pair, tmp_path):
+    changes = {"checkpoint.every": 0, "checkpoint.every_minutes": 1e-9, "checkpoint.keep": 9}
+    opd_jax.train(pair.config(changes | {"steps": 3}), tmp_path)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"objective.k": 4}, "objective.k was 8 and is now 4"),
+        ({"seed": 1}, "seed was 0"),
+        ({"eval.every": 0}, "data.holdout"),
+        ({"data.source": "builtin:sums"}, "the prompts differ"),
+        ({"steps": 3}, "has reached step 5"),
+    ],
+)
+def test_another_run_is_never_overwritten(pair, unbroken, finished, changes, named):
+    with pytest.raises(opd_jax.UserError, match=named):
+        opd_jax.train(pair.config(RUN | changes), finished)
+    assert contents(finished) == contents(unbroken)
+
+
+def test_a_model_that_changed_in_place_is_noticed(pair, tmp_path):
+    teacher = tiny.save_model(tmp_path / "teacher", tiny.make_model("llama", seed=1))
+    config = pair.config({"teacher.model": str(teacher)})
+    opd_jax.train(config, tmp_path / "run")
+    tiny.save_model(teacher, tiny.make_model("llama", seed=2))
+    with pytest.raises(opd_jax.UserError, match=r"files of teacher\.model have changed"):
+        opd_jax.train(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "export/notes.txt"])
+def test_someone_elses_files_are_never_overwritten(pair, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(opd_jax.UserError, match="another --workdir"):
+        opd_jax.train(pair.config(), tmp_path)
+    assert list(contents(tmp_path).values()) == [b'{"mine": 1}']
+
+
+def test_a_live_workdir_is_refused(pair, tmp_path):
+    with workdirs.locked(tmp_path), pytest.raises(opd_jax.UserError, match="still working"):
+        opd_jax.train(pair.config(), tmp_path)
+
+
+def test_a_damaged_checkpoint_is_named(pair, finished):
+    shutil.rmtree(finished / "checkpoints/5/default")
+    with pytest.raises(opd_jax.UserError, match=r"checkpoints/5.*Move that folder"):
+        opd_jax.train(pair.config(RUN), finished)
+
+
+def test_the_record_names_versions_and_revisions(finished):
+    record = json.loads((finished / "config.json").read_text())
+    assert (record["format_version"], record["config"]["objective"]["k"]) == (1, 8)
+    assert {"jax", "transformers"} <= record["versions"].keys()
+    assert record["model_revisions"]["student"] != record["model_revisions"]["teacher"]
+    tiny.edit_json(finished / "config.json", format_version=2)
+    with pytest.raises(opd_jax.UserError, match="newer opd_jax"):
+        workdirs.read_record(finished)
