@@ -51,6 +51,7 @@ class HeldOutEvaluator:
         self._program = jax.jit(
             functools.partial(_sample_and_compare, settings=settings, dtype=dtype),
             out_shardings=sharding.replicated(mesh),
+            compiler_options=program.compiler_options(mesh),
         )
 
     def __call__(

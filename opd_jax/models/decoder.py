@@ -12,6 +12,12 @@ from opd_jax.models.layers import Layer, Linear, RMSNorm
 from opd_jax.ops import attention
 from opd_jax.types import Prompts
 
+# Without rematerialisation, a layer still keeps only what is costly to compute again.
+_KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(attention.OUTPUT_NAME),
+)
+
 
 class KeysValues(NamedTuple):
     """[..., rows, N, S, H] each."""
@@ -87,7 +93,8 @@ class Decoder(nnx.Module):
         def run_layer(
             hidden_BTD: jax.Array, inputs: tuple[Layer, KeysValues | None]
         ) -> tuple[jax.Array, KeysValues | None]:
-            layer, cache_P = inputs
+            layer = jax.tree.map(lambda raw, w: raw.view(w.dtype), inputs[0], self.layers)
+            cache_P = inputs[1]
 
             def attend(
                 queries: jax.Array, keys: jax.Array, values: jax.Array
@@ -105,7 +112,12 @@ class Decoder(nnx.Module):
 
         hidden_BTD = self.embed_tokens.weight[...][ids_BT].astype(dtype)
         return jax.lax.scan(
-            jax.checkpoint(run_layer, prevent_cse=False) if remat else run_layer,
+            jax.checkpoint(run_layer, prevent_cse=False, policy=None if remat else _KEEP_PRODUCTS),
             sharding.constrain(hidden_BTD, "rows"),
-            (self.layers, None if prefix is None else prefix.cache_LP),
+            (jax.tree.map(_sliceable, self.layers), None if prefix is None else prefix.cache_LP),
         )
+
+
+def _sliceable(stacked: jax.Array) -> jax.Array:
+    """A frozen model's 16-bit weights as integers: to slice bfloat16, a CPU widens all layers."""
+    return stacked.view(jnp.uint16) if stacked.dtype.itemsize == 2 else stacked

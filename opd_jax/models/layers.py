@@ -10,6 +10,7 @@ from flax import nnx
 from opd_jax import sharding
 from opd_jax.models import rope
 from opd_jax.models.architecture import Architecture
+from opd_jax.ops import linear
 
 # Declares a weight from its shape and its logical axes.
 Declare = Callable[[tuple[int, ...], sharding.Axes], nnx.Param]
@@ -29,7 +30,7 @@ class Linear(nnx.Module):
 
     def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
         weight = self.weight[...].astype(inputs_BTD.dtype)
-        outputs = jnp.einsum("bti,oi->bto", inputs_BTD, weight)
+        outputs = linear.project(inputs_BTD, weight, inputs_BTD.dtype)
         return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
 
 

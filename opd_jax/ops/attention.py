@@ -2,10 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from opd_jax.ops import chunks
 
 QUERY_BLOCK = 256
+# For rematerialisation policies.
+OUTPUT_NAME = "attention"
 
 
 def attend(
@@ -45,4 +48,5 @@ def attend_causally(
     # Keeping every block's weights for the backward pass would take quadratic memory.
     block = jax.checkpoint(attend_block) if length > QUERY_BLOCK else attend_block
     index_BT = jnp.broadcast_to(jnp.arange(length), (rows, length))
-    return chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)
+    mixed_BTQH = chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)
+    return checkpoint_name(mixed_BTQH, OUTPUT_NAME)

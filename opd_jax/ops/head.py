@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.ops import chunks, topk
+from opd_jax.ops import chunks, linear, topk
 from opd_jax.types import Targets
 
 # Positions that one device projects onto the vocabulary at once.
@@ -28,9 +28,7 @@ def make_head(weight_VD: jax.Array, is_token_V: jax.Array, dtype: jnp.dtype) -> 
 
 def logits(head: Head, hidden_D: jax.Array) -> jax.Array:
     """Float32 logits of all tokens. For a few positions only."""
-    raw_V = jnp.einsum(
-        "...d,vd->...v", hidden_D, head.weight_VD, preferred_element_type=jnp.float32
-    )
+    raw_V = linear.project(hidden_D, head.weight_VD, jnp.float32)
     return jnp.where(head.is_token_V, raw_V, -jnp.inf)
 
 
@@ -43,21 +41,29 @@ def _pick(values_V: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values_V, ids[..., None], axis=-1, mode="clip")[..., 0]
 
 
+def _normaliser(logits_V: jax.Array, largest: jax.Array) -> jax.Array:
+    """`logsumexp`, by blocks: one long sum is several times slower on a CPU."""
+    blocks = topk.in_blocks(logits_V, -jnp.inf)
+    block_mass = jax.lax.optimization_barrier(jnp.exp(blocks - largest[..., None, None]).sum(-1))
+    return largest + jnp.log(block_mass.sum(-1))
+
+
 def top_targets(
     head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, k: int, temperature: float
 ) -> Targets:
     """The K likeliest tokens at each position, and the log-probability of `ids_BT`."""
 
     def chunk_targets(hidden_BCD: jax.Array, ids_BC: jax.Array) -> Targets:
-        logits_BCV = logits(head, hidden_BCD) / temperature
-        top_BCK, top_ids_BCK = topk.top_k(logits_BCV, k)
-        largest_BC = top_BCK[..., 0]
-        normaliser_BC = largest_BC + jnp.log(jnp.exp(logits_BCV - largest_BC[..., None]).sum(-1))
-        return Targets(
-            support_ids_TK=top_ids_BCK,
-            support_logprobs_TK=top_BCK - normaliser_BC[..., None],
-            sampled_logprobs_T=_pick(logits_BCV, ids_BC) - normaliser_BC,
+        logits_BV = logits(head, hidden_BCD.reshape(ids_BC.size, -1)) / temperature
+        top_BK, top_ids_BK = topk.top_k(logits_BV, k)
+        normaliser_B = _normaliser(logits_BV, largest=top_BK[:, 0])
+        sampled_B = _pick(logits_BV, ids_BC.ravel())
+        targets = Targets(
+            support_ids_TK=top_ids_BK,
+            support_logprobs_TK=top_BK - normaliser_B[:, None],
+            sampled_logprobs_T=sampled_B - normaliser_B,
         )
+        return jax.tree.map(lambda flat: flat.reshape(*ids_BC.shape, *flat.shape[1:]), targets)
 
     return chunks.map_time(chunk_targets, hidden_BTD, ids_BT, limit=chunk_length(hidden_BTD))
 

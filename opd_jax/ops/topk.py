@@ -13,19 +13,25 @@ def in_blocks(values_V: jax.Array, fill: float) -> jax.Array:
     return padded.reshape(*values_V.shape[:-1], -1, BLOCK)
 
 
+def _direct_top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    # If a caller's slice merges with this, XLA no longer recognises it, and sorts.
+    values_K, ids_K = jax.lax.optimization_barrier(jax.lax.top_k(values, k))
+    return values_K, ids_K
+
+
 def top_k(values_V: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """The K largest values in falling order, and their indices. Ties go to the lower index.
 
     The K largest all lie in the K blocks with the largest maxima, so only those are searched.
+    Pass a matrix where speed matters: on a CPU, XLA sorts arrays of any other rank.
     """
     *leading, size = values_V.shape
     if size <= k * BLOCK:
-        values_K, ids_K = jax.lax.top_k(values_V, min(k, size))
-        return values_K, ids_K
+        return _direct_top_k(values_V, min(k, size))
     blocks = in_blocks(values_V, -jnp.inf)
     # In the vocabulary's order, so that ties break as they would without blocks.
-    best_blocks_K = jnp.sort(jax.lax.top_k(blocks.max(-1), k)[1], axis=-1)
+    best_blocks_K = jnp.sort(_direct_top_k(blocks.max(-1), k)[1], axis=-1)
     candidates = jnp.take_along_axis(blocks, best_blocks_K[..., None], axis=-2, mode="clip")
-    values_K, places_K = jax.lax.top_k(candidates.reshape(*leading, k * BLOCK), k)
+    values_K, places_K = _direct_top_k(candidates.reshape(*leading, k * BLOCK), k)
     block_K = jnp.take_along_axis(best_blocks_K, places_K // BLOCK, axis=-1, mode="clip")
     return values_K, block_K * BLOCK + places_K % BLOCK

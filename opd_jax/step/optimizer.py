@@ -64,12 +64,20 @@ def apply_gradients(
     """One AdamW update, or none at all unless `usable`. `norm` is the gradients' global norm."""
     if settings.clip_norm:
         gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
-    adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
-    directions, moments = adam.update(gradients, state.adam)
+    _, moments = optax.scale_by_adam(settings.beta1, settings.beta2).update(gradients, state.adam)
+    moments = optax.tree.where(usable, moments, state.adam)
+    # The weights move by the stored moments. With optax's own direction, XLA would derive it from
+    # the old moments again, and copy them to do so.
+    moments = jax.lax.optimization_barrier(moments)
+
+    def moved(weight: jax.Array, mean: jax.Array, square: jax.Array) -> jax.Array:
+        direction = mean / (jnp.sqrt(square) + settings.epsilon) + settings.weight_decay * weight
+        return jnp.where(usable, weight - rate * direction, weight)
+
     student = jax.tree.map(
-        lambda weight, direction: weight - rate * (direction + settings.weight_decay * weight),
+        moved,
         state.student,
-        directions,
+        optax.tree.bias_correction(moments.mu, settings.beta1, moments.count),
+        optax.tree.bias_correction(moments.nu, settings.beta2, moments.count),
     )
-    student, moments = optax.tree.where(usable, (student, moments), (state.student, state.adam))
     return TrainState(student, moments, state.skipped_updates + ~usable)

@@ -79,4 +79,12 @@ def jit_step(settings: schema.Settings, student: Architecture, mesh: Mesh, dtype
         functools.partial(train_step, settings=settings, dtype=dtype),
         donate_argnums=0,
         out_shardings=(state_shardings, sharding.replicated(mesh)),
+        compiler_options=compiler_options(mesh),
     )
+
+
+def compiler_options(mesh: Mesh) -> dict[str, str]:
+    if mesh.devices.flat[0].platform != "cpu":
+        return {}
+    # By default a CPU starts every operation as early as it can, which doubles the scratch memory.
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

@@ -87,20 +87,29 @@ def _gradients(
     """
     remat, temperature = settings.train.remat, settings.rollout.loss_temperature
 
-    def read_prompts(student: Decoder) -> tuple[KeysValues, Prefix]:
-        prefix = student.read_prompts(prompts, dtype, remat)
+    leaves, structure = jax.tree.flatten(student)
+
+    def read_prompts(leaves: list[jax.Array]) -> tuple[KeysValues, Prefix]:
+        prefix = structure.unflatten(leaves).read_prompts(prompts, dtype, remat)
         # In float32, so that the sum of their cotangents is too.
         return optax.tree.cast(prefix.cache_LP, jnp.float32), prefix
 
-    cache_LP, prompts_backward, prefix = jax.vjp(read_prompts, student, has_aux=True)
+    cache_LP, prompts_backward, prefix = jax.vjp(read_prompts, leaves, has_aux=True)
     student_head = head.make_head(student.head_weight_VD, tables.is_token_V, dtype)
+    # Backward passes add into these in place, so the gradients never exist twice.
+    zeros = (
+        jax.tree.leaves(_like_weights(optax.tree.zeros_like(student))),
+        optax.tree.zeros_like(cache_LP),
+    )
+    weight_sums, cache_sums = jax.tree.map(jax.new_ref, zeros)
 
-    def add_microbatch(
-        sums: tuple[Decoder, KeysValues], batch: tuple[loss.Rows, jax.Array]
-    ) -> tuple[tuple[Decoder, KeysValues], tuple[jax.Array, jax.Array]]:
+    def add_microbatch(batch: tuple[loss.Rows, jax.Array]) -> tuple[jax.Array, jax.Array]:
         rows, weights_BT = batch
 
-        def partial_loss(student: Decoder, cache_LP: KeysValues) -> tuple[jax.Array, jax.Array]:
+        def partial_loss(
+            leaves: list[jax.Array], cache_LP: KeysValues
+        ) -> tuple[jax.Array, jax.Array]:
+            student = structure.unflatten(leaves)
             hidden_BTD = student.read_responses(
                 prefix._replace(cache_LP=cache_LP), rows.prompt_B, rows.ids_BT, dtype, remat
             )
@@ -109,19 +118,17 @@ def _gradients(
             )
             return (weights_BT * losses_BT).sum(), hidden_BTD
 
-        differentiate = jax.value_and_grad(partial_loss, argnums=(0, 1), has_aux=True)
-        (value, hidden_BTD), gradients = differentiate(student, cache_LP)
-        gap = loss.sampler_gap(student_head, hidden_BTD, rows, temperature)
-        weight_sums, cache_sums = optax.tree.add(sums, gradients)
-        return (_like_weights(weight_sums), cache_sums), (value, gap)
+        value, backward, hidden_BTD = jax.vjp(partial_loss, leaves, cache_LP, has_aux=True)
+        backward.with_refs(weight_sums, cache_sums)(jnp.ones_like(value))
+        return value, loss.sampler_gap(student_head, hidden_BTD, rows, temperature)
 
     weights_RT = reductions.token_weights(rows.loss_mask_BT, settings.objective.reduction)
     batches = microbatches.split(
         (rows, weights_RT), rows.ids_BT.shape[1], settings.train.microbatch_tokens
     )
-    zeros = optax.tree.zeros_like((student, cache_LP))
-    (gradients, cache_cotangent), (values, gaps) = jax.lax.scan(add_microbatch, zeros, batches)
-    gradients = optax.tree.add(gradients, *prompts_backward(cache_cotangent))
+    values, gaps = jax.lax.map(add_microbatch, batches)
+    prompts_backward.with_refs(weight_sums)(jax.tree.map(jax.freeze, cache_sums))
+    gradients = structure.unflatten(map(jax.freeze, weight_sums))
     return _like_weights(gradients), values.sum(), gaps.sum() / len(weights_RT)
 
 
