@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from opd_jax.text import masks
 from opd_jax.training.trainer import Setup, Trainer, set_up
 
 
-def prepare(workload: workloads.Workload, scratch: Any, **overrides: Any) -> tuple[Setup, Trainer]:
+def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tuple[Setup, Trainer]:
     data = scratch / "prompts.jsonl"
     data.write_text("".join(f'{{"prompt": "{prompt}"}}\n' for prompt in workloads.PROMPTS))
     config = opd_jax.load_config(

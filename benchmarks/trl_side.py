@@ -45,6 +45,7 @@ def measure(
         use_cpu=True,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
+        pad_to_multiple_of=None,  # The default pads every prompt to 128 tokens.
         shuffle_dataset=False,
         save_strategy="no",
         logging_steps=1,

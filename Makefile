@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint format bench tpu-compile
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m opd_jax.main --config=configs/demo.py
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# Real models from the hub, and an install from git into a fresh environment.
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -m slow -s
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+tpu-compile: $(VENV)/.installed-tpu
+	$(BIN)/python -m benchmarks.tpu_compile $(ARGS)
+
+$(VENV)/.installed: setup.py constraints.txt
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) --editable '.[$*]'
+	touch $@
