@@ -1,6 +1,8 @@
 import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
+# Tiny programs spend their time in LLVM. XLA's own passes, which the tests look at, still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import hypothesis

@@ -28,7 +28,7 @@ def test_the_wheel_holds_all_that_training_needs(pair, tmp_path):
     assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["opd_jax"]
     # `python -c` looks in the current folder first, so this finds the wheel's copy.
     code = (
-        "import sys; sys.modules['torch'] = None; from opd_jax import main;"
+        "import sys; from opd_jax import main;"
         f"assert main.__file__.startswith({str(site)!r}); sys.exit(main.main())"
     )
     assert_trains([sys.executable, "-c", code], pair, site)

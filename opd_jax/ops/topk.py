@@ -14,9 +14,9 @@ def in_blocks(values_V: jax.Array, fill: float) -> jax.Array:
 
 
 def _direct_top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    values_K, ids_K = jax.lax.top_k(values, k)
     # If a caller's slice merges with this, XLA no longer recognises it, and sorts.
-    values_K, ids_K = jax.lax.optimization_barrier(jax.lax.top_k(values, k))
-    return values_K, ids_K
+    return jax.lax.optimization_barrier(values_K), ids_K
 
 
 def top_k(values_V: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

@@ -21,7 +21,8 @@ def test_matches_the_reference_values(case):
         c for c in values["cases"] if case.items() <= c.items() and not c.get("add_sampled")
     )
     student, teacher = np.array(values["student_logits"]), np.array(values["teacher_logits"])
-    valid = teacher >= np.sort(teacher)[:, [-expected.get("k", teacher.shape[1])]]
+    ranks = np.argsort(-teacher, kind="stable").argsort()
+    valid = ranks < expected.get("k", teacher.shape[1])
 
     np.testing.assert_allclose(kl(student, teacher, valid), expected["loss"], atol=2e-6)
     gradient = jax.grad(lambda logits: kl(logits, teacher, valid).sum())(student)
