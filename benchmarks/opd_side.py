@@ -14,7 +14,8 @@ from opd_jax.config import validation
 from opd_jax.rollout import sampler
 from opd_jax.step import program, score, update
 from opd_jax.text import masks
-from opd_jax.training.trainer import Setup, Trainer, set_up
+from opd_jax.training.preparation import Setup, set_up
+from opd_jax.training.trainer import Trainer
 
 
 def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tuple[Setup, Trainer]:
@@ -37,7 +38,7 @@ def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tu
         }
     )
     jax.config.update("jax_enable_compilation_cache", False)
-    setup = set_up(validation.resolve(config), {})
+    setup = set_up(validation.resolve(config))
     return setup, Trainer(setup)
 
 

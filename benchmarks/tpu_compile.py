@@ -24,7 +24,7 @@ from opd_jax import sharding
 from opd_jax.config import validation
 from opd_jax.models import weights
 from opd_jax.planning import shapes
-from opd_jax.step import optimizer, program
+from opd_jax.step import optimizer, precision, program
 from opd_jax.text import masks
 from opd_jax.types import PromptPair, Prompts
 
@@ -42,6 +42,7 @@ def main() -> None:
     devices = topologies.get_topology_desc(options.topology, platform="tpu").devices
     mesh = sharding.make_mesh(settings.mesh, devices[: options.chips])
     student, teacher = (shapes.of_model(m.model) for m in (settings.student, settings.teacher))
+    dtype = precision.compute_dtype(settings.precision, devices[0])
     count, length = settings.rollout.prompts, settings.data.max_prompt_tokens
     prompts = Prompts(np.zeros((count, length), np.int32), np.ones(count, np.int32))
     vocabulary = [b"x"] * min(student.vocabulary, teacher.vocabulary)
@@ -49,18 +50,20 @@ def main() -> None:
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh)),
         (
             masks.build_tables(vocabulary, [0], settings.mask),
-            program.StepInputs(PromptPair(prompts, prompts), np.int32(0), np.int32(1), np.float32(0)),
+            program.StepInputs(
+                PromptPair(prompts, prompts), np.int32(0), np.int32(1), np.float32(0)
+            ),
         ),
     )
     with jax.set_mesh(mesh):
-        lowered = program.jit_step(settings, student, mesh, jnp.bfloat16).lower(
+        lowered = program.jit_step(settings, student, mesh, dtype).lower(
             optimizer.abstract_state(student, mesh),
             weights.abstract(teacher, mesh, jnp.bfloat16),
             *small_arguments,
         )
     account = lowered.compile().memory_analysis()
     print(
-        f"{options.config} on {mesh.size} x {devices[0].device_kind}, mesh {dict(mesh.shape)}: "
+        f"{options.config} on {mesh.size} x {devices[0].device_kind}, {dict(mesh.shape)}, {dtype}: "
         f"{account.argument_size_in_bytes / 1e9:.1f} GB of arguments a chip, "
         f"{account.peak_memory_in_bytes / 1e9:.1f} GB at the peak"
     )

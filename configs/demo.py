@@ -21,6 +21,7 @@ def get_config() -> ConfigDict:
     config.optimizer.learning_rate = 5e-5
 
     config.eval.every = 16
+    config.eval.samples = 2
     config.eval.show = 4
     config.log.rollouts_every = 8
     return config

@@ -18,10 +18,13 @@ def run(*arguments, **options):
 
 def test_train_then_export_from_the_command_line(pair, tmp_path):
     flags = pair.flags({"log.tensorboard": True, "eval.every": 2})
-    process = run("-m", "opd_jax.main", *flags, cwd=tmp_path)
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "caches")}
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    process = run("-m", "opd_jax.main", *flags, cwd=tmp_path, env=environment)
 
     assert process.returncode == 0, process.stderr
     assert all(text in process.stderr for text in ("step 2/2: loss", "before: ", "Held-out KL"))
+    assert list(tmp_path.glob("caches/opd_jax/compiled/*train_step*"))
     workdir = tmp_path / "runs/demo"
     events = EventAccumulator(str(workdir))
     events.Reload()

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from ml_collections import ConfigDict
 
 from opd_jax.config import schema, validation
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, first_line
 
 
 def apply(config: ConfigDict, key: str, value: Any) -> None:
@@ -25,8 +25,11 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
         config = config[section]
     if not isinstance(config, ConfigDict):
         raise UserError(f"Cannot set {key}: make {'.'.join(sections)} a dictionary first.")
-    with config.ignore_type():
-        config[name] = value
+    try:
+        with config.ignore_type():
+            config[name] = value
+    except (ValueError, KeyError) as error:  # A ConfigDict takes a dot in a key for nesting.
+        raise UserError(f"Cannot set {key}: {first_line(error)}. Rename that key.") from error
 
 
 def type_of(key: str) -> Any:
@@ -57,7 +60,7 @@ def _parsed(text: str, kind: Any) -> Any:
         # What opens like a list but is none is a slip of quoting, not a marker.
         if text.startswith(("(", "[")):
             return text
-        return tuple(text.split(",")) if text else ()
+        return tuple(item.strip() for item in text.split(",")) if text not in ("", "None") else ()
     if kind is bool and value in (0, 1):
         return bool(value)
     return value

@@ -45,8 +45,8 @@ class HeldOutEvaluator:
         self, prompts: PromptSet, settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype
     ) -> None:
         self._prompts, self._seed, self._mesh = prompts, settings.seed, mesh
-        # No more rows at once than a training step has, so what trains also evaluates.
-        most_prompts = settings.rollout.rows // settings.eval.samples
+        # No more prompts or rows at once than a training step has.
+        most_prompts = min(settings.rollout.prompts, settings.rollout.rows // settings.eval.samples)
         self._batch_size = chunks.even_size(len(prompts.heldout), most_prompts)
         self._program = jax.jit(
             functools.partial(_sample_and_compare, settings=settings, dtype=dtype),

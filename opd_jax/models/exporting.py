@@ -45,6 +45,9 @@ def export(
     _write_json(draft / "generation_config.json", generation)
 
     if folder.exists():
+        for path in folder.iterdir():  # What users added, such as a model card, stays.
+            if not path.match("model*.safetensors*") and not (draft / path.name).exists():
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
         folder.rename(replaced)
     draft.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)

@@ -1,7 +1,8 @@
 """Refuses a run that cannot fit the machine, before anything large is downloaded."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
 from opd_jax.config import files, schema, validation
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, first_line
 from opd_jax.models import weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
@@ -19,8 +20,17 @@ from opd_jax.planning import shapes
 from opd_jax.rollout import sampler
 from opd_jax.step import microbatches, precision
 
+# A preset is recommended only if it has this much room above its lower bound.
+_HEADROOM = 1.2
+_ADVICE = (
+    "smaller models or more devices; train.remat=True; or a lower rollout.slots, "
+    "rollout.max_new_tokens, train.microbatch_tokens or data.max_prompt_tokens."
+)
 
-def least_bytes_per_device(settings: schema.Settings, devices: int, compute_bytes: int) -> float:
+
+def least_bytes_per_device(
+    settings: schema.Settings, devices: int, compute_bytes: int, prompt_tokens: int = 0
+) -> float:
     """A lower bound: what is always held, plus the largest arrays of the hungriest phase."""
     sizes = sharding.mesh_sizes(settings.mesh, devices)
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
@@ -36,7 +46,8 @@ def least_bytes_per_device(settings: schema.Settings, devices: int, compute_byte
     held = 3 * float32_student + 2 * _weights_per_device(teacher, mesh, sharding.TRAINING)
 
     slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
-    cache = slots * length * 2 * student.layers * student.kv_heads * student.head_width
+    cache_per_token = 2 * student.layers * student.kv_heads * student.head_width
+    cache = slots * (prompt_tokens + length) * cache_per_token
     resident = _weights_per_device(student, mesh, sharding.RESIDENT)
     sampling = compute_bytes * (resident + cache / sizes["tensor"])
 
@@ -44,7 +55,9 @@ def least_bytes_per_device(settings: schema.Settings, devices: int, compute_byte
     tokens = length * microbatches.rows_per_shard(
         update_rows, length, train.microbatch_tokens, shards
     )
-    kept_per_layer = student.width + (0 if train.remat else 3 * student.mlp_width / sizes["tensor"])
+    # An update's prompts all run at once, ahead of its micro-batches.
+    tokens += prompt_tokens * -(-rollout.prompts // (train.updates_per_rollout * shards))
+    kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
     updating = float32_student + compute_bytes * tokens * student.layers * kept_per_layer
     return held + max(sampling, updating)
 
@@ -68,28 +81,53 @@ def bytes_per_device(devices: Sequence[jax.Device]) -> float:
     return host_bytes / len(devices)
 
 
-def require_fit(settings: schema.Settings, devices: Sequence[jax.Device]) -> None:
+def require_fit(
+    settings: schema.Settings, devices: Sequence[jax.Device], prompt_tokens: int = 0
+) -> None:
+    """`prompt_tokens` is the length of the longest prompt, once that is known."""
     available = bytes_per_device(devices)
 
-    def needed(candidate: schema.Settings) -> float:
+    def needed(candidate: schema.Settings, prompt_tokens: int) -> float:
         dtype = precision.compute_dtype(candidate.precision, devices[0])
-        return least_bytes_per_device(candidate, len(devices), dtype.itemsize)
+        return least_bytes_per_device(candidate, len(devices), dtype.itemsize, prompt_tokens)
 
-    if not settings.mesh.check_memory or (least := needed(settings)) <= available:
+    if not settings.mesh.check_memory or (least := needed(settings, prompt_tokens)) <= available:
         return
-    fix = (
-        "Choose smaller models or more devices, lower rollout.slots, rollout.max_new_tokens or "
-        "train.microbatch_tokens, or set train.remat=True."
-    )
     path, current = files.split(settings.origin)
     presets = [preset for preset in files.presets(path) if preset != current] if path else []
     # On a CPU, time runs out long before memory does, so the smallest preset comes first.
     for preset in reversed(presets) if devices[0].platform == "cpu" else presets:
-        if needed(validation.resolve(files.load_config(f"{path}:{preset}"))) <= available:
-            fix = f"The preset --config={path}:{preset} fits. Otherwise: {fix[0].lower()}{fix[1:]}"
-            break
-    raise UserError(
-        f"This machine is too small for the config: it needs at least {least / 1e9:.1f} GB of memory "
-        f"a device, and there are {len(devices)} x {available / 1e9:.1f} GB "
-        f"({devices[0].device_kind}). {fix}"
+        candidate = validation.resolve(files.load_config(f"{path}:{preset}"))
+        if _HEADROOM * needed(candidate, candidate.data.max_prompt_tokens) <= available:
+            raise _too_small(least, devices, f"The preset --config={path}:{preset} fits. Or use")
+    raise _too_small(least, devices)
+
+
+def require_program_fits(compiled: Any, devices: Sequence[jax.Device]) -> None:
+    """An accelerator reports that it is out of memory. On a CPU the process would be killed."""
+    if devices[0].platform == "cpu" and (account := compiled.memory_analysis()):
+        needed = account.argument_size_in_bytes + account.temp_size_in_bytes
+        if needed > bytes_per_device(devices):
+            raise _too_small(needed, devices)
+
+
+def _too_small(needed: float, devices: Sequence[jax.Device], lead: str = "Use") -> UserError:
+    return UserError(
+        f"This machine is too small for the config: it needs at least {needed / 1e9:.1f} GB of "
+        f"memory a device, and has {len(devices)} x {bytes_per_device(devices) / 1e9:.1f} GB "
+        f"({devices[0].device_kind}). {lead} {_ADVICE}"
     )
+
+
+def is_exhaustion(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_exhaustion(error):
+            raise
+        raise UserError(f"Out of memory ({first_line(error)}). Use {_ADVICE}") from error

@@ -1,7 +1,7 @@
 """The student's state, and AdamW with clipping, a schedule and skipped updates."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ class TrainState(NamedTuple):
 
 def abstract_state(architecture: Architecture, mesh: Mesh) -> TrainState:
     student = weights.abstract(architecture, mesh)
-    counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
+    counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
     return TrainState(student, optax.ScaleByAdamState(counter, student, student), counter)
 
 

@@ -1,6 +1,6 @@
 """All of a rollout's updates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,16 +87,16 @@ def _gradients(
     """
     remat, temperature = settings.train.remat, settings.rollout.loss_temperature
 
+    # As a plain list, since Flax gives a parameter that holds a mutable array rules of its own.
     leaves, structure = jax.tree.flatten(student)
 
     def read_prompts(leaves: list[jax.Array]) -> tuple[KeysValues, Prefix]:
-        prefix = structure.unflatten(leaves).read_prompts(prompts, dtype, remat)
+        prefix = jax.tree.unflatten(structure, leaves).read_prompts(prompts, dtype, remat)
         # In float32, so that the sum of their cotangents is too.
         return optax.tree.cast(prefix.cache_LP, jnp.float32), prefix
 
     cache_LP, prompts_backward, prefix = jax.vjp(read_prompts, leaves, has_aux=True)
     student_head = head.make_head(student.head_weight_VD, tables.is_token_V, dtype)
-    # Backward passes add into these in place, so the gradients never exist twice.
     zeros = (
         jax.tree.leaves(_like_weights(optax.tree.zeros_like(student))),
         optax.tree.zeros_like(cache_LP),
@@ -109,7 +109,7 @@ def _gradients(
         def partial_loss(
             leaves: list[jax.Array], cache_LP: KeysValues
         ) -> tuple[jax.Array, jax.Array]:
-            student = structure.unflatten(leaves)
+            student = jax.tree.unflatten(structure, leaves)
             hidden_BTD = student.read_responses(
                 prefix._replace(cache_LP=cache_LP), rows.prompt_B, rows.ids_BT, dtype, remat
             )
@@ -119,7 +119,7 @@ def _gradients(
             return (weights_BT * losses_BT).sum(), hidden_BTD
 
         value, backward, hidden_BTD = jax.vjp(partial_loss, leaves, cache_LP, has_aux=True)
-        backward.with_refs(weight_sums, cache_sums)(jnp.ones_like(value))
+        _add_gradients(backward, jnp.ones_like(value), weight_sums, cache_sums)
         return value, loss.sampler_gap(student_head, hidden_BTD, rows, temperature)
 
     weights_RT = reductions.token_weights(rows.loss_mask_BT, settings.objective.reduction)
@@ -127,9 +127,14 @@ def _gradients(
         (rows, weights_RT), rows.ids_BT.shape[1], settings.train.microbatch_tokens
     )
     values, gaps = jax.lax.map(add_microbatch, batches)
-    prompts_backward.with_refs(weight_sums)(jax.tree.map(jax.freeze, cache_sums))
-    gradients = structure.unflatten(map(jax.freeze, weight_sums))
+    _add_gradients(prompts_backward, jax.tree.map(jax.freeze, cache_sums), weight_sums)
+    gradients = jax.tree.unflatten(structure, map(jax.freeze, weight_sums))
     return _like_weights(gradients), values.sum(), gaps.sum() / len(weights_RT)
+
+
+def _add_gradients(backward: Any, cotangent: Any, *sums: Any) -> None:
+    """Runs a backward pass that adds into `sums` in place, so the gradients never exist twice."""
+    backward.with_refs(*sums)(cotangent)
 
 
 def _like_weights(gradients: Decoder) -> Decoder:

@@ -1,7 +1,7 @@
 """Reads problems from a JSON Lines file."""
 
-import codecs
 import decimal
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ class _BadRow(Exception):
 def read(path: Path) -> list[Problem]:
     problems = []
     try:
-        with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
+        with path.open("rb") as raw:
+            # Peeked at, since a pipe cannot be read twice.
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
             for number, line in enumerate(file, 1):
                 # Files that were joined keep a byte order mark at each seam.
                 if row := line.lstrip("\ufeff").strip():
@@ -37,14 +39,6 @@ def read(path: Path) -> list[Problem]:
     if not problems:
         raise UserError(f"The data file {path} is empty. Write one problem a line: {_EXAMPLE}")
     return problems
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    return json.detect_encoding(start)
 
 
 def _parse(row: str) -> dict[str, Any]:

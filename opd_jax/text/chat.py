@@ -1,6 +1,9 @@
 """A model's tokenizer, chat template and stop tokens."""
 
 import dataclasses
+import datetime
+import difflib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +47,20 @@ class ChatFormat:
     role: str
     tokenizer: Any
     settings: schema.Model
+    # What a template that writes the date takes for today.
+    date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
+
+    def check_template_kwargs(self) -> None:
+        """A template ignores what it does not know, so a typo would pass in silence."""
+        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template or "")))
+        for name, value in self.settings.template_kwargs.items():
+            key = f"{self.role}.template_kwargs.{name}"
+            if name not in words:
+                nearest = difflib.get_close_matches(name, words, n=1, cutoff=0.8)
+                fix = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
+                raise UserError(f"{key} is set, but no chat template of that model reads it. {fix}")
+            if name == "enable_thinking" and not isinstance(value, bool):
+                raise UserError(f"{key} is {value!r}, but it must be True or False.")
 
     def encode(self, conversations: Sequence[Messages]) -> list[list[int]]:
         texts = [self._render(messages) for messages in conversations]
@@ -68,6 +85,7 @@ class ChatFormat:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=True,
+                strftime_now=self.date.strftime,
                 **self.settings.template_kwargs,
             )
         except Exception as error:

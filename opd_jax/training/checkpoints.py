@@ -9,13 +9,14 @@ import orbax.checkpoint as ocp
 from opd_jax.config import schema
 from opd_jax.errors import UserError, first_line
 from opd_jax.models import weights
+from opd_jax.planning import memory
 from opd_jax.step.optimizer import TrainState
 
 Tree = TypeVar("Tree")
 
 
 class Checkpoints:
-    """Arrays are stored under flat names, so the format does not depend on any library's classes."""
+    """Arrays have flat names, so the format does not depend on any library's classes."""
 
     def __init__(self, workdir: Path, settings: schema.Checkpoint) -> None:
         self._settings = settings
@@ -51,6 +52,8 @@ class Checkpoints:
         try:
             arrays = self._manager.restore(step, args=arguments)
         except Exception as error:
+            if memory.is_exhaustion(error):
+                raise
             raise UserError(
                 f"Cannot read the checkpoint {self._folder / str(step)}: {first_line(error)}. "
                 "Move that folder away to use the checkpoint before it."

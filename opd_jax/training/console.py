@@ -72,8 +72,12 @@ class Progress:
 
 def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:
     """The first `eval.show` held-out prompts, whatever their responses are like."""
-    pairs = list(zip(logs.read_heldout(0), logs.read_heldout(settings.steps), strict=False))
-    for before, after in pairs[:: settings.eval.samples][: settings.eval.show]:
+    first, last = (
+        {tuple(row["prompt_ids"]): row for row in logs.read_heldout(step)}
+        for step in (0, settings.steps)
+    )
+    pairs = [(first[prompt], last[prompt]) for prompt in first if prompt in last]
+    for before, after in pairs[: settings.eval.show]:
         # %r keeps a model's control characters out of the terminal.
         _log.info(
             "\nprompt: %r\nbefore: %r\nafter:  %r",
@@ -83,11 +87,11 @@ def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:
         )
     evaluated = [row for row in logs.history if row.get("eval/kl") is not None]
     if len(evaluated) > 1:
-        first, last = evaluated[0], evaluated[-1]
+        start, end = evaluated[0], evaluated[-1]
         _log.info(
             "\nHeld-out KL: %.3f -> %.3f. Repetition: %.1f%% -> %.1f%%.",
-            first["eval/kl"],
-            last["eval/kl"],
-            100 * first["eval/repetition"],
-            100 * last["eval/repetition"],
+            start["eval/kl"],
+            end["eval/kl"],
+            100 * start["eval/repetition"],
+            100 * end["eval/repetition"],
         )

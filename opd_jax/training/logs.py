@@ -12,7 +12,7 @@ import numpy as np
 
 from opd_jax.evaluation.heldout import Response
 from opd_jax.step.program import StepOutputs
-from opd_jax.training.trainer import Setup
+from opd_jax.training.preparation import Setup
 from opd_jax.training.workdir import write_whole
 
 

@@ -1,11 +1,11 @@
 """The training loop."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,15 @@ from ml_collections import ConfigDict
 from opd_jax.config import validation
 from opd_jax.errors import UserError
 from opd_jax.evaluation import heldout
+from opd_jax.planning import memory
 from opd_jax.step import optimizer
 from opd_jax.step.program import StepOutputs
-from opd_jax.training import console, exports, metrics
+from opd_jax.training import console, exports, metrics, record
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.checkpoints import Checkpoints
 from opd_jax.training.logs import Logs
-from opd_jax.training.trainer import Setup, Trainer, set_up
+from opd_jax.training.preparation import Setup, set_up
+from opd_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -40,41 +42,37 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
     """
     settings = validation.resolve(config)
     workdir = workdirs.locate(workdir, settings.origin)
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         stack.enter_context(console.messages())
-        saved = workdirs.read_record(workdir)
-        if saved:
-            workdirs.require_same_settings(workdir, saved.settings, settings)
-        setup = set_up(settings, saved.revisions if saved else {})
+        stack.enter_context(memory.explaining_exhaustion())
+        if saved := record.read(workdir):
+            record.require_same_settings(workdir, saved.settings, settings)
+        setup = set_up(settings, saved)
         _describe(setup)
 
+        this_run = setup.record()
         stack.enter_context(workdirs.locked(workdir))
-        record = _claim(workdir, setup)
-        checkpoints = stack.enter_context(
-            contextlib.closing(Checkpoints(workdir, settings.checkpoint))
-        )
+        if saved := record.read(workdir):  # Again: another run may have started meanwhile.
+            record.require_same_run(workdir, saved, this_run)
+        checkpoints = stack.enter_context(closing(Checkpoints(workdir, settings.checkpoint)))
         done, state = checkpoints.latest_step, None
-        if done > settings.steps:
-            raise UserError(
-                f"The run in {workdir} has reached step {done}, past steps = {settings.steps}. "
-                "Raise steps to continue it, or pass another --workdir."
-            )
+        _require_nothing_lost(workdir, done, settings.steps)
         if done:
             _log.info("Resuming %s after step %d.", workdir, done)
             shapes = optimizer.abstract_state(setup.pair.student.architecture, setup.mesh)
             state = checkpoints.restore(done, shapes)
-        trainer = stack.enter_context(contextlib.closing(Trainer(setup, state)))
+        elif saved:
+            _log.warning("The run in %s has no checkpoint, so it starts again.", workdir)
+        trainer = stack.enter_context(closing(Trainer(setup, state)))
         # The last checkpoint must be written before the trainer frees its arrays.
         stack.callback(checkpoints.wait)
 
-        workdirs.write_record(workdir, record)
-        logs = stack.enter_context(contextlib.closing(Logs(workdir, setup, done)))
-        with contextlib.closing(console.Progress(done, settings.steps)) as progress:
+        record.write(workdir, this_run)
+        logs = stack.enter_context(closing(Logs(workdir, setup, done)))
+        with closing(console.Progress(done, settings.steps)) as progress:
             _run_steps(setup, trainer, checkpoints, logs, progress)
         console.show_before_and_after(logs, settings)
-        folder = exports.write_student(
-            trainer.state.student, setup.pair, workdir, settings.export.dtype
-        )
+        folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
         return TrainResult(logs.history, folder)
 
 
@@ -91,15 +89,17 @@ def _describe(setup: Setup) -> None:
     )
 
 
-def _claim(workdir: Path, setup: Setup) -> workdirs.RunRecord:
-    """This run's record, if the workdir is free or holds this run. Call it under the lock."""
-    members = {"student": setup.pair.student, "teacher": setup.pair.teacher}
-    revisions = {role: member.source.revision() for role, member in members.items()}
-    record = workdirs.RunRecord(setup.settings, revisions, setup.prompts.digest())
-    if saved := workdirs.read_record(workdir):
-        workdirs.require_same_settings(workdir, saved.settings, record.settings)
-        workdirs.require_same_inputs(workdir, saved, record)
-    return record
+def _require_nothing_lost(workdir: Path, checkpoint_step: int, steps: int) -> None:
+    if checkpoint_step > steps:
+        raise UserError(
+            f"The run in {workdir} has reached step {checkpoint_step}, past steps = {steps}. "
+            f"Raise steps to continue it. {workdirs.ELSEWHERE}"
+        )
+    if not checkpoint_step and workdirs.has_content(workdir / "export"):
+        raise UserError(
+            f"{workdir} holds a trained model but no checkpoint to continue from. "
+            f"Put its checkpoints folder back. {workdirs.ELSEWHERE}"
+        )
 
 
 def _run_steps(

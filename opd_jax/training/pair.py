@@ -1,6 +1,7 @@
 """A student and a teacher, checked against each other before any weights are fetched."""
 
 import dataclasses
+import datetime
 import logging
 from collections.abc import Mapping
 
@@ -29,15 +30,16 @@ class Pair:
     tables: masks.TokenTables
 
 
-def open_pair(settings: schema.Settings, revisions: Mapping[str, str]) -> Pair:
+def open_pair(settings: schema.Settings, revisions: Mapping[str, str], date: datetime.date) -> Pair:
     """`revisions` pins hub models, by role, to what a resumed run started with."""
-    student = _open_member("student", settings.student, revisions.get("student"))
-    teacher = _open_member("teacher", settings.teacher, revisions.get("teacher"))
+    student = open_member("student", settings.student, revisions.get("student"), date)
+    teacher = open_member("teacher", settings.teacher, revisions.get("teacher"), date)
     tokens = vocabulary.token_bytes(student.chat.tokenizer)
     vocabulary.require_same(tokens, vocabulary.token_bytes(teacher.chat.tokenizer))
 
     for member, other in ((student, teacher), (teacher, student)):
         _settle_template(member.chat, other.chat)
+        member.chat.check_template_kwargs()
         if len(tokens) > member.architecture.vocabulary:
             raise UserError(
                 f"The tokenizer of {member.source.name} has {len(tokens)} ids, but the model has "
@@ -60,13 +62,15 @@ def open_pair(settings: schema.Settings, revisions: Mapping[str, str]) -> Pair:
     return Pair(student, teacher, stop_ids, masks.build_tables(tokens, stop_ids, settings.mask))
 
 
-def _open_member(role: str, settings: schema.Model, revision: str | None) -> Member:
+def open_member(
+    role: str, settings: schema.Model, revision: str | None, date: datetime.date
+) -> Member:
     files = source.open_model(settings.model, revision)
     config = files.read_json("config.json")
     model = architecture.from_config(config, settings.model)
     tokenizer = chat.load_tokenizer(files.folder, settings.model)
     stop_ids = chat.stop_ids(tokenizer, files.read_json("generation_config.json"), config)
-    return Member(files, model, chat.ChatFormat(role, tokenizer, settings), stop_ids)
+    return Member(files, model, chat.ChatFormat(role, tokenizer, settings, date), stop_ids)
 
 
 def _settle_template(own: chat.ChatFormat, other: chat.ChatFormat) -> None:
@@ -75,9 +79,5 @@ def _settle_template(own: chat.ChatFormat, other: chat.ChatFormat) -> None:
     if other.tokenizer.chat_template:
         _log.info("The %s has no chat template, so it uses the %s's.", own.role, other.role)
         own.tokenizer.chat_template = other.tokenizer.chat_template
-    elif own.settings.template_kwargs:
-        raise UserError(
-            f"{own.role}.template_kwargs is set, but neither model has a chat template. Remove it."
-        )
     else:
         _log.info("The %s has no chat template, so its prompts are plain text.", own.role)

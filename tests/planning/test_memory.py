@@ -1,12 +1,14 @@
 import types
 
+import jax.numpy as jnp
 import pytest
 
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import source
 from opd_jax.planning import memory
-from opd_jax.training.trainer import Trainer, set_up
+from opd_jax.training.preparation import set_up
+from opd_jax.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -40,12 +42,28 @@ def test_a_small_machine_is_told_which_preset_fits(require_fit, platform, gigaby
 def test_the_check_passes_on_a_pod_and_can_be_turned_off(require_fit):
     require_fit("configs/math.py", "tpu", 95, count=16)
     require_fit("configs/math.py", "cpu", 1, **{"mesh.check_memory": False})
-    with pytest.raises(opd_jax.UserError, match="Choose smaller models"):
+    with pytest.raises(opd_jax.UserError, match=r"\. Use smaller models"):
         require_fit("configs/math.py", "cpu", 1)
 
 
-def test_the_estimate_is_below_the_compilers_account(pair):
-    settings = validation.resolve(pair.config())
-    account = Trainer(set_up(settings, {})).compiled.memory_analysis()
+def test_long_prompts_count():
+    settings = validation.resolve(opd_jax.load_config(overrides={"rollout.prompts": 16}))
+    short, long = (memory.least_bytes_per_device(settings, 1, 4, tokens) for tokens in (0, 2048))
+    # The MLP's two projections alone: 16 prompts, 30 layers, 1,536 wide, in float32.
+    assert long - short > 16 * 2048 * 30 * 2 * 1536 * 4
+
+
+def test_the_estimate_is_below_the_compilers_account_which_has_the_last_word(pair, monkeypatch):
+    setup = set_up(validation.resolve(pair.config()))
+    account = Trainer(setup).compiled.memory_analysis()
     needed = account.argument_size_in_bytes + account.temp_size_in_bytes
-    assert needed / 10 < memory.least_bytes_per_device(settings, 1, 4) < needed
+    estimate = memory.least_bytes_per_device(setup.settings, 1, 4, setup.prompts.longest[0])
+    assert needed / 10 < estimate < needed
+    monkeypatch.setattr(memory, "bytes_per_device", lambda _: needed - 1)
+    with pytest.raises(opd_jax.UserError, match="too small"):
+        Trainer(setup)
+
+
+def test_running_out_of_memory_names_the_settings_to_lower():
+    with pytest.raises(opd_jax.UserError, match=r"rollout\.slots"), memory.explaining_exhaustion():
+        jnp.zeros((2**30, 2**18)).block_until_ready()

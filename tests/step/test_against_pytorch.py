@@ -15,7 +15,7 @@ CASES = {
             "train.microbatch_tokens": 48,
             "objective.reduction": "sequence",
             "mask.stop": "mask",
-            "mask.strings": ("a", "th"),
+            "mask.strings": ("h", "i", "k", "r", "t", "n"),
             "mask.tokens": tuple(range(20, 60)),
             "optimizer.weight_decay": 0.5,
         },
@@ -102,13 +102,24 @@ def test_responses_end_at_a_stop_token_or_at_the_cap(run):
     for row, has_stop in zip(rows, stopped, strict=True):
         assert max(row["response_ids"]) < tiny.TOKENS
         assert not set(row["response_ids"][:-1]) & set(tiny.STOP_IDS)
-        if has_stop:
-            assert row["loss_mask"][-1] == (config.mask.stop == "keep")
-        else:
-            assert len(row["response_ids"]) == config.rollout.max_new_tokens
+        assert has_stop or len(row["response_ids"]) == config.rollout.max_new_tokens
     assert result.metrics[0]["rollout/truncated"] == pytest.approx(1 - np.mean(stopped))
     if config.rollout.temperature:
         assert 0 < sum(stopped) < len(rows)
         # The replay scores these ids, so it covers text that would be tokenised another way.
         encode = tiny.make_tokenizer().encode
         assert any(encode(row["response"]) != row["response_ids"] for row in rows)
+
+
+def test_the_saved_mask_is_the_configured_one(run):
+    config, workdir, _, _ = run
+    spell = tiny.make_tokenizer().decode
+    listed = {*config.mask.tokens, *(tiny.STOP_IDS if config.mask.stop == "mask" else ())}
+    # These strings are single letters, so each token can be judged on its own.
+    lettered = {i for i in range(tiny.TOKENS) if set(spell(i)) & set(config.mask.strings)}
+    seen = set()
+    for step in (1, 2):
+        for row in tiny.read_jsonl(workdir / "rollouts" / f"{step}.jsonl"):
+            assert row["loss_mask"] == [i not in listed | lettered for i in row["response_ids"]]
+            seen.update(row["response_ids"])
+    assert bool(seen & lettered - listed) == bool(config.mask.strings)

@@ -5,7 +5,8 @@ import pytest
 
 from opd_jax.config import schema, validation
 from opd_jax.step import optimizer
-from opd_jax.training.trainer import Trainer, set_up
+from opd_jax.training.preparation import set_up
+from opd_jax.training.trainer import Trainer
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ def test_warm_up_and_decay(schedule, expected):
 
 
 def test_a_non_finite_update_changes_nothing_and_is_counted(pair):
-    trainer = Trainer(set_up(validation.resolve(pair.config()), {}))
+    trainer = Trainer(set_up(validation.resolve(pair.config())))
     trainer.start_step(1)
     before, teacher = jax.tree.map(np.array, trainer.state), trainer.teacher
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -9,7 +10,11 @@ from opd_jax.tasks import sources
 from opd_jax.tasks.problem import Problem
 from tests import tiny
 
-CLEAN = '{"prompt": "Größe\u2028?", "answer": "070"}\n{"question": "b", "answer": 2.50}\n{"prompt": "c", "answer": 0}\n'
+CLEAN = (
+    '{"prompt": "Größe\u2028?", "answer": "070"}\n'
+    '{"question": "b", "answer": 2.50}\n'
+    '{"prompt": "c", "answer": 0}\n'
+)
 EXPECTED = [Problem.from_text(*row) for row in [("Größe\u2028?", "070"), ("b", "2.50"), ("c", "0")]]
 USER = {"role": "user", "content": "q"}
 
@@ -87,3 +92,11 @@ def test_gsm8k_loads_as_it_is():
     )
     assert len(problems) == 2000
     assert problems[0].messages[0]["content"].startswith("Natalia")
+
+
+def test_a_pipe_is_read_whole():
+    reader, writer = os.pipe()
+    os.write(writer, CLEAN.encode())
+    os.close(writer)
+    assert sources.load(schema.Data(source=f"/dev/fd/{reader}")) == EXPECTED
+    os.close(reader)

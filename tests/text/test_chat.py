@@ -59,3 +59,19 @@ def test_sentencepiece_tokens_spell_their_text():
     backend.decoder = tokenizers.decoders.Metaspace()
     table = vocabulary.token_bytes(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
     assert table == [" né".encode(), b"\n", None, b"x"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"enable_thinkng": False}, "Did you mean enable_thinking"),
+        ({"tools": []}, "Remove it"),
+        ({"enable_thinking": "no"}, "True or False"),
+    ],
+)
+def test_an_argument_that_the_template_would_ignore_is_refused(arguments, message):
+    form = chat.ChatFormat(
+        "student", tiny.make_tokenizer(), schema.Model(template_kwargs=arguments)
+    )
+    with pytest.raises(UserError, match=message):
+        form.check_template_kwargs()

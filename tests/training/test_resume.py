@@ -1,11 +1,16 @@
+import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import orbax.checkpoint as ocp
 import pytest
 
 import opd_jax
+from opd_jax.config import validation
+from opd_jax.training import exports, record
 from opd_jax.training import workdir as workdirs
+from opd_jax.training.preparation import set_up
 from opd_jax.training.trainer import Trainer
 from tests import tiny
 
@@ -110,13 +115,47 @@ def test_another_run_is_never_overwritten(pair, unbroken, finished, changes, nam
     assert contents(finished) == contents(unbroken)
 
 
-def test_a_model_that_changed_in_place_is_noticed(pair, tmp_path):
-    teacher = tiny.save_model(tmp_path / "teacher", tiny.make_model("llama", seed=1))
-    config = pair.config({"teacher.model": str(teacher)})
-    opd_jax.train(config, tmp_path / "run")
-    tiny.save_model(teacher, tiny.make_model("llama", seed=2))
-    with pytest.raises(opd_jax.UserError, match=r"files of teacher\.model have changed"):
-        opd_jax.train(config, tmp_path / "run")
+def test_a_model_may_move_but_not_change(pair, finished, tmp_path):
+    teacher = shutil.copytree(pair.teacher, tmp_path / "moved")
+    config = pair.config(RUN | {"teacher.model": str(teacher)})
+    assert opd_jax.train(config, finished).metrics[-1]["step"] == 5
+
+    tiny.edit_json(teacher / "generation_config.json", eos_token_id=7)
+    with pytest.raises(opd_jax.UserError, match="the stop tokens were"):
+        opd_jax.train(config, finished)
+    tiny.make_model("qwen3", seed=9, vocab_size=288, hidden_size=48).save_pretrained(teacher)
+    with pytest.raises(opd_jax.UserError, match=r"teacher\.model differs"):
+        opd_jax.train(config, finished)
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_started_again(pair, unbroken, finished):
+    shutil.rmtree(finished / "checkpoints")
+    with pytest.raises(opd_jax.UserError, match="no checkpoint to continue from"):
+        opd_jax.train(pair.config(RUN | {"steps": 9}), finished)
+    assert contents(finished, "export/*") == contents(unbroken, "export/*")
+
+
+def test_a_template_that_writes_the_date_keeps_the_first_day(pair, tmp_path):
+    dated = tiny.make_tokenizer("{{ strftime_now('%Y') }}" + tiny.CHATML)
+    student = tiny.save_model(tmp_path, tiny.make_model("llama"), dated)
+    settings = validation.resolve(pair.config({"student.model": str(student)}))
+    earlier = dataclasses.replace(set_up(settings).record(), start_date="1999-12-31")
+    assert set_up(settings, earlier).prompts.training[0].student_ids[:4] == tuple(
+        dated.encode("1999")
+    )
+
+
+def test_export_needs_no_teacher_and_keeps_what_users_added(unbroken, finished):
+    saved = json.loads((finished / "config.json").read_text())
+    saved["config"]["teacher"]["model"] = "/gone"
+    tiny.edit_json(finished / "config.json", **saved)
+    (finished / "export/model.safetensors").unlink()
+    (finished / "export/README.md").write_text("mine")
+
+    exports.export_checkpoint(finished)
+
+    expected = contents(unbroken, "export/*") | {Path("export/README.md"): b"mine"}
+    assert contents(finished, "export/*") == expected
 
 
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "export/notes.txt"])
@@ -140,10 +179,10 @@ def test_a_damaged_checkpoint_is_named(pair, finished):
 
 
 def test_the_record_names_versions_and_revisions(finished):
-    record = json.loads((finished / "config.json").read_text())
-    assert (record["format_version"], record["config"]["objective"]["k"]) == (1, 8)
-    assert {"jax", "transformers"} <= record["versions"].keys()
-    assert record["model_revisions"]["student"] != record["model_revisions"]["teacher"]
+    saved = json.loads((finished / "config.json").read_text())
+    assert (saved["format_version"], saved["config"]["objective"]["k"]) == (1, 8)
+    assert {"jax", "transformers"} <= saved["versions"].keys()
+    assert saved["model_revisions"]["student"] != saved["model_revisions"]["teacher"]
     tiny.edit_json(finished / "config.json", format_version=2)
     with pytest.raises(opd_jax.UserError, match="newer opd_jax"):
-        workdirs.read_record(finished)
+        record.read(finished)

@@ -1,0 +1,75 @@
+"""A run's inputs, with every check that needs no weights."""
+
+import dataclasses
+import datetime
+import logging
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.errors import UserError
+from opd_jax.planning import memory
+from opd_jax.step import precision
+from opd_jax.tasks import sources
+from opd_jax.tasks.prompt_set import PromptSet
+from opd_jax.training.pair import Pair, open_pair
+from opd_jax.training.record import RunRecord
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    settings: schema.Settings
+    mesh: Mesh
+    dtype: jnp.dtype
+    pair: Pair
+    prompts: PromptSet
+
+    def record(self) -> RunRecord:
+        student, teacher = self.pair.student, self.pair.teacher
+        return RunRecord(
+            self.settings,
+            model_revisions={m.chat.role: m.source.revision() for m in (student, teacher)},
+            prompts_digest=self.prompts.digest(),
+            start_date=student.chat.date.isoformat(),
+            stop_ids=self.pair.stop_ids,
+            student_template=student.chat.tokenizer.chat_template,
+        )
+
+
+def set_up(settings: schema.Settings, resumed: RunRecord | None = None) -> Setup:
+    devices = jax.devices()
+    if jax.process_count() > 1:
+        raise UserError(
+            f"This job spans {jax.process_count()} hosts, and opd_jax runs on one. "
+            "Use a single host's devices."
+        )
+    mesh = sharding.make_mesh(settings.mesh, devices)
+    memory.require_fit(settings, devices)
+    problems = sources.load(settings.data)
+
+    # A hub model stays at the commit that the run began with.
+    revisions = {
+        role: revision
+        for role, revision in (resumed.model_revisions if resumed else {}).items()
+        if resumed and getattr(resumed.settings, role) == getattr(settings, role)
+    }
+    date = datetime.date.fromisoformat(resumed.start_date) if resumed else datetime.date.today()
+    pair = open_pair(settings, revisions, date)
+    prompts = PromptSet(problems, pair.student.chat, pair.teacher.chat, settings)
+    memory.require_fit(settings, devices, prompt_tokens=prompts.longest[0])
+    for member, longest in zip((pair.student, pair.teacher), prompts.longest, strict=True):
+        if longest + settings.rollout.max_new_tokens > member.architecture.context:
+            _log.warning(
+                "The longest prompt (%d tokens) and rollout.max_new_tokens exceed the %s's context "
+                "of %d tokens. It is unreliable past that: lower rollout.max_new_tokens.",
+                longest,
+                member.chat.role,
+                member.architecture.context,
+            )
+    dtype = precision.compute_dtype(settings.precision, devices[0])
+    return Setup(settings, mesh, dtype, pair, prompts)

@@ -1,0 +1,107 @@
+"""A workdir belongs to one run. Its config.json says which, and no other may write there."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opd_jax.config import files, schema, validation
+from opd_jax.errors import UserError
+from opd_jax.training.workdir import ELSEWHERE, has_content, write_whole
+
+FORMAT_VERSION = 1
+
+_OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
+_PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+# Keys and sections that leave what is learnt unchanged, up to rounding.
+_FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export"}
+_FREE |= {"rollout.slots", "train.microbatch_tokens", "train.remat"}
+# These are compared by what they lead to, so that files can move.
+_FREE |= {"student.model", "teacher.model", "data.source", "data.holdout"}
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    settings: schema.Settings
+    model_revisions: Mapping[str, str]
+    prompts_digest: str
+    # Some chat templates write the date. They get this one, so that a resume sees the same prompts.
+    start_date: str
+    # Both can come from the teacher. Kept here, they let `export` work without it.
+    stop_ids: list[int]
+    student_template: Any
+
+
+def read(workdir: Path) -> RunRecord | None:
+    """The run that the workdir holds, or None if it holds no results."""
+    path = workdir / "config.json"
+    outputs = [name for name in _OUTPUTS if has_content(workdir / name)]
+    if not path.exists():
+        if outputs:
+            raise UserError(f"{workdir} holds {outputs[0]} but no run's config.json. {ELSEWHERE}")
+        return None
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{workdir} was written by a newer opd_jax. Upgrade to open it.")
+        saved["settings"] = validation.resolve(saved["config"])
+        record = RunRecord(*(saved[field.name] for field in dataclasses.fields(RunRecord)))
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, OSError) as error:
+        raise UserError(f"{path} is damaged, or is not from opd_jax. {ELSEWHERE}") from error
+    # A start that failed before it produced anything does not reserve the folder.
+    return record if outputs else None
+
+
+def write(workdir: Path, record: RunRecord) -> None:
+    versions = {}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    fields = dataclasses.asdict(record)
+    content = {
+        "format_version": FORMAT_VERSION,
+        "config": fields.pop("settings"),
+        "versions": versions,
+    }
+    write_whole(workdir / "config.json", json.dumps(content | fields, indent=2) + "\n")
+
+
+def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.Settings) -> None:
+    before, now = _flatten(saved), _flatten(wanted)
+    before["data.holdout in effect"], now["data.holdout in effect"] = saved.holdout, wanted.holdout
+    changes = [
+        f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in now
+        if before[key] != now[key] and not {key, key.partition(".")[0]} & _FREE
+    ]
+    if changes:
+        raise _another_run(workdir, changes)
+
+
+def require_same_run(workdir: Path, saved: RunRecord, wanted: RunRecord) -> None:
+    require_same_settings(workdir, saved.settings, wanted.settings)
+    changes = [
+        f"{role}.model differs from what it read from {getattr(saved.settings, role).model}"
+        for role, revision in wanted.model_revisions.items()
+        if saved.model_revisions[role] != revision
+    ]
+    if saved.stop_ids != wanted.stop_ids:
+        changes.append(f"the stop tokens were {saved.stop_ids} and are now {wanted.stop_ids}")
+    if saved.prompts_digest != wanted.prompts_digest:
+        changes.append(f"the prompts differ from those it read from {saved.settings.data.source}")
+    if changes:
+        raise _another_run(workdir, changes)
+
+
+def _another_run(workdir: Path, changes: list[str]) -> UserError:
+    return UserError(
+        f"{workdir} holds another run: {'; '.join(changes)}. "
+        f"Undo the change to resume it. {ELSEWHERE}"
+    )
+
+
+def _flatten(settings: schema.Settings) -> dict[str, Any]:
+    return dict(files.dotted_items(dataclasses.asdict(settings)))
