@@ -28,8 +28,10 @@ format: $(VENV)/.installed-test
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-tpu-compile: $(VENV)/.installed-tpu
-	$(BIN)/python -m benchmarks.tpu_compile $(ARGS)
+# In an environment of its own: with libtpu installed, every JAX program looks for a TPU.
+tpu-compile:
+	$(MAKE) VENV=$(VENV)-tpu $(VENV)-tpu/.installed-tpu
+	$(VENV)-tpu/bin/python -m benchmarks.tpu_compile $(ARGS)
 
 $(VENV)/.installed: setup.py constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes."
