@@ -49,6 +49,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "setuptools>=68",
             "torch",
         ],
         "bench": ["torch", "trl"],

@@ -15,7 +15,7 @@ from benchmarks import workloads
 
 # TRL's rows a micro-batch: all at once, and the size that was fastest with less memory.
 TRL_MICROBATCHES = {"smol": (16, 4), "long": (8, 2)}
-# The first step also warms caches. On `long` one of TRL's steps takes minutes, so that is noise.
+# On `long`, one of TRL's steps takes minutes.
 TRL_STEPS = {"smol": 2, "long": 1}
 OUR_STEPS = 2
 

@@ -1,6 +1,6 @@
 """The math recipe of "Revisiting On-Policy Distillation" (arXiv 2603.25562).
 
-configs/math.py          the paper's 7B pair, for a pod; name your prompts with data.source
+configs/math.py          the paper's 7B pair; name your prompts with data.source
 configs/math.py:colab    a 0.5B student and a 1.5B teacher, for one 16 GB accelerator
 configs/math.py:cpu      SmolLM2, for a laptop
 """

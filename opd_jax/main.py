@@ -74,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Otherwise TensorFlow logs its start-up, and transformers advises installing PyTorch.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # JAX would leave a quarter of a GPU's memory to other programs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     try:

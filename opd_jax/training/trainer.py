@@ -32,6 +32,7 @@ class Trainer:
         _use_persistent_cache()
         self._setup = setup
         student, teacher, mesh = setup.pair.student, setup.pair.teacher, setup.mesh
+        _log.info("Loading the models.")
         self.teacher = importing.load(
             teacher.source, teacher.architecture, mesh, setup.dtype, frozen=True
         )
