@@ -3,6 +3,8 @@
 import dataclasses
 import datetime
 import difflib
+import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +14,8 @@ from opd_jax.config import schema
 from opd_jax.errors import UserError, first_line
 
 Messages = Sequence[Mapping[str, Any]]
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
@@ -74,6 +78,14 @@ class ChatFormat:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
+    @functools.cached_property
+    def _dated_template(self) -> str:
+        """The template with each call of `strftime_now` replaced by its text on `date`."""
+        template = self.tokenizer.get_chat_template(
+            tools=self.settings.template_kwargs.get("tools")
+        )
+        return _DATE_CALL.sub(lambda call: json.dumps(self.date.strftime(call["format"])), template)
+
     def _render(self, messages: Messages) -> str:
         if self.settings.system_prompt:
             rest = messages[1:] if messages[0]["role"] == "system" else messages
@@ -85,7 +97,7 @@ class ChatFormat:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=self.date.strftime,
+                chat_template=self._dated_template,
                 **self.settings.template_kwargs,
             )
         except Exception as error:
