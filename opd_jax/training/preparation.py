@@ -52,13 +52,16 @@ def set_up(settings: schema.Settings, resumed: RunRecord | None = None) -> Setup
     memory.require_fit(settings, devices)
     problems = sources.load(settings.data)
 
-    # A hub model stays at the commit that the run began with.
-    revisions = {
-        role: revision
-        for role, revision in (resumed.model_revisions if resumed else {}).items()
-        if resumed and getattr(resumed.settings, role) == getattr(settings, role)
-    }
-    date = datetime.date.fromisoformat(resumed.start_date) if resumed else datetime.date.today()
+    revisions: dict[str, str] = {}
+    date = datetime.date.today()
+    if resumed:
+        date = datetime.date.fromisoformat(resumed.start_date)
+        # A hub model stays at the commit that the run began with.
+        revisions = {
+            role: revision
+            for role, revision in resumed.model_revisions.items()
+            if getattr(resumed.settings, role) == getattr(settings, role)
+        }
     pair = open_pair(settings, revisions, date)
     prompts = PromptSet(problems, pair.student.chat, pair.teacher.chat, settings)
     memory.require_fit(settings, devices, prompt_tokens=prompts.longest[0])
