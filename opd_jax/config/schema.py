@@ -143,6 +143,7 @@ class Checkpoint:
     every_minutes: NonNegative = 30.0
     keep: Count = 2
     best: str = ""
+    grace_seconds: NonNegative = 25.0
 
 
 @dataclasses.dataclass(frozen=True)
