@@ -4,15 +4,13 @@ import atexit
 import math
 import os
 import queue
-import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
 from typing import Self
 
-import cloudpickle
-
 from opd_jax.errors import UserError, first_line
+from opd_jax.tasks.child_process import pickled
 from opd_jax.tasks.grading import extraction, notation
 from opd_jax.tasks.grading.attempt import Attempt, Grade, Grader, GraderError
 from opd_jax.tasks.grading.batch import Batch
@@ -126,11 +124,8 @@ def _as_grade(verdict: Verdict, extracted: str | None) -> Grade:
 def _pickled(grader: Grader) -> bytes:
     if not callable(grader):
         raise GraderError(f"A grader is a function of one Attempt, not {grader!r}.")
-    # In a process that multiprocessing spawned, the user's script has a name that workers lack.
-    if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
-        cloudpickle.register_pickle_by_value(script)
     try:
-        return cloudpickle.dumps(grader)
+        return pickled(grader)
     except Exception as error:
         raise GraderError(
             f"The grader cannot be sent to another process: {first_line(error)}. "

@@ -1,11 +1,5 @@
 """One grading process, seen from its parent: started on demand, killed when it overruns."""
 
-import contextlib
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -13,6 +7,7 @@ from typing import Any, Literal
 
 import psutil
 
+from opd_jax.tasks.child_process import ChildProcess
 from opd_jax.tasks.grading.attempt import GraderError
 
 Verdict = bool | Literal["timeout", "error"]
@@ -31,10 +26,10 @@ class GradingProcess:
         self._seconds = seconds
         self._memory_bytes = memory_bytes
         self._closed = closed
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: ChildProcess | None = None
 
     def judge(self, job: object) -> Verdict:
-        if self._child is None or self._child.poll() is not None:
+        if self._child is None or not self._child.alive:
             self._start()
         reply = self._exchange(job, self._seconds, self._memory_at_start + self._memory_bytes)
         if isinstance(reply, GraderError):
@@ -44,32 +39,14 @@ class GradingProcess:
         return reply
 
     def stop(self) -> None:
-        if self._child is None:
-            return
-        # The whole group, for whatever a custom grader started.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
-        self._child.wait()
-        self._connection.close()
+        if self._child is not None:
+            self._child.kill()
         self._child = None
 
     def _start(self) -> None:
         self.stop()
-        self._connection, theirs = multiprocessing.Pipe()
-        # multiprocessing would either fork JAX's threads or run the user's script again.
-        program = [sys.executable, "-P", "-m", f"{__package__}.worker"]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-            "JAX_PLATFORMS": "cpu",  # A grader that imports JAX must not claim the accelerator.
-        }
-        with theirs:
-            self._child = subprocess.Popen(
-                [*program, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Out of the reach of Ctrl-C.
-            )
+        self._child = ChildProcess(f"{__package__}.worker")
+        self._connection = self._child.connection
         reply = self._exchange((self._grader, self._seconds), _START_SECONDS, float("inf"))
         if reply != "ready":
             self.stop()

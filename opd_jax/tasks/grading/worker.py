@@ -1,9 +1,7 @@
 """The program that a grading process runs: one job in, one verdict out."""
 
 import contextlib
-import ctypes
 import functools
-import os
 import pickle
 import signal
 import sys
@@ -13,9 +11,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from opd_jax.errors import first_line
+from opd_jax.tasks.child_process import run_child
 from opd_jax.tasks.grading.attempt import Attempt, Grader, GraderError
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5.0
 
 
@@ -83,14 +81,5 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}{message}{place}"
 
 
-def _main(descriptor: int, parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.set_inheritable(descriptor, False)
-    if os.getppid() == parent:
-        with contextlib.suppress(EOFError, ConnectionError):
-            serve(Connection(descriptor))
-
-
 if __name__ == "__main__":
-    _main(*map(int, sys.argv[1:]))
+    run_child(serve)

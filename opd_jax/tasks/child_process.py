@@ -1,0 +1,81 @@
+"""A Python process that answers messages over a pipe, and ends with the one that started it."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+_PR_SET_PDEATHSIG = 1
+
+
+class ChildProcess:
+    """Belongs to one thread: Linux kills the process when the thread that started it ends.
+
+    Args:
+        module: Its `__main__` block calls `run_child`.
+        variables: Laid over this process's environment variables.
+        silent: Whether to discard what it prints.
+    """
+
+    def __init__(
+        self, module: str, variables: Mapping[str, str] | None = None, silent: bool = False
+    ) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        # multiprocessing would either fork JAX's threads or run the user's script again.
+        program = [sys.executable, "-P", "-m", module]
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+            "JAX_PLATFORMS": "cpu",  # Code that imports JAX must not claim the accelerator.
+            **(variables or {}),
+        }
+        output = subprocess.DEVNULL if silent else None
+        with theirs:
+            self._process = subprocess.Popen(
+                [*program, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Out of the reach of Ctrl-C.
+            )
+        self.pid = self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> int:
+        """Returns the exit code, which is minus the signal's number if one ended it."""
+        # The whole group, for whatever a user's code started.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.connection.close()
+        return self._process.wait()
+
+
+def run_child(serve: Callable[[Connection], None]) -> None:
+    """The child's side: calls `serve` with its end of the pipe."""
+    descriptor, parent = map(int, sys.argv[1:])
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.set_inheritable(descriptor, False)
+    if os.getppid() == parent:
+        with contextlib.suppress(EOFError, ConnectionError):
+            serve(Connection(descriptor))
+
+
+def pickled(value: object) -> bytes:
+    """Also takes functions and classes of a script, a config file or a notebook."""
+    # In a process that multiprocessing spawned, the user's script has a name that children lack.
+    if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(script)
+    return cloudpickle.dumps(value)
