@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck launch/*.sh tests/launch/fakes/*
 
 format: $(VENV)/.installed-test
 	$(BIN)/ruff check --fix-only .

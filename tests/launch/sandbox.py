@@ -1,0 +1,99 @@
+"""A small checkout with the real launchers, and stand-ins for every tool that they call."""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+TOKEN = "not-a-real 'token' $HOME"
+AWKWARD = [
+    '--config.data.template=It\'s "{problem}"  $HOME $$ $(touch pwned) `id` & ; * \\n \\\\ \\',
+    "--config.mask.strings=<think>\n\t</think>\n",
+    "--config.student.system_prompt",
+    "",
+    "~/é 思 <name> %s # spot",
+]
+BUCKET = "--workdir=gs://bucket/run"
+# LAUNCH_BASH=/bin/bash tries the launchers with macOS's old version.
+BASH = os.environ.get("LAUNCH_BASH", "bash")
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 20
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path} never appeared"
+        time.sleep(0.02)
+
+
+def _fields(path):
+    return path.read_bytes().decode().split("\0")[:-1]
+
+
+class Sandbox:
+    def __init__(self, folder):
+        self.fake, self.checkout = folder / "fake", folder / "my checkout"
+        shutil.copytree(HERE / "fakes", self.fake / "bin")
+        for name in ("kubectl", "docker", "sbatch", "srun", "scontrol", "sudo", "sleep"):
+            (self.fake / "bin" / name).symlink_to("tool")
+        shutil.copytree(HERE.parents[1] / "launch", self.checkout / "launch")
+        (self.checkout / ".gitignore").write_text("ignored*\n")
+        for name in ("constraints.txt", "my config.py", "ignored.py", ".env"):
+            (self.checkout / name).write_text("first")
+        (folder / "tmp").mkdir()
+        self.env = {
+            "PATH": f"{self.fake / 'bin'}:/usr/bin:/bin",
+            "FAKE": str(self.fake),
+            "HOME": str(folder),
+            "TMPDIR": str(folder / "tmp"),
+            "HF_TOKEN": TOKEN,
+        }
+        self.git("init", "--quiet", "--template=")
+
+    def git(self, *arguments):
+        subprocess.run(["git", *arguments], cwd=self.checkout, env=self.env, check=True)
+
+    def start(self, script, *arguments):
+        # Traced, as by a user who is debugging: not even that may show a token.
+        return subprocess.Popen(
+            [BASH, "-x", f"launch/{script}", *arguments],
+            cwd=self.checkout,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            start_new_session=True,
+        )
+
+    def finish(self, process, code=0):
+        try:
+            output = process.communicate(timeout=30)[0]
+        finally:
+            process.kill()
+        assert process.returncode == code, output
+        assert "not-a-real" not in output + "\n".join(self.calls())
+        return "".join(line for line in output.splitlines(True) if not line.startswith("+"))
+
+    def run(self, script, *arguments, code=0):
+        return self.finish(self.start(script, *arguments), code)
+
+    def plan(self, who, *starts):
+        """What the fake trainer does at each start, as shell code. After those, it succeeds."""
+        (self.fake / f"plan-{who}").write_text("\n".join(starts) + "\n")
+
+    def calls(self, containing=""):
+        log = self.fake / "calls"
+        lines = log.read_text().splitlines() if log.exists() else []
+        return [line for line in lines if containing in line]
+
+    def starts(self):
+        return sorted(path.name for path in self.fake.glob("runs/*"))
+
+    def arguments(self, start):
+        return _fields(self.fake / "runs" / start / "arguments")
+
+    def environment(self, start):
+        pairs = _fields(self.fake / "runs" / start / "environment")
+        return dict(pair.split("=", 1) for pair in pairs)
