@@ -3,16 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint format bench bench-objectives toy tpu-compile
+.PHONY: demo test test-slow lint format bench bench-objectives toy plan tpu-compile
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(VENV)/.tpu-compiler
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # Real models from the hub, an install from git, and further combinations of settings.
-test-slow: $(VENV)/.installed-test
+test-slow: $(VENV)/.installed-test $(VENV)/.tpu-compiler
 	$(BIN)/pytest -m slow -s
 
 lint: $(VENV)/.installed-test
@@ -35,10 +35,18 @@ bench-objectives: $(VENV)/.installed-bench
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy
 
-# In an environment of its own: with libtpu installed, every JAX program looks for a TPU.
-tpu-compile:
-	$(MAKE) VENV=$(VENV)-tpu $(VENV)-tpu/.installed-tpu
-	$(VENV)-tpu/bin/python -m benchmarks.tpu_compile $(ARGS)
+plan: $(VENV)/.installed $(VENV)/.tpu-compiler
+	$(BIN)/python -m opd_jax.main plan $(ARGS)
+
+tpu-compile: $(VENV)/.installed $(VENV)/.tpu-compiler
+	$(BIN)/python -m benchmarks.tpu_compile $(ARGS)
+
+# Outside site-packages, where it would make every JAX program look for a TPU.
+$(VENV)/.tpu-compiler: $(VENV)/.installed
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/tpu-compiler libtpu
+endif
+	touch $@
 
 $(VENV)/.installed: setup.py constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes."

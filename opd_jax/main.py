@@ -1,13 +1,16 @@
 """The command line: `python -m opd_jax.main`, also installed as `opd`."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from opd_jax.config import files, validation
+from opd_jax import storage
+from opd_jax.config import files, schema, validation
 from opd_jax.config import overrides as overriding
-from opd_jax.errors import UserError, exit_code
+from opd_jax.errors import UserError, exit_code, first_line
 from opd_jax.training import workdir as workdirs
 
 _OVERRIDE = "--config."
@@ -24,9 +27,9 @@ def _parser() -> argparse.ArgumentParser:
         "command",
         nargs="?",
         default="train",
-        choices=("train", "export", "eval", "compare"),
+        choices=("train", "export", "eval", "compare", "plan"),
         help="train (the default; resumes if it can); export the workdir's latest checkpoint; "
-        "eval student.model on eval.sources; or compare two evaluations",
+        "eval student.model on eval.sources; compare two evaluations; or plan for a TPU slice",
     )
     parser.add_argument(
         "evaluations", nargs="*", metavar="FOLDER", help="for compare: the earlier, then the later"
@@ -35,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         "--config", default=files.DEFAULT, metavar="FILE[:PRESET]", help="default: %(default)s"
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/<config name>[-<preset>]")
+    parser.add_argument("--topology", metavar="SLICE", help="for plan: v6e-16, v5p-32, 2xv5e-256")
     return parser
 
 
@@ -66,6 +70,8 @@ def _run(arguments: Sequence[str]) -> None:
         return _compare(options.evaluations)
     if options.evaluations:
         parser.error(f"unrecognized arguments: {' '.join(options.evaluations)}")
+    if (options.command == "plan") != bool(options.topology):
+        raise UserError("plan and --topology go together: opd plan --topology=v6e-16 --config=...")
     config = files.load_config(options.config, overrides)
     # Ahead of the slow imports, so a typo is told at once.
     settings = validation.resolve(config, needs_teacher=options.command != "eval")
@@ -73,6 +79,8 @@ def _run(arguments: Sequence[str]) -> None:
         from opd_jax.training import loop
 
         loop.train(config, options.workdir)
+    elif options.command == "plan":
+        _plan(settings, options.topology, workdirs.locate(options.workdir, settings.origin))
     elif options.command == "eval":
         from opd_jax.training import standalone
 
@@ -82,6 +90,27 @@ def _run(arguments: Sequence[str]) -> None:
 
         dtype = settings.export.dtype if "export.dtype" in overrides else None
         exports.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
+
+
+def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
+    import jax
+
+    # On a TPU machine too, it leaves the chips to whatever is using them.
+    jax.config.update("jax_platforms", "cpu")
+    from opd_jax.planning import plan, plan_text, slices
+    from opd_jax.training import console
+
+    target = slices.parse(topology)
+    with console.messages():
+        result = plan.make(settings, target)
+    print(plan_text.describe(result))
+    try:
+        storage.write_whole(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
+        ) from error
+    print(f"The plan is in {workdir / 'plan.json'}")
 
 
 def _compare(folders: Sequence[str]) -> None:

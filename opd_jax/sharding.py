@@ -1,9 +1,13 @@
 """One (data, fsdp, tensor) mesh, and the tables that map logical axes onto it."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from opd_jax.config import schema
@@ -12,8 +16,11 @@ from opd_jax.errors import UserError
 Axes = tuple[str | None, ...]
 Rules = Mapping[str, tuple[str, ...]]
 
+AXES = ("data", "fsdp", "tensor")
 TRAINING: Rules = {
     "rows": ("data", "fsdp"),
+    # For work on whole rows that no weight takes part in.
+    "whole_rows": AXES,
     "width": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -39,10 +46,70 @@ def mesh_sizes(settings: schema.Mesh, devices: int) -> dict[str, int]:
     return sizes
 
 
+def slice_count(devices: Sequence[jax.Device]) -> int:
+    """How many TPU slices the devices form. Only a slower network joins two of them."""
+    if devices[0].platform != "tpu":
+        return 1
+    return len({getattr(device, "slice_index", 0) for device in devices})
+
+
+def sizes_on_slices(settings: schema.Mesh, devices: int, slices: int) -> dict[str, int]:
+    """`mesh_sizes`, with the data axis across the slices: it talks least."""
+    if settings.data == 1 and -1 in (settings.fsdp, settings.tensor):
+        settings = dataclasses.replace(settings, data=slices)
+    sizes = mesh_sizes(settings, devices)
+    if sizes["data"] % slices:
+        raise UserError(
+            f"mesh.data is {sizes['data']}, but it has to span the {slices} slices. "
+            f"Set it to a multiple of {slices}."
+        )
+    return sizes
+
+
 def make_mesh(settings: schema.Mesh, devices: Sequence[jax.Device]) -> Mesh:
-    sizes = mesh_sizes(settings, len(devices))
-    automatic = (AxisType.Auto,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), automatic, devices=devices)
+    slices = slice_count(devices)
+    data, fsdp, tensor = sizes_on_slices(settings, len(devices), slices).values()
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(
+            (data, fsdp, tensor), devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            (data // slices, fsdp, tensor), (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def decoding_sizes(sizes: Mapping[str, int], tensor: int) -> dict[str, int]:
+    """The same devices with another tensor degree. 0 keeps the mesh's own."""
+    within_replica, tensor = sizes["fsdp"] * sizes["tensor"], tensor or sizes["tensor"]
+    if within_replica % tensor:
+        raise UserError(
+            f"rollout.tensor is {tensor}, which does not divide the {within_replica} device(s) of "
+            "mesh.fsdp x mesh.tensor. Choose a divisor, or 0 to have one chosen."
+        )
+    return {"data": sizes["data"], "fsdp": within_replica // tensor, "tensor": tensor}
+
+
+def for_decoding(tensor: int) -> contextlib.AbstractContextManager[Any]:
+    """Inside a traced function, makes the mesh of `decoding_sizes` the current one."""
+    if (mesh := current()) is None:
+        return contextlib.nullcontext()
+    sizes = tuple(decoding_sizes(mesh.shape, tensor).values())
+    regrouped = AbstractMesh(sizes, AXES, mesh.axis_types, abstract_device=mesh.abstract_device)
+    return jax.sharding.use_abstract_mesh(regrouped)
+
+
+def current() -> AbstractMesh | None:
+    """The mesh that is set, if it is one of ours and has anything left to split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.axis_names == AXES and mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+def platform() -> str:
+    """What the code is traced for, which for `plan` is not what it runs on."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform if device else jax.default_backend()
 
 
 def partition(
@@ -65,8 +132,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def constrain(array: jax.Array, *axes: str | None, rules: Rules = TRAINING) -> jax.Array:
     """Pins an array's layout on the current mesh. Does nothing outside of one."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.size == 1:
+    if (mesh := current()) is None:
         return array
     return jax.lax.with_sharding_constraint(array, partition(mesh, array.shape, axes, rules))
 

@@ -72,6 +72,7 @@ class Sampling:
     top_k: CountOrZero = 0
     slots: CountOrZero = 0
     ignore_stop: bool = False
+    tensor: CountOrZero = 0
 
     @property
     def rows(self) -> int:
@@ -113,7 +114,7 @@ class Vocabulary:
 @dataclasses.dataclass(frozen=True)
 class Train:
     updates_per_rollout: Count = 1
-    microbatch_tokens: Count = 512
+    microbatch_tokens: CountOrZero = 0
     remat: bool = False
 
 
@@ -135,6 +136,7 @@ class Mesh:
     fsdp: AxisSize = -1
     tensor: AxisSize = 1
     check_memory: bool = True
+    attention: Literal["auto", "plain", "splash"] = "auto"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,6 +181,11 @@ class Log:
 
 
 @dataclasses.dataclass(frozen=True)
+class Profile:
+    steps: CountOrZero = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Export:
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
 
@@ -203,6 +210,7 @@ class Settings:
     log: Log = Log()
     export: Export = Export()
     vocabulary: Vocabulary = Vocabulary()
+    profile: Profile = Profile()
 
     @property
     def holdout(self) -> int:

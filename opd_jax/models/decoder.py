@@ -61,6 +61,12 @@ class Decoder(nnx.Module):
 
     def read_prompts(self, prompts: Prompts, dtype: jnp.dtype, remat: bool = False) -> Prefix:
         """Computes each prompt once, for all the responses that will continue it."""
+        # Up to a prompt for every shard. Otherwise each would compute them all.
+        if spare := -len(prompts.lengths_P) % sharding.row_shards():
+            prompts = Prompts(
+                jnp.pad(prompts.ids_PS, [(0, spare), (0, 0)]),
+                jnp.pad(prompts.lengths_P, (0, spare), constant_values=1),
+            )
         _, cache_LP = self._run(prompts.ids_PS, None, None, dtype, remat)
         lengths_P = prompts.lengths_P - 1
         last_ids_P = jnp.take_along_axis(prompts.ids_PS, lengths_P[:, None], axis=1)[:, 0]
@@ -99,11 +105,11 @@ class Decoder(nnx.Module):
             def attend(
                 queries: jax.Array, keys: jax.Array, values: jax.Array
             ) -> tuple[jax.Array, KeysValues | None]:
-                own = KeysValues(keys, values)
+                own = KeysValues(_by_row(keys), _by_row(values))
                 if cache_P is None:
                     return attention.attend_causally(queries, keys, values, start_B), own
                 keys, values = (
-                    jnp.concatenate([shared[prompt_B].astype(dtype), new], axis=2)
+                    jnp.concatenate([_by_row(shared[prompt_B].astype(dtype)), new], axis=2)
                     for shared, new in zip(cache_P, own, strict=True)
                 )
                 return attention.attend_causally(queries, keys, values, start_B), None
@@ -118,6 +124,11 @@ class Decoder(nnx.Module):
         )
 
 
+def _by_row(array_BNSH: jax.Array) -> jax.Array:
+    return sharding.constrain(array_BNSH, "rows", "heads")
+
+
 def _sliceable(stacked: jax.Array) -> jax.Array:
     """A frozen model's 16-bit weights as integers: to slice bfloat16, a CPU widens all layers."""
-    return stacked.view(jnp.uint16) if stacked.dtype.itemsize == 2 else stacked
+    widens = stacked.dtype.itemsize == 2 and sharding.platform() == "cpu"
+    return stacked.view(jnp.uint16) if widens else stacked

@@ -1,6 +1,7 @@
 """The decoder one token at a time, with a KV cache of slots."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from opd_jax import sharding
 from opd_jax.models import weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
+from opd_jax.models.layers import Layer
 from opd_jax.ops import attention, head
 
 # One entry a layer, [slots, N, S, H]. A slot holds its prompt and then its response, with no gap.
@@ -18,37 +20,50 @@ def _pin(array_BNSH: jax.Array) -> jax.Array:
     return sharding.constrain(array_BNSH, "rows", "heads")
 
 
+def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
+    """One layer of the stack, cast and gathered over `fsdp`."""
+
+    def place(weight: jax.Array, stacked_axes: sharding.Axes) -> jax.Array:
+        # Norms and biases are too small to be worth rounding.
+        weight = weight.astype(dtype) if weight.ndim == 2 else weight
+        return sharding.constrain(weight, *stacked_axes[1:], rules=sharding.RESIDENT)
+
+    return weights.map_with_axes(place, layer)
+
+
+def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:
+    return sharding.constrain(model.embed_tokens.weight[...].astype(dtype), "vocabulary", None)
+
+
 class TokenDecoder:
     """A decoder laid out for decoding. Build it once a rollout, outside the token loop.
 
-    Its weights are cast, gathered over `fsdp` and unstacked, because a scan over stacked layers
-    would copy each weight for every token.
+    Its weights are cast, gathered over `fsdp` and unstacked, because on a CPU a scan over stacked
+    layers would copy each weight for every token.
     """
 
     def __init__(self, model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> None:
-        def resident(index: int, stacked: jax.Array, axes: sharding.Axes) -> jax.Array:
-            # Norms and biases are too small to be worth rounding.
-            weight = stacked[index].astype(dtype) if stacked.ndim == 3 else stacked[index]
-            return sharding.constrain(weight, *axes[1:], rules=sharding.RESIDENT)
-
         self.architecture = model.architecture
         self.dtype = dtype
-        self.norm = model.norm
+        self.norm = jax.tree.map(sharding.constrain, model.norm)
         layers = [
-            weights.map_with_axes(functools.partial(resident, index), model.layers)
+            resident(jax.tree.map(operator.itemgetter(index), model.layers), dtype)
             for index in range(self.architecture.layers)
         ]
         # The barrier keeps the compiler from moving this work back into the loop.
         self.layers = jax.lax.optimization_barrier(layers)
         self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
-        self.embeddings_VD = sharding.constrain(
-            model.embed_tokens.weight[...].astype(dtype), "vocabulary", None
-        )
+        self.embeddings_VD = resident_embeddings(model, dtype)
 
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)
         empty = _pin(jnp.zeros(shape, self.dtype))
         return [KeysValues(empty, empty) for _ in self.layers]
+
+    def load_prompts(
+        self, cache: Cache, prefix: Prefix, prompt_B: jax.Array, load_B: jax.Array
+    ) -> Cache:
+        return load_prompts(cache, prefix, prompt_B, load_B)
 
     def __call__(
         self, cache: Cache, ids_B: jax.Array, positions_B: jax.Array

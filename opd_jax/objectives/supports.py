@@ -39,7 +39,7 @@ def choose(
     def top(logits_MV: jax.Array | None) -> Support:
         assert logits_MV is not None
         k = min(settings.k, len(is_compared_V))
-        return of(topk.top_k(jax.lax.stop_gradient(logits_MV), k)[1])
+        return of(topk.sharded_top_k(jax.lax.stop_gradient(logits_MV), k)[1])
 
     support = top(student_MV if settings.support == "student" else teacher_MV)
     if settings.support == "union":

@@ -1,10 +1,14 @@
 """Grouped-query attention whose memory is linear in the length."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from opd_jax.ops import chunks
+from opd_jax import sharding
+from opd_jax.ops import chunks, kernels
 
 QUERY_BLOCK = 256
 # For rematerialisation policies.
@@ -36,6 +40,31 @@ def attend_causally(
 
     The keys are a right-padded prefix, which may be empty, followed by the queries' own T keys.
     """
+    arrays = queries_BTQH, keys_BNSH, values_BNSH, prefix_lengths_B
+    kernel = kernels.for_sequences(queries_BTQH.dtype, queries_BTQH.shape[-1])
+    if kernel == "plain":
+        return checkpoint_name(_in_blocks(*arrays), OUTPUT_NAME)
+    from opd_jax.ops import fused_attention  # Pallas takes a second to import.
+
+    fused: Callable[..., jax.Array] = fused_attention.cudnn
+    if kernel == "splash":
+        fused = functools.partial(fused_attention.splash, residual_name=OUTPUT_NAME)
+    if mesh := sharding.current():
+        # Query heads are split only as far as the key heads that they share can be.
+        rows, heads = sharding.partition(mesh, keys_BNSH.shape, ("rows", "heads"))
+        queries, keys = jax.P(rows, None, heads), jax.P(rows, heads)
+        fused = jax.shard_map(
+            fused, in_specs=(queries, keys, keys, jax.P(rows)), out_specs=queries, check_vma=False
+        )
+    return fused(*arrays)
+
+
+def _in_blocks(
+    queries_BTQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    prefix_lengths_B: jax.Array,
+) -> jax.Array:
     rows, length = queries_BTQH.shape[:2]
     key_index_S = jnp.arange(keys_BNSH.shape[2])
     own_index_S = key_index_S - (len(key_index_S) - length)
@@ -48,5 +77,4 @@ def attend_causally(
     # Keeping every block's weights for the backward pass would take quadratic memory.
     block = jax.checkpoint(attend_block) if length > QUERY_BLOCK else attend_block
     index_BT = jnp.broadcast_to(jnp.arange(length), (rows, length))
-    mixed_BTQH = chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)
-    return checkpoint_name(mixed_BTQH, OUTPUT_NAME)
+    return chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)

@@ -1,5 +1,7 @@
 """The output head, a chunk of positions at a time: no [batch, time, vocabulary] array exists."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -119,6 +121,25 @@ def support_logits(weight_VD: jax.Array, hidden_BTD: jax.Array, ids_BTK: jax.Arr
     return chunks.map_positions(products, hidden_BTD, ids_BTK, limit=chunk_length(hidden_BTD))
 
 
+@contextlib.contextmanager
+def summing_by_shard(weight_sum_VD: jax.Ref) -> Iterator[jax.Ref]:
+    """A sum for `backward` with a part for each shard of rows, added to `weight_sum_VD` at the end.
+
+    Otherwise the devices would exchange the head's whole gradient for every chunk.
+    """
+    if (shards := sharding.row_shards()) == 1:
+        yield weight_sum_VD
+        return
+    parts = jax.new_ref(_by_shard(jnp.zeros((shards, *weight_sum_VD.shape), weight_sum_VD.dtype)))
+    yield parts
+    total_VD = sharding.constrain(jax.freeze(parts).sum(0), "vocabulary", "width")
+    weight_sum_VD[...] = weight_sum_VD[...] + total_VD
+
+
+def _by_shard(parts: jax.Array) -> jax.Array:
+    return sharding.constrain(parts, "rows", "vocabulary")
+
+
 def backward(
     weight_VD: jax.Array,
     weight_sum_VD: jax.Ref,
@@ -131,10 +152,23 @@ def backward(
     Adds the head's gradient into `weight_sum_VD` in place. Returns the hidden states', in float32.
     """
     if ids_MK is None:
-        cotangent_MV = cotangent_MK.astype(hidden_MD.dtype)
-        weight_sum_VD[...] = linear.add_gradient(weight_sum_VD[...], cotangent_MV, hidden_MD)
-        return jnp.matmul(cotangent_MV, weight_VD, preferred_element_type=jnp.float32)
-    gradients_MKD = cotangent_MK[..., None] * hidden_MD[:, None]
-    weight_sum_VD[...] = weight_sum_VD[...].at[ids_MK].add(gradients_MKD, mode="clip")
+        cotangent_MK = cotangent_MK.astype(hidden_MD.dtype)
+    arrays = hidden_MD, cotangent_MK, ids_MK
+    if weight_sum_VD.ndim == 2:
+        weight_sum_VD[...] = _add_gradient(weight_sum_VD[...], *arrays)
+    else:
+        shards = weight_sum_VD.shape[0]
+        parts = jax.tree.map(lambda x: x.reshape(shards, -1, x.shape[1]), arrays)
+        weight_sum_VD[...] = _by_shard(jax.vmap(_add_gradient)(weight_sum_VD[...], *parts))
+    if ids_MK is None:
+        return jnp.matmul(cotangent_MK, weight_VD, preferred_element_type=jnp.float32)
     rows_MKD = jnp.take(weight_VD, ids_MK, axis=0, mode="clip").astype(jnp.float32)
     return jnp.einsum("mk,mkd->md", cotangent_MK, rows_MKD)
+
+
+def _add_gradient(
+    sum_VD: jax.Array, hidden_MD: jax.Array, cotangent_MK: jax.Array, ids_MK: jax.Array | None
+) -> jax.Array:
+    if ids_MK is None:
+        return linear.add_gradient(sum_VD, cotangent_MK, hidden_MD)
+    return sum_VD.at[ids_MK].add(cotangent_MK[..., None] * hidden_MD[:, None], mode="clip")

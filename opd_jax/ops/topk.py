@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from opd_jax import sharding
+
 BLOCK = 128
 
 
@@ -35,3 +37,23 @@ def top_k(values_V: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     values_K, places_K = _direct_top_k(candidates.reshape(*leading, k * BLOCK), k)
     block_K = jnp.take_along_axis(best_blocks_K, places_K // BLOCK, axis=-1, mode="clip")
     return values_K, block_K * BLOCK + places_K % BLOCK
+
+
+def sharded_top_k(values_MV: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`top_k` on the current mesh. Each shard of the vocabulary sends the others its K best."""
+    if (mesh := sharding.current()) is None:
+        return top_k(values_MV, k)
+    rows, shards = sharding.partition(mesh, values_MV.shape, ("rows", "vocabulary"))
+
+    def on_shard(part_MV: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values_MK, ids_MK = top_k(part_MV, k)
+        if part_MV.shape[1] == values_MV.shape[1]:
+            return values_MK, ids_MK
+        ids_MK += jax.lax.axis_index(shards) * part_MV.shape[1]
+        values_MJ, ids_MJ = jax.lax.all_gather((values_MK, ids_MK), shards, axis=1, tiled=True)
+        values_MK, places_MK = top_k(values_MJ, k)
+        return values_MK, jnp.take_along_axis(ids_MJ, places_MK, axis=-1, mode="clip")
+
+    return jax.shard_map(
+        on_shard, in_specs=jax.P(rows, shards), out_specs=jax.P(rows), check_vma=False
+    )(values_MV)

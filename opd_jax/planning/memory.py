@@ -1,29 +1,26 @@
 """Refuses a run that cannot fit the machine, before anything large is downloaded."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
-from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
 from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
-from opd_jax.models import weights
-from opd_jax.models.architecture import Architecture
-from opd_jax.models.decoder import Decoder
 from opd_jax.planning import shapes
+from opd_jax.planning.footprint import cache_width, weights_per_device
 from opd_jax.rollout import sampler
 from opd_jax.step import microbatches, precision
 
 # A preset is recommended only if it has this much room above its lower bound.
 _HEADROOM = 1.2
 _ADVICE = (
-    "smaller models or more devices; train.remat=True; or a lower rollout.slots, "
+    "smaller models or more devices; train.remat=True; a higher rollout.tensor or mesh.tensor; "
+    "or a lower rollout.slots, "
     "rollout.max_new_tokens, train.microbatch_tokens, data.max_prompt_tokens or eval.batch_size."
 )
 
@@ -32,8 +29,8 @@ def least_bytes_per_device(
     settings: schema.Settings, devices: int, compute_bytes: int, prompt_tokens: int = 0
 ) -> float:
     """A lower bound: what is always held, plus the largest arrays of the hungriest phase."""
-    mesh = _abstract_mesh(settings.mesh, devices)
-    sizes = mesh.shape
+    sizes = sharding.mesh_sizes(settings.mesh, devices)
+    decoding = sharding.decoding_sizes(sizes, settings.rollout.tensor)
     student, teacher = (
         shapes.of_model(settings.student.model),
         shapes.of_model(settings.teacher.model),
@@ -41,15 +38,13 @@ def least_bytes_per_device(
     rollout, train = settings.rollout, settings.train
     shards, length = sizes["data"] * sizes["fsdp"], rollout.max_new_tokens
 
-    float32_student = 4 * _weights_per_device(student, mesh, sharding.TRAINING)
+    float32_student = 4 * weights_per_device(student, sizes)
     # The weights, Adam's two moments, and a teacher that is stored in 16 bits.
-    held = 3 * float32_student + 2 * _weights_per_device(teacher, mesh, sharding.TRAINING)
+    held = 3 * float32_student + 2 * weights_per_device(teacher, sizes)
 
-    slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
-    cache_per_token = 2 * student.layers * student.kv_heads * student.head_width
-    cache = slots * (prompt_tokens + length) * cache_per_token
-    resident = _weights_per_device(student, mesh, sharding.RESIDENT)
-    sampling = compute_bytes * (resident + cache / sizes["tensor"])
+    slots = sampler.slot_count(rollout, rollout.rows, devices // decoding["tensor"])
+    cache = slots * (prompt_tokens + length) * cache_width(student) / devices
+    sampling = compute_bytes * (weights_per_device(student, decoding, resident=True) + cache)
 
     update_rows = rollout.rows // train.updates_per_rollout
     tokens = length * microbatches.rows_per_shard(
@@ -62,28 +57,16 @@ def least_bytes_per_device(
     return held + max(sampling, updating)
 
 
-def _abstract_mesh(settings: schema.Mesh, devices: int) -> AbstractMesh:
-    sizes = sharding.mesh_sizes(settings, devices)
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
-
-
-def _weights_per_device(model: Architecture, mesh: AbstractMesh, rules: sharding.Rules) -> int:
-    def shard_size(weight: Any, axes: sharding.Axes) -> int:
-        place = jax.NamedSharding(mesh, sharding.partition(mesh, weight.shape, axes, rules))
-        return math.prod(place.shard_shape(weight.shape))
-
-    return sum(jax.tree.leaves(weights.map_with_axes(shard_size, Decoder(model))))
-
-
 def bytes_per_device(devices: Sequence[jax.Device]) -> float:
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-    if limit:
+    # Another host's devices have no statistics.
+    here = [d for d in devices if getattr(d, "process_index", 0) == jax.process_index()]
+    if limit := (here[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     host_bytes = psutil.virtual_memory().total
     container_limit = Path("/sys/fs/cgroup/memory.max")
     if container_limit.is_file() and (text := container_limit.read_text().strip()).isdigit():
         host_bytes = min(host_bytes, int(text))
-    return host_bytes / len(devices)
+    return host_bytes / len(here)
 
 
 def require_fit(
@@ -114,10 +97,11 @@ def require_sampling_fits(settings: schema.Settings, devices: Sequence[jax.Devic
     """For the student alone: a lower bound is its weights as they decode."""
     if not settings.mesh.check_memory:
         return
-    mesh = _abstract_mesh(settings.mesh, len(devices))
+    sizes = sharding.mesh_sizes(settings.mesh, len(devices))
+    sizes = sharding.decoding_sizes(sizes, settings.rollout.tensor)
     student = shapes.of_model(settings.student.model)
     compute_bytes = precision.compute_dtype(settings.precision, devices[0]).itemsize
-    least = compute_bytes * _weights_per_device(student, mesh, sharding.RESIDENT)
+    least = compute_bytes * weights_per_device(student, sizes, resident=True)
     if least > bytes_per_device(devices):
         raise _too_small(least, devices)
 

@@ -18,7 +18,9 @@ _KNOWN = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 49152, 576, 1536, 30, 9, 3, True),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("llama", 49152, 960, 2560, 32, 15, 5, True),
     "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
+    "Qwen/Qwen2.5-32B-Instruct": ("qwen2", 152064, 5120, 27648, 64, 40, 8, False),
     "open-thoughts/OpenThinker3-1.5B": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "open-thoughts/OpenThinker3-7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
 }

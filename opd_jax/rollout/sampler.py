@@ -1,6 +1,6 @@
 """The on-device sampler: a pool of slots, each at its own position, fed from a queue of rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import decoding
-from opd_jax.models.decoder import Decoder
-from opd_jax.ops import sampling
+from opd_jax.models.decoder import Decoder, Prefix
+from opd_jax.ops import kernels, sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Prompts, Rollout
+
+# Names the loop over tokens, in profiles and in the compiled program.
+TOKEN_LOOP = "decode"
 
 
 class _Written(NamedTuple):
@@ -23,7 +26,7 @@ class _Written(NamedTuple):
 
 
 class _Pool(NamedTuple):
-    cache: decoding.Cache
+    cache: Any
     # The row that each slot is writing. A free slot has R, one past the last row.
     row_B: jax.Array
     length_B: jax.Array
@@ -35,6 +38,10 @@ class _Pool(NamedTuple):
 def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
     """How many rows decode at once: the same number on every shard."""
     return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
+
+
+def _everywhere(tree: Any) -> Any:
+    return jax.tree.map(sharding.constrain, tree)
 
 
 def _logprobs(logits_BV: jax.Array, ids_B: jax.Array, stops_E: jax.Array | None) -> jax.Array:
@@ -63,14 +70,45 @@ def sample(
     its position, so the number of slots does not change what is written. The recorded
     log-probabilities are at `loss_temperature`, by default the sampling one.
     """
+    prefix = model.read_prompts(prompts, dtype)
+    temperature = loss_temperature or settings.loss_temperature
+    with sharding.for_decoding(settings.tensor):
+        # Whatever passes between the two meshes has to be placed on the other.
+        cache_LP = jax.tree.map(
+            lambda x: sharding.constrain(x, None, "rows", "heads"), prefix.cache_LP
+        )
+        prefix = Prefix(cache_LP, *_everywhere(prefix[1:]))
+        key, tables, first_prompt = _everywhere((key, tables, jnp.asarray(first_prompt)))
+        decoder = _token_decoder(model, tables.is_token_V, dtype)
+        rollout = _decode(
+            decoder, prefix, prompts, key, tables, settings, temperature, first_prompt
+        )
+    return _everywhere(rollout)
+
+
+def _token_decoder(model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> Any:
+    if not kernels.pages_the_cache(dtype):
+        return decoding.TokenDecoder(model, is_token_V, dtype)
+    from opd_jax.models import paged_decoding  # Pallas takes a second to import.
+
+    return paged_decoding.PagedDecoder(model, is_token_V, dtype)
+
+
+def _decode(
+    decoder: Any,
+    prefix: Prefix,
+    prompts: Prompts,
+    key: jax.Array,
+    tables: TokenTables,
+    settings: schema.Sampling,
+    temperature: float,
+    first_prompt: jax.Array | int,
+) -> Rollout:
     prompt_count, prompt_cap = prompts.ids_PS.shape
     group, cap = settings.group_size, settings.max_new_tokens
     rows = prompt_count * group
     slots = slot_count(settings, rows, sharding.row_shards())
-    prefix = model.read_prompts(prompts, dtype)
-    decoder = decoding.TokenDecoder(model, tables.is_token_V, dtype)
     is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
-    temperature = loss_temperature or settings.loss_temperature
 
     def prompt_of(row_B: jax.Array) -> jax.Array:
         return jnp.minimum(row_B, rows - 1) // group
@@ -84,7 +122,7 @@ def sample(
         free_B = pool.row_B == rows
         row_B = jnp.minimum(pool.next_row + jnp.cumsum(free_B) - 1, rows)
         return pool._replace(
-            cache=decoding.load_prompts(pool.cache, prefix, prompt_of(row_B), free_B),
+            cache=decoder.load_prompts(pool.cache, prefix, prompt_of(row_B), free_B),
             row_B=jnp.where(free_B, row_B, pool.row_B),
             length_B=jnp.where(free_B, 0, pool.length_B),
             last_ids_B=jnp.where(free_B, prefix.last_ids_P[prompt_of(row_B)], pool.last_ids_B),
@@ -94,9 +132,11 @@ def sample(
     def write_token(pool: _Pool) -> _Pool:
         positions_B = prefix.lengths_P[prompt_of(pool.row_B)] + pool.length_B
         logits_BV, cache = decoder(pool.cache, pool.last_ids_B, positions_B)
+        logits_BV = sharding.constrain(logits_BV, "rows", "vocabulary")
+        logits_BV = sharding.constrain(logits_BV, "whole_rows")
         drawn = sampling.draw(
             jax.vmap(token_key)(pool.row_B, pool.length_B),
-            sharding.constrain(logits_BV, "rows"),
+            logits_BV,
             temperature=settings.temperature,
             top_k=settings.top_k,
             top_p=settings.top_p,
@@ -104,6 +144,8 @@ def sample(
         if temperature != settings.loss_temperature or tables.merged_stops_E is not None:
             logprobs_B = _logprobs(logits_BV / temperature, drawn.ids_B, tables.merged_stops_E)
             drawn = drawn._replace(logprobs_B=logprobs_B)
+        # Every device keeps the books of all slots, which then takes no further exchange.
+        drawn = _everywhere(drawn)
         # A free slot's row is out of bounds, so what it draws is dropped.
         place, length_B = (pool.row_B, pool.length_B), pool.length_B + 1
         written = _Written(
@@ -114,14 +156,16 @@ def sample(
         )
         free_B = (pool.row_B == rows) | is_stop_V[drawn.ids_B] | (length_B == cap)
         row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
-        return _Pool(cache, row_B, length_B, drawn.ids_B, pool.next_row, written)
+        return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, written)))
 
     def needs_no_refill(pool: _Pool) -> jax.Array:
         busy_B = pool.row_B < rows
         return jnp.where(pool.next_row < rows, busy_B.all(), busy_B.any())
 
     def refill_and_decode(pool: _Pool) -> _Pool:
-        return jax.lax.while_loop(needs_no_refill, write_token, refill(pool))
+        pool = refill(pool)
+        with jax.named_scope(TOKEN_LOOP):
+            return jax.lax.while_loop(needs_no_refill, write_token, pool)
 
     zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
     pool = _Pool(

@@ -74,7 +74,8 @@ def with_gradients(
     limit = head.chunk_length(hidden_BTD)
     if fused.differentiates_all_rows(at) or fused.recipe.needs_both_heads:
         limit = head.update_chunk_length(fused.student_head, hidden_BTD)
-    outcome = chunks.map_positions(functools.partial(fused, head_sum_VD), at, limit=limit)
+    with head.summing_by_shard(head_sum_VD) as head_sums:
+        outcome = chunks.map_positions(functools.partial(fused, head_sums), at, limit=limit)
     sums = Sums(
         loss=(weights_BT * outcome.losses_M).sum(),
         metrics=jax.tree.map(lambda x: jnp.where(measured_BT, x, 0).sum(), outcome.metrics_M),

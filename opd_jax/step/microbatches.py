@@ -11,10 +11,13 @@ from opd_jax.ops import chunks
 
 Tree = TypeVar("Tree")
 
+# Stands for a `train.microbatch_tokens` of 0 where nothing has chosen another. It suits a CPU.
+DEFAULT_TOKENS = 512
+
 
 def rows_per_shard(rows: int, length: int, tokens: int, row_shards: int) -> int:
     """Whole rows of `length` that make at most `tokens` on one shard, and at least one row."""
-    return chunks.even_size(-(-rows // row_shards), tokens // length)
+    return chunks.even_size(-(-rows // row_shards), (tokens or DEFAULT_TOKENS) // length)
 
 
 def split(tree_R: Tree, length: int, tokens: int) -> Tree:

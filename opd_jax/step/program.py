@@ -53,7 +53,7 @@ def write_responses(
     dtype: jnp.dtype,
 ) -> Rollout:
     prompts, key = inputs.prompts.student, step_key(inputs.seed, inputs.step)
-    with precision.exact_matmuls(dtype):
+    with precision.numerics(settings, dtype):
         return sampler.sample(
             student, prompts, key, tables, settings.rollout, dtype, settings.student_temperature
         )
@@ -86,7 +86,7 @@ def learn(
     if (share := settings.mask.top_entropy) < 1:
         loss_mask_PGT &= masks.highest_entropy(rollout.entropy_PGT, rollout.lengths_PG, share)
 
-    with precision.exact_matmuls(dtype):
+    with precision.numerics(settings, dtype):
         targets: Targets | update.Unscored = update.Unscored(teacher, prompts.teacher)
         if not recipe.from_settings(settings.objective).needs_both_heads:
             scores = score.score(
@@ -152,7 +152,11 @@ def jit_replicated(function: Callable[..., Any], mesh: Mesh) -> Any:
 
 
 def compiler_options(mesh: Mesh) -> dict[str, str]:
-    if mesh.devices.flat[0].platform != "cpu":
+    platform = mesh.devices.flat[0].platform
+    if platform == "tpu":
+        # Gathers a weight in one piece, and not as a ring of small products for each use.
+        return {"xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000"}
+    if platform != "cpu":
         return {}
     # By default a CPU starts every operation as early as it can, which doubles the scratch memory.
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

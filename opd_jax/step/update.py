@@ -72,7 +72,9 @@ def update(
     rows_by_update = loss.Rows(
         jnp.asarray(local_prompt, jnp.int32),
         *jax.tree.map(
-            lambda array_PG: array_PG.reshape(updates, -1, *array_PG.shape[2:]),
+            lambda x_PG: sharding.constrain(
+                x_PG.reshape(updates, -1, *x_PG.shape[2:]), None, "rows"
+            ),
             (*by_response, scored, alignment),
         ),
     )

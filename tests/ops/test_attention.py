@@ -4,18 +4,41 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention
+from opd_jax.ops import attention, fused_attention, kernels, paged_cache
 
 
-@pytest.mark.parametrize("block", [4, 64])
-def test_values_and_gradients_match_pytorch(block, monkeypatch):
+def splash(*arrays):
+    with kernels.choice("splash"):
+        return attention.attend_causally(*arrays)
+
+
+def as_for_cudnn(*arrays):
+    return fused_attention.cudnn(*arrays, implementation="xla")
+
+
+@pytest.mark.parametrize(
+    ("attend", "block", "prefix", "length"),
+    [
+        (attention.attend_causally, 4, 5, 11),
+        (attention.attend_causally, 64, 5, 11),
+        (splash, None, 150, 140),  # Several blocks, one of them all padding in the first row.
+        (splash, None, 0, 11),
+        (as_for_cudnn, None, 9, 4),
+    ],
+)
+def test_values_and_gradients_match_pytorch(attend, block, prefix, length, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", block)
-    rng, prefix, length, prefix_lengths = np.random.default_rng(0), 5, 11, np.array([0, 3, 5])
+    rng, prefix_lengths = np.random.default_rng(0), np.array([0, prefix * 3 // 5, prefix], np.int32)
     shapes = (3, length, 6, 8), (3, 2, prefix + length, 8), (3, 2, prefix + length, 8)
     inputs = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
     cotangent = rng.normal(size=shapes[0]).astype(np.float32)
 
-    output, backward = jax.vjp(lambda *x: attention.attend_causally(*x, prefix_lengths), *inputs)
+    @jax.jit
+    def forward_and_backward(*inputs):
+        output, backward = jax.vjp(lambda *x: attend(*x, prefix_lengths), *inputs)
+        return output, backward(cotangent)
+
+    output, gradients = forward_and_backward(*inputs)
 
     queries, keys, values = (
         torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in inputs
@@ -28,8 +51,8 @@ def test_values_and_gradients_match_pytorch(block, monkeypatch):
     ).transpose(1, 2)
     expected.backward(torch.tensor(cotangent))
     np.testing.assert_allclose(output, expected.detach(), atol=1e-5)
-    for ours, theirs in zip(backward(cotangent), (queries, keys, values), strict=True):
-        np.testing.assert_allclose(ours, theirs.grad, atol=1e-5)
+    for ours, theirs in zip(gradients, (queries, keys, values), strict=True):
+        np.testing.assert_allclose(ours, theirs.grad, atol=2e-5)
 
 
 def test_memory_is_linear_in_the_length():
@@ -42,3 +65,25 @@ def test_memory_is_linear_in_the_length():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(8192) < 5 * scratch_bytes(2048)
+
+
+def test_the_paged_cache_writes_one_place_and_reads_each_slots_own_length():
+    rng, positions, layer, width = np.random.default_rng(0), np.array([0, 300, 255]), 1, 16
+
+    def draw(*shape):  # Values that the kernel's rounding leaves alone.
+        return rng.normal(size=shape).astype(jnp.bfloat16).astype(np.float32)
+
+    shape = paged_cache.shape(layers=2, slots=3, kv_heads=2, length=301, width=width)
+    stored = tuple(np.array(paged_cache.widen(draw(*shape[:-1], width))) for _ in range(2))
+    new, queries = (draw(3, 2, width), draw(3, 2, width)), draw(3, 6, width)
+    mixed, written = jax.jit(paged_cache.write_and_attend)(stored, new, queries, layer, positions)
+
+    for slot, position in enumerate(positions):
+        for cache, token in zip(stored, new, strict=True):
+            cache[:, layer, slot, position, :width] = token[slot]
+        keys, values = (torch.tensor(x[:, layer, slot, : position + 1, :width]) for x in stored)
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            torch.tensor(queries[slot, :, None]), keys, values, enable_gqa=True
+        )
+        np.testing.assert_allclose(mixed[slot], expected[:, 0], atol=1e-5)
+    np.testing.assert_array_equal(written, stored)

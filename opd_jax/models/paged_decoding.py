@@ -1,0 +1,78 @@
+"""Decoding on a TPU: a scan over the layers, with one paged cache for all of them."""
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax import sharding
+from opd_jax.models import decoding
+from opd_jax.models.decoder import Decoder, KeysValues, Prefix
+from opd_jax.models.layers import Layer
+from opd_jax.ops import head, paged_cache
+
+
+def _pin(cache: jax.Array) -> jax.Array:
+    return sharding.constrain(cache, *paged_cache.AXES)
+
+
+class PagedDecoder:
+    """Used like `decoding.TokenDecoder`. A TPU reads a layer's weights in the stack, uncopied."""
+
+    def __init__(self, model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> None:
+        self.architecture = model.architecture
+        self.dtype = dtype
+        self.norm = jax.tree.map(sharding.constrain, model.norm)
+        # A layer at a time: moving a weight between two layouts can pass through a whole copy.
+        layers = jax.lax.map(lambda layer: decoding.resident(layer, dtype), model.layers)
+        self.layers = jax.lax.optimization_barrier(layers)
+        self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
+        self.embeddings_VD = decoding.resident_embeddings(model, dtype)
+
+    def empty_cache(self, slots: int, length: int) -> KeysValues:
+        model = self.architecture
+        shape = paged_cache.shape(model.layers, slots, model.kv_heads, length, model.head_width)
+        empty = _pin(jnp.zeros(shape, self.dtype))
+        return KeysValues(empty, empty)
+
+    def load_prompts(
+        self, cache: KeysValues, prefix: Prefix, prompt_B: jax.Array, load_B: jax.Array
+    ) -> KeysValues:
+        def load_layer(layer: jax.Array, cache: KeysValues) -> KeysValues:
+            def load(stored: jax.Array, prompts_LPNSH: jax.Array) -> jax.Array:
+                new_BNSH = sharding.constrain(prompts_LPNSH[layer][prompt_B], "rows", "heads")
+                new, corner = (
+                    paged_cache.widen(new_BNSH).swapaxes(0, 1)[:, None],
+                    (0, layer, 0, 0, 0),
+                )
+                old = jax.lax.dynamic_slice(stored, corner, new.shape)
+                new = jnp.where(load_B[:, None, None], new, old)
+                return _pin(jax.lax.dynamic_update_slice(stored, new, corner))
+
+            return jax.tree.map(load, cache, prefix.cache_LP)
+
+        return jax.lax.fori_loop(0, self.architecture.layers, load_layer, cache)
+
+    def __call__(
+        self, cache: KeysValues, ids_B: jax.Array, positions_B: jax.Array
+    ) -> tuple[jax.Array, KeysValues]:
+        angles = self.architecture.rope.angles(positions_B[:, None])
+
+        def run_layer(
+            carry: tuple[jax.Array, KeysValues], inputs: tuple[Layer, jax.Array]
+        ) -> tuple[tuple[jax.Array, KeysValues], None]:
+            (hidden_BTD, cache), (layer, index) = carry, inputs
+
+            def attend(
+                queries: jax.Array, keys: jax.Array, values: jax.Array
+            ) -> tuple[jax.Array, KeysValues]:
+                mixed_BQH, stored = paged_cache.write_and_attend(
+                    cache, (keys[:, :, 0], values[:, :, 0]), queries[:, 0], index, positions_B
+                )
+                return mixed_BQH[:, None], KeysValues(*stored)
+
+            return layer(hidden_BTD, angles, attend), None
+
+        hidden_BTD = sharding.constrain(self.embeddings_VD[ids_B, None], "rows")
+        stacked = self.layers, jnp.arange(self.architecture.layers)
+        with jax.named_scope("layers"):
+            (hidden_BTD, cache), _ = jax.lax.scan(run_layer, (hidden_BTD, cache), stacked)
+        return head.logits(self.head, self.norm(hidden_BTD)[:, 0]), cache

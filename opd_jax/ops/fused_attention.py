@@ -1,0 +1,99 @@
+"""`attention.attend_causally` on one device, by the TPU's kernel and by the GPU's."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention
+
+from opd_jax import sharding
+
+_LANES = 128
+
+
+def block_size(length: int) -> int:
+    """The largest block that pads `length` by at most an eighth."""
+    return next((size for size in (1024, 512, 256) if -length % size <= length / 8), _LANES)
+
+
+def _pad(array: jax.Array, axis: int, multiple: int, value: int = 0) -> jax.Array:
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, padding, constant_values=value)
+
+
+def splash(
+    queries_BTQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    prefix_lengths_B: jax.Array,
+    residual_name: str | None = None,
+) -> jax.Array:
+    """A causal mask that is offset by the prefix, whose padding is a segment of its own."""
+    rows, length, heads, width = queries_BTQH.shape
+    index_S = jnp.arange(keys_BNSH.shape[2])
+    offset = len(index_S) - length
+    query_block, key_block = block_size(length), block_size(len(index_S))
+    is_real_BS = (index_S < prefix_lengths_B[:, None]) | (index_S >= offset)
+
+    scaled_BTQH = (queries_BTQH.astype(jnp.float32) * width**-0.5).astype(queries_BTQH.dtype)
+    queries_BQTH = _pad(scaled_BTQH.swapaxes(1, 2), 2, query_block)
+    keys_BNSH, values_BNSH = (_pad(x, 2, key_block) for x in (keys_BNSH, values_BNSH))
+    segments = splash_attention.SegmentIds(
+        q=jnp.ones((rows, queries_BQTH.shape[2]), jnp.int32),
+        kv=_pad(is_real_BS.astype(jnp.int32), 1, key_block, value=1),
+    )
+    mask = splash_attention.CausalMask((queries_BQTH.shape[2], keys_BNSH.shape[2]), offset)
+    # A block of scores this wide fits the on-chip memory of every generation.
+    at_once = min(key_block, 512)
+    kernel = splash_attention.make_splash_mha_single_device(
+        splash_attention.MultiHeadMask([mask] * heads),
+        block_sizes=splash_attention.BlockSizes(
+            block_q=query_block,
+            block_kv=key_block,
+            block_kv_compute=at_once,
+            block_q_dkv=query_block,
+            block_kv_dkv=key_block,
+            block_kv_dkv_compute=at_once,
+            block_q_dq=query_block,
+            block_kv_dq=at_once,
+        ),
+        residual_checkpoint_name=residual_name,
+        interpret=sharding.platform() != "tpu",
+    )
+    mixed_BQTH = jax.vmap(kernel)(
+        queries_BQTH, keys_BNSH, values_BNSH, segments if offset else None
+    )
+    return mixed_BQTH[:, :, :length].swapaxes(1, 2)
+
+
+def cudnn(
+    queries_BTQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    prefix_lengths_B: jax.Array,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> jax.Array:
+    """cuDNN's only mask of linear size is the plain causal one.
+
+    So each row's own positions move up against its prefix, over the padding.
+    """
+    length = queries_BTQH.shape[1]
+    offset = keys_BNSH.shape[2] - length
+
+    def close_up(array_SNH: jax.Array, start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(array_SNH, array_SNH[offset:], start, axis=0)
+
+    def own_part(array_SQH: jax.Array, start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array_SQH, start, length)
+
+    queries_BSQH = jnp.pad(queries_BTQH, [(0, 0), (offset, 0), (0, 0), (0, 0)])
+    arrays = [queries_BSQH, keys_BNSH.swapaxes(1, 2), values_BNSH.swapaxes(1, 2)]
+    if offset:
+        arrays = [jax.vmap(close_up)(array, prefix_lengths_B) for array in arrays]
+    # Some versions of cuDNN take only multiples of 64.
+    queries, keys, values = (_pad(array, 1, 64) for array in arrays)
+    mixed_BSQH = jax.nn.dot_product_attention(
+        queries, keys, values, is_causal=True, implementation=implementation
+    )
+    return jax.vmap(own_part)(mixed_BSQH, prefix_lengths_B)

@@ -1,0 +1,152 @@
+"""Chooses the mesh, the wave size and the micro-batch that a config leaves open."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.planning import footprint, memory, shapes
+from opd_jax.planning.footprint import Job
+from opd_jax.step import microbatches, precision
+
+# The share of a device's memory that an estimate may fill.
+USABLE = 0.9
+# Enough positions on an accelerator for their products to outweigh gathering the weights.
+_MICROBATCH_TOKENS = 8192
+# Below this many bytes of weights a chip, a further split costs more in exchanges than it saves.
+_LEAST_DECODING_BYTES = 1e9
+_MOST_TENSOR = 8
+
+
+class Layout(NamedTuple):
+    mesh: schema.Mesh
+    decoding_tensor: int
+    slots: int
+    microbatch_tokens: int
+
+    def applied(self, settings: schema.Settings) -> schema.Settings:
+        return dataclasses.replace(
+            settings,
+            mesh=self.mesh,
+            rollout=dataclasses.replace(
+                settings.rollout, tensor=self.decoding_tensor, slots=self.slots
+            ),
+            train=dataclasses.replace(settings.train, microbatch_tokens=self.microbatch_tokens),
+        )
+
+
+def job_on(
+    devices: Sequence[jax.Device],
+    settings: schema.Settings,
+    prompt_tokens: int = 0,
+    bytes_per_device: float | None = None,
+) -> Job:
+    return Job(
+        student=shapes.of_model(settings.student.model),
+        teacher=shapes.of_model(settings.teacher.model),
+        prompt_tokens=prompt_tokens,
+        compute_bytes=precision.compute_dtype(settings.precision, devices[0]).itemsize,
+        platform=devices[0].platform,
+        devices=len(devices),
+        bytes_per_device=bytes_per_device or memory.bytes_per_device(devices),
+        slices=sharding.slice_count(devices),
+    )
+
+
+def opened(settings: schema.Settings) -> schema.Settings:
+    """With all of the layout left to `choose`."""
+    mesh = dataclasses.replace(settings.mesh, data=1, fsdp=-1, tensor=1)
+    return Layout(mesh, 0, 0, 0).applied(settings)
+
+
+def overrides(settings: schema.Settings, job: Job) -> dict[str, int | bool]:
+    """The layout as config keys."""
+    return {
+        **{f"mesh.{axis}": size for axis, size in job.mesh_sizes(settings).items()},
+        "rollout.tensor": settings.rollout.tensor or job.mesh_sizes(settings)["tensor"],
+        "rollout.slots": settings.rollout.slots or settings.rollout.rows,
+        "train.microbatch_tokens": settings.train.microbatch_tokens,
+        "train.remat": settings.train.remat,
+    }
+
+
+def choose(settings: schema.Settings, job: Job, usable: float = USABLE) -> schema.Settings:
+    """The first of the candidates that is estimated to fit, or else the smallest."""
+    peaks = []
+    for candidate in _candidates(settings, job):
+        if (peak := footprint.estimate(candidate, job).peak) <= usable * job.bytes_per_device:
+            return candidate
+        peaks.append((peak, candidate))
+    # Among those that are about as small, the earliest is the fastest.
+    least = min(peak for peak, _ in peaks)
+    return next(candidate for peak, candidate in peaks if peak <= 1.02 * least)
+
+
+def _candidates(settings: schema.Settings, job: Job) -> Iterator[schema.Settings]:
+    """The fastest first. Waves come last, since decoding is most of a step."""
+    for slots in _slots(settings):
+        for mesh in _meshes(settings, job):
+            sizes = sharding.sizes_on_slices(mesh, job.devices, job.slices)
+            for tensor in _decoding_tensors(settings, job, sizes):
+                for tokens in _microbatches(settings, job):
+                    yield Layout(mesh, tensor, slots, tokens).applied(settings)
+
+
+def _halvings(start: int, least: int) -> Iterator[int]:
+    yield start
+    while start > least:
+        start = max(-(-start // 2), least)
+        yield start
+
+
+def _slots(settings: schema.Settings) -> list[int]:
+    if settings.rollout.slots:
+        return [settings.rollout.slots]
+    # 0 is all, also for an evaluation with more rows than a step.
+    return [0, *list(_halvings(settings.rollout.rows, 1))[1:]]
+
+
+def _microbatches(settings: schema.Settings, job: Job) -> list[int]:
+    if settings.train.microbatch_tokens:
+        return [settings.train.microbatch_tokens]
+    length = settings.rollout.max_new_tokens
+    if job.platform == "cpu":
+        return list(_halvings(microbatches.DEFAULT_TOKENS, length))
+    return list(_halvings(max(_MICROBATCH_TOKENS, length), length))
+
+
+def _degrees(devices: int, *heads: int) -> list[int]:
+    """The tensor degrees that leave whole key-value heads on each device."""
+    counts = (devices, *heads)
+    return [n for n in range(1, _MOST_TENSOR + 1) if all(count % n == 0 for count in counts)]
+
+
+def _starting_at(first: int, degrees: list[int]) -> list[int]:
+    return [degree for degree in degrees if degree >= min(first, degrees[-1])]
+
+
+def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
+    """No more tensor parallelism than it takes to give every device a row of an update."""
+    if settings.mesh != opened(settings).mesh:
+        return [settings.mesh]
+    within_slice = job.devices // job.slices
+    rows = settings.rollout.rows // settings.train.updates_per_rollout
+    degrees = _degrees(within_slice, job.student.kv_heads, job.teacher.kv_heads)
+    return [
+        dataclasses.replace(settings.mesh, tensor=tensor)
+        for tensor in _starting_at(1 if job.platform == "cpu" else -(-job.devices // rows), degrees)
+    ]
+
+
+def _decoding_tensors(settings: schema.Settings, job: Job, sizes: dict[str, int]) -> list[int]:
+    """Every token reads a chip's share of the weights, so a large model is split widely."""
+    if settings.rollout.tensor:
+        return [settings.rollout.tensor]
+    degrees = _degrees(sizes["fsdp"] * sizes["tensor"], job.student.kv_heads)
+    whole = footprint.weights_per_device(job.student, dict.fromkeys(sharding.AXES, 1))
+    worthwhile = [n for n in degrees if job.compute_bytes * whole / n >= _LEAST_DECODING_BYTES]
+    first = max([sizes["tensor"], *(() if job.platform == "cpu" else worthwhile)])
+    return [first, *(degree for degree in degrees if degree > first)]

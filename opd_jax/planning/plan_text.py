@@ -1,0 +1,60 @@
+"""A plan, for people to read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def _flags(layout: Mapping[str, Any]) -> str:
+    return " ".join(f"--config.{key}={value}" for key, value in layout.items())
+
+
+def _verdict(plan: Mapping[str, Any]) -> str:
+    needed, limit = plan["bytes_per_chip"], plan["hbm_bytes_per_chip"]
+    source = "the compiler's account" if plan["bytes_per_chip_source"] == "compiler" else "estimate"
+    amounts = f"{_gigabytes(needed)} of {_gigabytes(limit)} a chip, by {source}"
+    if plan["fits"]:
+        return f"It fits {plan['topology']}: {amounts}. {1 - needed / limit:.0%} is free."
+    if needed <= limit:
+        return f"It does not fit {plan['topology']}: the compiler ran out of {_gigabytes(limit)}."
+    return f"It does not fit {plan['topology']}: {amounts}."
+
+
+def _advice(plan: Mapping[str, Any]) -> list[str]:
+    if plan["fits"]:
+        return []
+    if not (proposal := plan["proposal"]):
+        return [
+            "No layout was found that fits a slice of this family. Use smaller models, or lower "
+            "rollout.max_new_tokens or data.max_prompt_tokens."
+        ]
+    size = _gigabytes(proposal["bytes_per_chip"])
+    if proposal["topology"] == plan["topology"]:
+        lead = f"This layout fits, at {size} a chip:"
+    else:
+        lead = f"The smallest slice found to fit is {proposal['topology']}, at {size} a chip:"
+    return [lead, f"  {_flags(proposal['layout'])}"]
+
+
+def describe(plan: Mapping[str, Any]) -> str:
+    lines = [f"Layout on {plan['chips']} chip(s)", f"  {_flags(plan['layout'])}", "Memory a chip"]
+    lines += [f"  {part:<12}{_gigabytes(size):>10}" for part, size in plan["bytes_by_part"].items()]
+    lines.append("The scratch by phase, an estimate from shapes")
+    for phase, parts in plan["estimated_scratch_bytes"].items():
+        sizes = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
+        lines.append(f"  {phase:<12}{_gigabytes(sum(parts.values())):>10}  ({sizes})")
+    if (collectives := plan["decoding_collectives"]) is not None:
+        lines.append("Collectives in a decoding step" + ("" if collectives else ": none"))
+        lines += [
+            f"  {each['count']:>4} x {each['operation']:<20}{' '.join(each['arrays'])}"
+            for each in collectives
+        ]
+    lines.append("Roofline, an estimate: all lengths at their caps, peak rates, no communication")
+    lines += [
+        f"  {phase:<12}{work['seconds']:>8.3g} s  bound by {work['bound_by']}"
+        for phase, work in plan["roofline_estimate"].items()
+    ]
+    return "\n".join([*lines, "", _verdict(plan), *_advice(plan)])

@@ -1,0 +1,83 @@
+"""The arithmetic and the memory traffic of a step, from its shapes alone."""
+
+import heapq
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models.architecture import Architecture
+from opd_jax.objectives import recipe
+from opd_jax.planning.chips import Chip
+from opd_jax.planning.footprint import Job, cache_width
+from opd_jax.rollout import sampler
+
+
+class Work(NamedTuple):
+    """Of one device. Padding and rematerialisation do not count."""
+
+    flops: float
+    bytes: float
+
+    def seconds(self, chip: Chip) -> float:
+        return max(self.flops / chip.flops, self.bytes / chip.memory_bytes_per_second)
+
+
+def _layer_weights(model: Architecture) -> int:
+    attention = 2 * (model.heads + model.kv_heads) * model.head_width
+    return model.layers * model.width * (attention + 3 * model.mlp_width)
+
+
+def _head_weights(model: Architecture) -> int:
+    return model.vocabulary * model.width
+
+
+def decoding_steps(lengths: Iterable[int], slots: int) -> int:
+    """Each row takes the first slot that comes free, as in the sampler."""
+    ends = [0] * slots
+    for length in lengths:
+        heapq.heapreplace(ends, ends[0] + int(length))
+    return max(ends)
+
+
+def of_step(
+    settings: schema.Settings, job: Job, prompts_P: np.ndarray, responses_PG: np.ndarray
+) -> dict[str, Work]:
+    """By phase, for prompts and responses of these lengths."""
+    prompts_P, responses_PG = prompts_P.astype(float), responses_PG.astype(float)
+    tokens = responses_PG.sum()
+    # Pairs of a query and a key that it sees.
+    response_pairs = (responses_PG * (prompts_P[:, None] + responses_PG / 2)).sum()
+    pairs = response_pairs + (prompts_P**2 / 2).sum()
+
+    def forward(model: Architecture, head: bool = True) -> float:
+        products = _layer_weights(model) * (prompts_P.sum() + tokens)
+        attention = 2 * model.layers * model.heads * model.head_width * pairs
+        return 2 * (products + attention + head * _head_weights(model) * tokens) / job.devices
+
+    student, teacher = job.student, job.teacher
+    sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
+    slots = sampler.slot_count(settings.rollout, responses_PG.size, job.devices // sizes["tensor"])
+    student_weights = _layer_weights(student) + _head_weights(student)
+    weights_read = decoding_steps(responses_PG.ravel(), slots) * student_weights / sizes["tensor"]
+    cache_read = response_pairs * cache_width(student) / job.devices
+
+    whole_head = recipe.from_settings(settings.objective).needs_student_normaliser
+    # Adam reads the weights, their gradients and two moments, and writes three of the four.
+    optimiser = settings.train.updates_per_rollout * 7 * 4 * student_weights / job.devices
+    teacher_weights = job.compute_bytes * (_layer_weights(teacher) + _head_weights(teacher))
+    return {
+        "rollout": Work(forward(student), job.compute_bytes * (weights_read + cache_read)),
+        "score": Work(forward(teacher), teacher_weights / job.mesh_sizes(settings)["tensor"]),
+        "update": Work(3 * forward(student, whole_head), optimiser),
+    }
+
+
+def utilisation(work: dict[str, Work], chip: Chip, seconds: float) -> dict[str, float]:
+    """Over a whole step, since one program has no clock for its phases."""
+    return {
+        "perf/mfu": sum(phase.flops for phase in work.values()) / chip.flops / seconds,
+        "perf/decode_bandwidth": work["rollout"].bytes / chip.memory_bytes_per_second / seconds,
+    }

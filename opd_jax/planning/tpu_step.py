@@ -1,0 +1,66 @@
+"""Compiles the real train step for devices that are not there, from shapes alone."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import weights
+from opd_jax.planning import memory
+from opd_jax.planning.compiled_text import Program
+from opd_jax.planning.footprint import Job
+from opd_jax.step import optimizer, precision, program
+from opd_jax.tasks.prompt_set import pad
+from opd_jax.text import masks
+from opd_jax.types import PromptPair
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class Account(NamedTuple):
+    """The compiler's. It gives no program if that does not fit, and may not say by how much."""
+
+    bytes_per_chip: int | None
+    program: Program | None = None
+
+
+def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> Any:
+    """For models that share a tokenizer, and prompts of `job.prompt_tokens`."""
+    mesh = sharding.make_mesh(settings.mesh, devices)
+    dtype = precision.compute_dtype(settings.precision, devices[0])
+    prompts = pad([[0]] * settings.rollout.prompts, job.prompt_tokens)
+    # Only the tables' shapes matter, so each token to mask is the same one.
+    mask = schema.Mask(**vars(settings.mask) | {"tokens": (0,) * len(settings.mask.tokens)})
+    vocabulary = [b"x"] * min(job.student.vocabulary, job.teacher.vocabulary)
+    small_arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh)),
+        (
+            masks.build_tables(vocabulary, [0, 1], mask),
+            program.StepInputs(PromptPair(prompts, prompts), *np.int32([0, 1]), np.float32(0)),  # type: ignore[arg-type, call-arg, misc]
+        ),
+    )
+    with jax.set_mesh(mesh):
+        return program.jit_step(settings, job.student, mesh, dtype).lower(
+            optimizer.abstract_state(job.student, mesh),
+            weights.abstract(job.teacher, mesh, jnp.bfloat16),
+            *small_arguments,
+        )
+
+
+def account(lowered: Any) -> Account:
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not memory.is_exhaustion(error) or "hbm" not in str(error).lower():
+            raise
+        used = re.search(r"Used ([\d.]+)([KMGT]) of", str(error))
+        return Account(used and int(float(used[1]) * _UNITS[used[2]]))  # type: ignore[arg-type]
+    sizes = compiled.memory_analysis()
+    return Account(
+        sizes.peak_memory_in_bytes + sizes.generated_code_size_in_bytes, Program(compiled.as_text())
+    )

@@ -1,0 +1,68 @@
+"""The TPU's kernels and decoding layout, interpreted on CPU devices, against transformers."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference, tiny
+from tests.step.test_equivalence import RECIPE, assert_same_run, train_on_eight_devices
+
+SAMPLE = """
+import json, sys, jax, jax.numpy as jnp
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import architecture, importing, source
+from opd_jax.ops import kernels
+from opd_jax.rollout import sampler
+from opd_jax.tasks import prompt_set
+from opd_jax.text import masks
+
+folder, prompts, tokens, stops = json.loads(sys.argv[1])
+files, mesh = source.open_model(folder), sharding.make_mesh(schema.Mesh(), jax.devices())
+model = importing.load(files, architecture.from_config(files.read_json("config.json"), ""), mesh)
+settings = schema.Sampling(group_size=3, max_new_tokens=8, slots=4, tensor=2)
+tables = masks.build_tables([b"x"] * tokens, stops, schema.Mask())
+with jax.set_mesh(mesh), kernels.choice("splash"):
+    traced = jax.jit(lambda *x: sampler.sample(*x, settings, jnp.bfloat16)).trace(
+        *(arguments := (model, prompt_set.pad(prompts, 5), jax.random.key(0), tables))
+    )
+assert "paged_attention" in str(traced.jaxpr) and "splash" in str(traced.jaxpr)
+print(json.dumps([array.tolist() for array in traced.lower().compile()(*arguments)]))
+"""
+
+
+def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
+    prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
+    job = json.dumps([str(pair.student), prompts, tiny.TOKENS, tiny.STOP_IDS])
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    output = subprocess.check_output([sys.executable, "-c", SAMPLE, job], env=environment)
+    ids, lengths, _, logprobs, _ = map(np.array, json.loads(output))
+    assert len(set(lengths.ravel())) > 1
+
+    model, errors = reference.load(pair.student), []
+    for row, length in np.ndenumerate(lengths):
+        response = ids[row][:length].tolist()
+        with torch.no_grad():
+            logits = reference.logits(model, prompts[row[0]], response)[:, : tiny.TOKENS]
+        errors += list(
+            logits.log_softmax(-1)[range(length), response].numpy() - logprobs[row][:length]
+        )
+    # The rounding of bfloat16. A wrong key or position costs about 1.
+    assert np.abs(errors).max() < 0.15
+
+
+@pytest.mark.slow
+def test_a_run_with_splash_equals_a_plain_one(pair, tmp_path):
+    mesh = {"mesh.data": 2, "mesh.tensor": 2}
+    train_on_eight_devices(
+        [
+            (str(tmp_path / name), pair.overrides(RECIPE | mesh | {"mesh.attention": name}))
+            for name in ("plain", "splash")
+        ]
+    )
+    assert_same_run(pair, tmp_path / "plain", tmp_path / "splash")
