@@ -64,9 +64,11 @@ forward() {
 
 # Arguments end up in process lists, logs and config.json.
 refuse_tokens() {
-  local variable value hub_token='hf_[A-Za-z0-9]{30}'
-  for variable in $(compgen -e); do
-    case $variable in *_TOKEN | *_SECRET | *_PASSWORD | *_KEY) value=${!variable} ;; *) continue ;; esac
+  local names variable value hub_token='hf_[A-Za-z0-9]{30}'
+  local secret='^[A-Za-z_][A-Za-z0-9_]*_(TOKEN|SECRET|PASSWORD|KEY)$'
+  names=$(awk -v secret="$secret" 'BEGIN { for (name in ENVIRON) if (name ~ secret) print name }')
+  for variable in $names; do
+    value=${!variable}
     if ((${#value} >= 12)) && [[ $* == *"$value"* ]]; then
       die "an argument contains the value of $variable. Remove it: tokens travel in the environment."
     fi

@@ -182,7 +182,7 @@ prepare() {
 }
 
 setup() {
-  say "Installing on every host. The first time takes a few minutes."
+  $dry_run || say "Installing on every host. The first time takes a few minutes."
   queued scp "$scratch"/opd-* "$name:" --scp-flag=-oServerAliveInterval=30 "${connect_flags[@]}" &&
     ask install
 }
@@ -254,7 +254,7 @@ run() {
   if $delete_after && $ours && [[ $outcome != stopped ]]; then
     delete
   else
-    say "$name is billed until you run: $(show "$0" delete "--name=$name" "${where[@]:1}")"
+    $dry_run || say "$name is billed until you run: $(show "$0" delete "--name=$name" "${where[@]:1}")"
   fi
 }
 

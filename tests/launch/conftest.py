@@ -11,4 +11,4 @@ def box(tmp_path):
         pytest.skip("the stand-in hosts need Linux's setsid and flock")
     sandbox = Sandbox(tmp_path)
     yield sandbox
-    (sandbox.fake / "release").touch()
+    sandbox.close()

@@ -1,7 +1,9 @@
 """A small checkout with the real launchers, and stand-ins for every tool that they call."""
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -16,7 +18,7 @@ AWKWARD = [
     "~/é 思 <name> %s # spot",
 ]
 BUCKET = "--workdir=gs://bucket/run"
-# LAUNCH_BASH=/bin/bash tries the launchers with macOS's old version.
+# Set it to a build of bash 3.2 to try the launchers as macOS runs them.
 BASH = os.environ.get("LAUNCH_BASH", "bash")
 
 
@@ -49,6 +51,7 @@ class Sandbox:
             "TMPDIR": str(folder / "tmp"),
             "HF_TOKEN": TOKEN,
         }
+        self.launchers = []
         self.git("init", "--quiet", "--template=")
 
     def git(self, *arguments):
@@ -56,7 +59,7 @@ class Sandbox:
 
     def start(self, script, *arguments):
         # Traced, as by a user who is debugging: not even that may show a token.
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [BASH, "-x", f"launch/{script}", *arguments],
             cwd=self.checkout,
             env=self.env,
@@ -66,12 +69,18 @@ class Sandbox:
             encoding="utf-8",
             start_new_session=True,
         )
+        self.launchers.append(process)
+        return process
+
+    def close(self):
+        (self.fake / "release").touch()
+        for process in self.launchers:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
     def finish(self, process, code=0):
-        try:
-            output = process.communicate(timeout=30)[0]
-        finally:
-            process.kill()
+        output = process.communicate(timeout=30)[0]
         assert process.returncode == code, output
         assert "not-a-real" not in output + "\n".join(self.calls())
         return "".join(line for line in output.splitlines(True) if not line.startswith("+"))
