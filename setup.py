@@ -4,6 +4,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+# Before 1.8, textworld evaluates code from game files. The adapter relies on its internals.
+ALFWORLD = ["alfworld>=0.4.2", "textworld[pddl]>=1.8,<1.9"]
 
 setup(
     name="opd_jax",
@@ -53,7 +55,9 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "alfworld": ALFWORLD,
         "test": [
+            *ALFWORLD,
             "build",
             "dashscope",  # It ships the real Qwen vocabulary.
             "hypothesis",
