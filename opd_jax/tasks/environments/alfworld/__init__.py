@@ -1,0 +1,1 @@
+"""ALFWorld's household games: the published ones, or generated ones, in the same engine."""
