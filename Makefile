@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint format bench bench-objectives toy plan tpu-compile
+.PHONY: demo test test-slow test-kills lint format bench bench-objectives toy plan tpu-compile
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -14,6 +14,10 @@ test: $(VENV)/.installed-test $(VENV)/.tpu-compiler
 # Real models from the hub, an install from git, and further combinations of settings.
 test-slow: $(VENV)/.installed-test $(VENV)/.tpu-compiler
 	$(BIN)/pytest -m slow -s
+
+# 20 kills at random moments, on one host and on two.
+test-kills: $(VENV)/.installed-test
+	$(BIN)/pytest -m slow -s tests/training/test_kills.py
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

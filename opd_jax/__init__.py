@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opd_jax.errors import UserError
+from opd_jax.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from opd_jax.config.files import default_config, load_config
@@ -18,6 +18,7 @@ __all__ = [
     "Attempt",
     "EvalResult",
     "LossInputs",
+    "Stopped",
     "TrainResult",
     "UserError",
     "compare",

@@ -1,25 +1,54 @@
-"""The one exception for mistakes that a user can fix."""
+"""The exceptions that end a command without a traceback, and the exit codes."""
 
 import difflib
+import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$")
+# A shorter value is no credential, and would match ordinary text.
+_SHORTEST_SECRET = 8
+
+# Each says whether Python's own exit would wait for work that cannot be cancelled.
+exit_blockers: list[Callable[[], bool]] = []
 
 
 class UserError(ValueError):
     """Names a cause and its fix. The command line prints it and exits with code 2."""
 
 
+class Stopped(Exception):
+    """SIGTERM stopped the run, and the same call resumes it. The command line exits with 143."""
+
+
 def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
-    """Runs a command line's work, with a message and no traceback for a mistake or a Ctrl-C."""
+    """Runs a command line's work, with a message and no traceback for a mistake or a signal."""
     try:
         command()
+        return 0
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        code, message = 2, f"error: {error}"
+    except Stopped as error:
+        code, message = 143, str(error)
     except KeyboardInterrupt:
-        print(if_interrupted, file=sys.stderr)
-        return 130
-    return 0
+        code, message = 130, if_interrupted
+    except Exception:
+        code, message = 1, traceback.format_exc().rstrip()
+    print(redacted(message), file=sys.stderr, flush=True)
+    if [blocker for blocker in exit_blockers if blocker()]:
+        sys.stdout.flush()
+        os._exit(code)
+    return code
+
+
+def redacted(text: str) -> str:
+    """Replaces the values of variables such as HF_TOKEN, which a client's error can quote."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
+            text = text.replace(value.strip(), f"<{name}>")
+    return text
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
@@ -31,7 +60,7 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """Another library's complaint, short enough to quote."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in redacted(str(error)).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
     # A line that ends in a colon only introduces the cause.

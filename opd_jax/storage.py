@@ -1,18 +1,133 @@
-"""Files that survive a crash: written whole, or read without the line that it cut short."""
+"""Files that survive a crash, on a disk or in Cloud Storage. Of several hosts, only host 0 writes.
 
+A `gs://` path is an `etils.epath.Path`, which reads like a `pathlib.Path`. The functions here cover
+what differs: a bucket has no folders, no append and no rename, but each of its writes is atomic.
+"""
+
+import contextlib
+import errno
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from opd_jax import hosts
+from opd_jax.errors import UserError, first_line
+
+_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
-def write_whole(path: Path, text: str) -> None:
+def is_remote(path: str | Path) -> bool:
+    return str(path).startswith("gs://")
+
+
+def locate(path: str | Path) -> Path:
+    if not is_remote(path):
+        return Path(path).expanduser()
+    import fsspec.config
+    from etils import epath
+
+    # Orbax and JAX's compile cache use epath too. It would load TensorFlow to reach the bucket.
+    os.environ.setdefault("EPATH_USE_TF", "false")
+    options = fsspec.config.conf.setdefault("gcs", {})
+    # A cached listing would hide what other hosts, and TensorStore, have written since.
+    options["use_listings_cache"] = False
+    if os.environ.get("STORAGE_EMULATOR_HOST"):
+        options.setdefault("token", "anon")  # The search for credentials asks a metadata server.
+    return cast(Path, epath.Path(path))
+
+
+def size(path: Path) -> int:
+    return cast(Any, path.stat()).length if is_remote(path) else path.stat().st_size
+
+
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    if is_remote(path):
+        import fsspec
+
+        return fsspec.filesystem("gcs").cat_file(str(path), start, stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+@hosts.first_only
+def write_whole(path: Path, text: str | bytes) -> None:
     """Leaves the old file or the new one, never a part of either."""
+    content = text.encode() if isinstance(text, str) else text
+    if is_remote(path):
+        import fsspec
+
+        # A file object that an exception closes would upload the part that it had.
+        fsspec.filesystem("gcs").pipe_file(str(path), content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".draft")
-    draft.write_text(text, encoding="utf-8")
+    _write_through(draft, "wb", content)
     draft.replace(path)
+
+
+@hosts.first_only
+def append(path: Path, text: str) -> None:
+    if is_remote(path):
+        write_whole(path, (path.read_bytes() if path.exists() else b"") + text.encode())
+    else:
+        _write_through(path, "ab", text.encode())
+
+
+def _write_through(path: Path, mode: str, content: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        # A machine that loses power must not keep a checkpoint without the logs before it.
+        os.fsync(file.fileno())
+
+
+@hosts.first_only
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif is_remote(path):
+        cast(Any, path).rmtree(missing_ok=True)
+    else:
+        shutil.rmtree(path)
+
+
+def is_full(error: BaseException) -> bool:
+    """By its text, since TensorStore and safetensors have exceptions of their own."""
+    cause = error.__cause__
+    return any(text in str(error) for text in _FULL) or bool(cause and is_full(cause))
+
+
+@contextlib.contextmanager
+def explaining_full_disk(workdir: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not is_full(error):
+            raise
+        raise UserError(
+            f"The disk is full ({first_line(error)}). What {workdir} had saved is intact. Free "
+            "some space or lower checkpoint.keep, and the same command resumes."
+        ) from error
+
+
+@contextlib.contextmanager
+def explaining_access(path: Path) -> Iterator[None]:
+    """For the first use of a bucket. A later failure is an outage, which a restart may mend."""
+    try:
+        yield
+    except Exception as error:  # The client and its credentials raise many kinds.
+        if isinstance(error, UserError) or not is_remote(path):
+            raise
+        raise UserError(
+            f"Cannot use {path}: {first_line(error)}. Check that the bucket exists and that this "
+            "machine's account may use it; elsewhere, run `gcloud auth application-default login`."
+        ) from error
 
 
 def strict(value: Any) -> Any:

@@ -21,7 +21,7 @@ def compare(before: str | Path, after: str | Path) -> dict[str, scores.Estimates
 
     Each is an evaluation's folder, such as `runs/math/eval/100`, or a workdir for its latest.
     """
-    places = [_locate(Path(path).expanduser()) for path in (before, after)]
+    places = [_locate(storage.locate(path)) for path in (before, after)]
     _log.info("%s minus %s", places[1], places[0])
     earlier, later = map(_settings_by_source, places)
     for source in sorted(earlier.keys() ^ later.keys()):

@@ -7,17 +7,18 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from opd_jax import hosts
 from opd_jax.evaluation import attempts, scores
 from opd_jax.evaluation.folder import AnswerFolder
 from opd_jax.evaluation.responses import Models, Responder, Response
+from opd_jax.evaluation.shared_grading import SharedGrades
 from opd_jax.evaluation.sources import Benchmark
 from opd_jax.ops import chunks
 from opd_jax.tasks import examples as tokenised
-from opd_jax.tasks.grading import Grade, GraderPool
+from opd_jax.tasks.grading import GraderPool
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text.chat import ChatFormat
 from opd_jax.types import PromptPair
@@ -143,13 +144,12 @@ class Evaluator:
             ]
             folder.append(name, new)
             rows += new
-            for _, future in grading:
-                if future.done():  # A broken grader is told now, and not hours later.
-                    future.result()
+            for _, grades in grading:
+                grades.check()  # A broken grader is told now, and not hours later.
             grading.append(self._grade(benchmark, new))
         progress(name, len(examples), len(examples))
-        for graded, future in grading:
-            for row, grade in zip(graded, future.result(), strict=True):
+        for graded, grades in grading:
+            for row, grade in zip(graded, grades.result(), strict=True):
                 row |= dataclasses.asdict(grade)
         return rows
 
@@ -170,7 +170,7 @@ class Evaluator:
             row |= {"kl": response.summed_kl / (tokens or math.nan), "kl_tokens": tokens}
         return row
 
-    def _grade(self, benchmark: Benchmark, rows: Rows) -> tuple[Rows, Future[list[Grade]]]:
+    def _grade(self, benchmark: Benchmark, rows: Rows) -> tuple[Rows, SharedGrades]:
         graded, submitted = [], []
         for row in rows:
             problem = benchmark.examples[row["index"]].problem
@@ -180,7 +180,7 @@ class Evaluator:
                 submitted.append(
                     attempts.attempt(self.chat, problem, row["response_ids"], row["truncated"])
                 )
-        return graded, self.graders.submit(submitted)
+        return graded, SharedGrades(self.graders, submitted, hosts.Channel("scores"))
 
 
 def _counts(benchmark: Benchmark, rows: Rows) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opd_jax import storage
+from opd_jax import hosts, storage
 
 RECORD = "evaluation.json"
 
@@ -38,10 +38,10 @@ class AnswerFolder:
 
     def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
         self._folder, self._record = folder, record
-        earlier = read_record(folder)
+        earlier = hosts.from_first(read_record, folder)
         if earlier.get("digest") != record["digest"]:
             for source in (*earlier.get("sources", ()), *record["sources"]):
-                answers_path(folder, source).unlink(missing_ok=True)
+                storage.remove(answers_path(folder, source))
             self._write_record(record)
             return
         # The same answers can be graded in several ways. The scores of each are kept.
@@ -57,6 +57,11 @@ class AnswerFolder:
         self, source: str, samples: int, batch_size: int, total: int
     ) -> list[dict[str, Any]]:
         """The rows of whole batches, so that the rest is sampled as it would have been."""
+        return hosts.from_first(self._whole_batches, source, samples, batch_size, total)
+
+    def _whole_batches(
+        self, source: str, samples: int, batch_size: int, total: int
+    ) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
         for row in storage.read_json_lines(answers_path(self._folder, source))[: total * samples]:
             if (row.get("index"), row.get("sample")) != divmod(len(rows), samples):
@@ -68,8 +73,7 @@ class AnswerFolder:
         return rows
 
     def append(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        with answers_path(self._folder, source).open("a", encoding="utf-8") as file:
-            file.write(storage.json_lines(rows))
+        storage.append(answers_path(self._folder, source), storage.json_lines(rows))
 
     def replace(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
         storage.write_whole(answers_path(self._folder, source), storage.json_lines(rows))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import divergences, inputs
@@ -67,6 +68,18 @@ class Responder:
 
         Their randomness comes from the seed, `stream`, and their numbers counted from `first`.
         """
+        hosts.stop_if_asked()
+        return hosts.interruptible(self._respond, models, examples, batch, sampling, stream, first)
+
+    def _respond(
+        self,
+        models: Models,
+        examples: Sequence[Example],
+        batch: PromptPair,
+        sampling: schema.Sampling,
+        stream: int,
+        first: int,
+    ) -> list[Response]:
         if sampling not in self._samplers:
             sample = functools.partial(_sample, sampling=sampling, dtype=self._dtype)
             self._samplers[sampling] = program.jit_replicated(sample, self._mesh)

@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Sequence
 
+from opd_jax import hosts
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, suggestion
 from opd_jax.evaluation import attempts
@@ -100,7 +101,7 @@ def tokenised(benchmark: Benchmark, student: ChatFormat, teacher: ChatFormat | N
     """The teacher reads only the prompts of a benchmark that has nothing to grade."""
     reader = teacher if teacher and not benchmark.is_graded else student
     limit = benchmark.settings.max_prompt_tokens or 0
-    examples = tokenise(list(benchmark.problems), student, reader)
+    examples = tokenise(list(benchmark.problems), student, reader, hosts.Channel("benchmarks"))
     kept = [example for example in examples if max(example.lengths) <= limit]
     if not kept:
         raise UserError(

@@ -1,15 +1,19 @@
 """Writes a decoder as a Hugging Face folder."""
 
+import contextlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from opd_jax import hosts, sharding, storage
 from opd_jax.models import weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import WEIGHTS, WEIGHTS_INDEX, ModelSource
@@ -26,13 +30,60 @@ def export(
     stop_ids: Sequence[int],
     dtype: str,
 ) -> None:
-    """Replaces `folder` once the new export is complete. `source` gives the configs."""
+    """Replaces `folder` once the new export is complete. `source` gives the configs.
+
+    Every host calls it, and host 0 writes.
+    """
+    tensors = _tensors(model, dtype)
+    if hosts.index():
+        for _ in tensors:  # Host 0 needs this host's shards.
+            pass
+        return
+    with _uploading(folder) if storage.is_remote(folder) else _replacing(folder) as draft:
+        _write_weights(
+            tensors, _files(model, dtype), folder if storage.is_remote(folder) else draft
+        )
+        _write_configs(draft, source, tokenizer, stop_ids, dtype)
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
     draft, replaced = (folder.with_name(f"{folder.name}.{tag}") for tag in ("draft", "replaced"))
+    if replaced.exists() and not folder.exists():  # A crash came between the two renames below.
+        replaced.rename(folder)
     for leftover in (draft, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
+    try:
+        yield draft
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)  # It may be what filled the disk.
+        raise
+    if folder.exists():
+        for path in folder.iterdir():  # What users added, such as a model card, stays.
+            if not path.match("model*.safetensors*") and not (draft / path.name).exists():
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
+        folder.rename(replaced)
+    draft.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
 
-    _write_weights(model, draft, dtype)
+
+@contextlib.contextmanager
+def _uploading(folder: Path) -> Iterator[Path]:
+    """A bucket cannot swap folders. config.json goes first and comes last, so no mixture loads."""
+    for path in (folder / "config.json", *folder.glob("model*.safetensors*")):
+        storage.remove(path)
+    with tempfile.TemporaryDirectory(prefix="opd_jax-export-") as name:
+        draft = Path(name)
+        yield draft
+        for path in sorted(draft.rglob("*"), key=lambda path: path.name == "config.json"):
+            if path.is_file():
+                storage.write_whole(folder / str(path.relative_to(draft)), path.read_bytes())
+
+
+def _write_configs(
+    draft: Path, source: ModelSource, tokenizer: Any, stop_ids: Sequence[int], dtype: str
+) -> None:
     tokenizer.save_pretrained(draft)
     config = source.read_json("config.json") | {"dtype": dtype, "torch_dtype": dtype}
     config.pop("auto_map", None)  # It names code that is not copied.
@@ -44,50 +95,62 @@ def export(
         generation["eos_token_id"] = list(stop_ids)
     _write_json(draft / "generation_config.json", generation)
 
-    if folder.exists():
-        for path in folder.iterdir():  # What users added, such as a model card, stays.
-            if not path.match("model*.safetensors*") and not (draft / path.name).exists():
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
-        folder.rename(replaced)
-    draft.rename(folder)
-    shutil.rmtree(replaced, ignore_errors=True)
-
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    storage.write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
-def _tensors(model: Decoder, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: Decoder, dtype: str) -> Iterator[np.ndarray]:
     for name, weight in weights.by_name(model).items():
-        host = np.ascontiguousarray(weight, jnp.dtype(dtype))
-        parts = host if name.startswith("layers.") else [host]
-        names = weights.hugging_face_names(name, model.architecture.layers)
-        yield from zip(names, parts, strict=True)
+        stacked = name.startswith("layers.")
+        if weight.is_fully_addressable:
+            host = np.ascontiguousarray(weight, jnp.dtype(dtype))
+            yield from host if stacked else [host]
+            continue
+        # A layer at a time: every device has to hold what is gathered.
+        for layer in range(len(weight)) if stacked else [None]:
+            yield np.ascontiguousarray(
+                hosts.interruptible(_gather, weight, layer), jnp.dtype(dtype)
+            )
 
 
-def _shards(model: Decoder, dtype: str) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    for name, tensor in _tensors(model, dtype):
-        if shard and tensor.nbytes + sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard[name] = tensor
-    yield shard
+def _gather(weight: Any, layer: int | None) -> np.ndarray:
+    gather = jax.jit(_layer_of, out_shardings=sharding.replicated(weight.sharding.mesh))
+    return np.asarray(gather(weight, layer))
 
 
-def _write_weights(model: Decoder, folder: Path, dtype: str) -> None:
-    contents, total_size = [], 0
-    for number, shard in enumerate(_shards(model, dtype), 1):
-        safetensors.numpy.save_file(shard, folder / str(number), metadata={"format": "pt"})
-        contents.append(list(shard))
-        total_size += sum(tensor.nbytes for tensor in shard.values())
-    if len(contents) == 1:
-        (folder / "1").rename(folder / WEIGHTS)
-        return
+def _layer_of(weight: jax.Array, layer: jax.Array | None) -> jax.Array:
+    return weight if layer is None else weight[layer]
+
+
+def _files(model: Decoder, dtype: str) -> list[dict[str, int]]:
+    """For each file, the names and sizes of its tensors, in the order of `_tensors`."""
+    files: list[dict[str, int]] = [{}]
+    for name, weight in weights.by_name(model).items():
+        parts = weights.hugging_face_names(name, model.architecture.layers)
+        size = weight.size // len(parts) * jnp.dtype(dtype).itemsize
+        for part in parts:
+            if files[-1] and size + sum(files[-1].values()) > SHARD_BYTES:
+                files.append({})
+            files[-1][part] = size
+    return files
+
+
+def _write_weights(
+    tensors: Iterator[np.ndarray], files: list[dict[str, int]], folder: Path
+) -> None:
     weight_map: dict[str, str] = {}
-    for number, names in enumerate(contents, 1):
-        file_name = f"model-{number:05d}-of-{len(contents):05d}.safetensors"
-        (folder / str(number)).rename(folder / file_name)
+    for number, names in enumerate(files, 1):
+        file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        path = folder / (WEIGHTS if len(files) == 1 else file_name)
+        shard, metadata = {name: next(tensors) for name in names}, {"format": "pt"}
+        if storage.is_remote(path):
+            storage.write_whole(path, safetensors.numpy.save(shard, metadata))
+        else:
+            safetensors.numpy.save_file(shard, path, metadata)
+        shard.clear()
         weight_map |= dict.fromkeys(names, file_name)
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    _write_json(folder / WEIGHTS_INDEX, index)
+    if len(files) > 1:
+        total_size = sum(sum(sizes.values()) for sizes in files)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        _write_json(folder / WEIGHTS_INDEX, index)

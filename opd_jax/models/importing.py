@@ -1,36 +1,24 @@
 """Reads safetensors into a sharded decoder. Each device's slice is read on its own."""
 
-import dataclasses
 import functools
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
-from opd_jax.errors import UserError, first_line
+from opd_jax import hosts, sharding, storage
+from opd_jax.errors import UserError
 from opd_jax.models import weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import ModelSource
+from opd_jax.models.tensor_files import Tensor, list_tensors
 
 _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tensor:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        # Opened anew each time, so that the pages of what has been read are released.
-        with safetensors.safe_open(self.file, framework="numpy") as file:
-            return file.get_slice(self.name)[index]
+_REQUESTS_AT_ONCE = 16
 
 
 def load(
@@ -42,7 +30,7 @@ def load(
     frozen: bool = False,
 ) -> Decoder:
     """Loads the weights as `dtype`. A frozen model stays in its stored dtype if that is smaller."""
-    tensors = _list_tensors(source)
+    tensors = {t.name: t for path in source.weight_files() for t in list_tensors(path)}
     model = weights.abstract(architecture, mesh)
     _check_tensors(source.name, tensors, model)
 
@@ -53,31 +41,37 @@ def load(
         kept = stored if frozen and smaller else dtype
 
         def read_shard(index: Any) -> np.ndarray:
-            if name.startswith("layers."):
-                return np.stack([part.read(index[1:]).astype(kept) for part in parts])
-            return parts[0].read(index).astype(kept)
+            if not stacked:
+                return parts[0].read(index).astype(kept)
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE if remote else 1) as pool:
+                return np.stack(list(pool.map(lambda p: p.read(index[1:]).astype(kept), parts)))
 
-        return jax.make_array_from_callback(weight.shape, weight.sharding, read_shard)
+        stacked, remote = name.startswith("layers."), storage.is_remote(parts[0].file)
+        if not remote and not mesh.is_multi_process:
+            return jax.make_array_from_callback(weight.shape, weight.sharding, read_shard)
+        # A shard of columns is spread over the whole file. So each device reads a band of rows,
+        # which is one range of bytes, and the devices then trade the pieces.
+        place = _by_rows(weight, mesh, axis=int(stacked))
+        bands = jax.make_array_from_callback(weight.shape, place, read_shard)
+        trade = jax.jit(_unchanged, out_shardings=weight.sharding)
+        return hosts.interruptible(lambda: trade(bands).block_until_ready())
 
     return weights.map_named(load_weight, model)
 
 
-def _list_tensors(source: ModelSource) -> dict[str, _Tensor]:
-    tensors = {}
-    for path in source.weight_files():
-        try:
-            with safetensors.safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    view = file.get_slice(name)
-                    tensors[name] = _Tensor(path, name, tuple(view.get_shape()), view.get_dtype())
-        except (safetensors.SafetensorError, OSError) as error:
-            raise UserError(
-                f"{path} is damaged or incomplete: {first_line(error)}. Download or save it again."
-            ) from error
-    return tensors
+def _by_rows(weight: jax.ShapeDtypeStruct, mesh: Mesh, axis: int) -> NamedSharding:
+    """Splits the rows of each stored tensor over as many devices as divide them."""
+    axes = (*[None] * axis, "all")
+    return NamedSharding(
+        mesh, sharding.partition(mesh, weight.shape, axes, {"all": tuple(mesh.axis_names)})
+    )
 
 
-def _check_tensors(model_name: str, tensors: dict[str, _Tensor], model: Decoder) -> None:
+def _unchanged(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _check_tensors(model_name: str, tensors: dict[str, Tensor], model: Decoder) -> None:
     def mismatch(detail: str) -> UserError:
         return UserError(
             f"The weights of {model_name} do not match its config.json: {detail}. "

@@ -1,12 +1,15 @@
-"""Finds a model's files in a folder or on the hub. Weights are fetched only when asked for."""
+"""Finds a model's files in a folder, a bucket or the hub. Weights are read only when asked for."""
 
 import dataclasses
+import fnmatch
 import hashlib
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from opd_jax import storage
 from opd_jax.errors import UserError, first_line
 
 WEIGHTS = "model.safetensors"
@@ -32,6 +35,9 @@ class ModelSource:
     folder: Path
     # The hub's commit, or None for a local folder.
     commit: str | None
+    # For a model in a bucket: its weights stay there, and `folder` is a copy of its small files.
+    remote: Path | None = None
+    _copy: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
@@ -49,19 +55,18 @@ class ModelSource:
         """The safetensors files, which are downloaded now if need be."""
         shards = self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()
         # Saving one file over shards can leave their index behind. transformers ignores it too.
-        names = (
-            [WEIGHTS] if (self.folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
-        )
+        folder = self.remote or self.folder
+        names = [WEIGHTS] if (folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
         if self.commit:
             _download(self.name, self.commit, names)
         for name in names:
-            if not (self.folder / name).is_file():
+            if not (folder / name).is_file():
                 raise UserError(
                     f"{self.name} has no {name}. Weights must be complete and in safetensors "
                     "format: pickled ones (pytorch_model.bin) are never opened. Save the model "
                     "again with save_pretrained()."
                 )
-        return [self.folder / name for name in names]
+        return [folder / name for name in names]
 
     def revision(self) -> str:
         """The hub's commit, or for a folder a digest of its config and samples of its weights."""
@@ -69,18 +74,18 @@ class ModelSource:
             return self.commit
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in self.weight_files():
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // 64, 2**16)):
-                    file.seek(offset)
-                    digest.update(file.read(2**16))
+            size = storage.size(path)
+            for offset in range(0, size, max(size // 64, 2**16)):
+                digest.update(storage.read_range(path, offset, min(offset + 2**16, size)))
         return f"sha256:{digest.hexdigest()}"
 
 
 def open_model(name: str, revision: str | None = None) -> ModelSource:
     """Opens a folder, or downloads a hub model's config and tokenizer, at `revision` if given."""
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = storage.locate(name)
+    if storage.is_remote(path):
+        source = _copy_small_files(name, path)
+    elif path.is_dir():
         source = ModelSource(name, path, None)
     elif path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(
@@ -93,6 +98,16 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
     if not (source.folder / "config.json").is_file():
         raise UserError(f"{name} has no config.json. Give a model in Hugging Face's format.")
     return source
+
+
+def _copy_small_files(name: str, remote: Path) -> ModelSource:
+    """transformers reads tokenizers only from a disk. The copy lasts as long as the source."""
+    copy = tempfile.TemporaryDirectory(prefix="opd_jax-model-")
+    with storage.explaining_access(remote):
+        for path in remote.glob("*"):
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in _SMALL_FILES):
+                Path(copy.name, path.name).write_bytes(path.read_bytes())
+    return ModelSource(name, Path(copy.name), None, remote, copy)
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

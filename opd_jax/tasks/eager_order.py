@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.tasks import examples as tokenised
@@ -22,9 +23,8 @@ class EagerOrder:
         settings: schema.Settings,
     ) -> None:
         self._seed = settings.seed
-        examples = _within_limit(
-            tokenised.tokenise(list(problems), student, teacher), settings.data.max_prompt_tokens
-        )
+        examples = tokenised.tokenise(list(problems), student, teacher, hosts.Channel("prompts"))
+        examples = _within_limit(examples, settings.data.max_prompt_tokens)
         self.skipped = len(problems) - len(examples)
         self.heldout, self.training = _hold_out(examples, settings.holdout, settings.seed)
         self.longest = (

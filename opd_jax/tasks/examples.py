@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from opd_jax import hosts
 from opd_jax.errors import UserError
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
@@ -27,15 +28,31 @@ class Example:
 
 
 def tokenise(
-    problems: Sequence[Problem], student: ChatFormat, teacher: ChatFormat
+    problems: Sequence[Problem],
+    student: ChatFormat,
+    teacher: ChatFormat,
+    channel: hosts.Channel | None = None,
 ) -> list[Example]:
+    """With a `channel`, all hosts call this at once, and each tokenises only its share."""
     if not problems:
         return []
     conversations = [problem.messages for problem in problems]
-    encoded = zip(
-        problems, student.encode(conversations), teacher.encode(conversations), strict=True
-    )
-    return [Example(problem, tuple(ours), tuple(theirs)) for problem, ours, theirs in encoded]
+    own = list(channel.share(conversations)) if channel else conversations
+    encoded = list(zip(student.encode(own), teacher.encode(own), strict=True)) if own else []
+    if channel and channel.hosts > 1:
+        asked = [[problem.messages, problem.answer] for problem in problems]
+        read = hashlib.sha256(json.dumps(asked, sort_keys=True, default=str).encode()).hexdigest()
+        digests, shares = zip(*channel.all_gather([read, encoded]), strict=True)
+        if differing := [host for host, theirs in enumerate(digests) if theirs != digests[0]]:
+            raise UserError(
+                f"Host {differing[0]} has read other problems than host 0. Give every host the "
+                "same files for data.source and eval.sources, such as by putting them on gs://."
+            )
+        encoded = hosts.interleave(shares)
+    return [
+        Example(problem, tuple(ours), tuple(theirs))
+        for problem, (ours, theirs) in zip(problems, encoded, strict=True)
+    ]
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.tasks import examples as tokenised
@@ -42,11 +43,13 @@ class LazyOrder:
         settings: schema.Settings,
     ) -> None:
         self._table, self._seed, self._limit = table, settings.seed, settings.data.max_prompt_tokens
-        self._tokenise = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
+        alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
+        # Every host walks the same rows in the same order, so they can share the tokenising.
+        self._tokenise = functools.partial(alone, channel=hosts.Channel.new("prompts"))
         self._lengths = PromptLengths(table, self._tokenise, self._limit)
         self.longest = self._lengths.longest()
         self.heldout, rows = self._hold_out(settings.holdout)
-        self.training = _TokenisedRows(table, rows, self._tokenise)
+        self.training = _TokenisedRows(table, rows, alone)
 
         self._unvisited = rows[tokenised.epoch_order(self._seed, 0, len(rows))]
         self._kept = np.empty(0, rows.dtype)

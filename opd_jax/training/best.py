@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import orbax.checkpoint as ocp
-
 from opd_jax.evaluation import scores
 from opd_jax.models import weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.training import checkpoints
+from opd_jax.training.checkpoint_folder import CheckpointFolder
 
 _log = logging.getLogger(__name__)
 
@@ -20,10 +19,8 @@ class BestCheckpoint:
     """A checkpoint carries its own score, so the two cannot part in a crash."""
 
     def __init__(self, workdir: Path) -> None:
-        self._folder = (workdir / "checkpoints_best").resolve()
-        options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
-        saved = {s: self._manager.metadata(s).custom_metadata for s in self._manager.all_steps()}
+        self._folder = CheckpointFolder(workdir / "checkpoints_best")
+        saved = {step: own for step in self._folder.steps if (own := self._folder.metadata(step))}
         # A crash can leave the one before too.
         self.step = max(saved, key=lambda step: saved[step]["number"], default=None)
         self._kept: Any = {"number": 0} if self.step is None else saved[self.step]
@@ -45,17 +42,14 @@ class BestCheckpoint:
             _log.warning(
                 "checkpoint.best or its evaluation has changed, so the search starts anew."
             )
-        self._drop_all_but(None if step == self.step else self.step)
         kept = {
             "metric": metric,
             "basis": basis,
             "value": value,
             "number": self._kept["number"] + 1,
         }
-        arrays = ocp.args.PyTreeSave(weights.by_name({"student": student}))
-        self._manager.save(step, args=arrays, force=True, custom_metadata=kept)
-        self._manager.wait_until_finished()
-        self._drop_all_but(step)
+        self._folder.save(step, weights.by_name({"student": student}), keep=(), **kept)
+        self._folder.wait()
         self.step, self._kept = step, kept
 
     def restore(self, shapes: Decoder) -> Decoder:
@@ -63,11 +57,7 @@ class BestCheckpoint:
         _log.info(
             "The best %s is %.4g, at step %d.", self._kept["metric"], self._kept["value"], self.step
         )
-        return checkpoints.restore(self._manager, self.step, {"student": shapes})["student"]
+        return checkpoints.restore(self._folder, self.step, {"student": shapes})["student"]
 
     def close(self) -> None:
-        self._manager.close()
-
-    def _drop_all_but(self, kept: int | None) -> None:
-        for step in set(self._manager.all_steps()) - {kept}:
-            self._manager.delete(step)
+        self._folder.close()

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
-from opd_jax import sharding
+from opd_jax import hosts, sharding, storage
 from opd_jax.models.decoder import Decoder
 from opd_jax.planning import memory
 from opd_jax.step import program
@@ -24,7 +25,9 @@ _log = logging.getLogger(__name__)
 
 
 def use_persistent_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if (chosen := jax.config.jax_compilation_cache_dir) is not None:  # type: ignore[attr-defined]
+        storage.locate(chosen)  # For a bucket, this sets up the client that JAX will use.
+    else:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         compilation_cache.set_cache_dir(str(caches / "opd_jax" / "compiled"))
         compilation_cache.reset_cache()  # An earlier compilation may have settled on no cache.
@@ -33,10 +36,23 @@ def use_persistent_cache() -> None:
 def compile_checked(setup: Setup, jitted: Any, *arguments: Any) -> Any:
     with jax.set_mesh(setup.mesh):
         lowered = jitted.lower(*arguments)
-    compiled = lowered.compile()
+    compiled = hosts.interruptible(lowered.compile)
     if setup.settings.mesh.check_memory:
         memory.require_program_fits(compiled, jax.devices())
     return compiled
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """For values that every host has. `device_put` would compare them, with a collective each."""
+    place = sharding.replicated(mesh)
+    if not mesh.is_multi_process:
+        return jax.device_put(tree, place)
+    return jax.tree.map(
+        lambda leaf: jax.make_array_from_callback(
+            np.shape(leaf), place, lambda _: np.asarray(leaf)
+        ),
+        tree,
+    )
 
 
 class SplitStep:
@@ -73,7 +89,7 @@ class SplitStep:
 
     def _prepare(self, *arguments: Any, rollout: Rollout) -> tuple[Any, tuple[Any, ...]]:
         alignment = self._aligner(np.asarray(rollout.ids_PGT), np.asarray(rollout.lengths_PG))
-        arguments += jax.device_put((rollout, alignment), sharding.replicated(self._setup.mesh))
+        arguments += replicate((rollout, alignment), self._setup.mesh)
         length = alignment.teacher_ids_U.shape[-1]
         if length not in self._compiled:
             if self._compiled:

@@ -8,7 +8,9 @@ from typing import Any
 
 import tqdm.auto
 
+from opd_jax import hosts
 from opd_jax.config import schema
+from opd_jax.errors import redacted
 from opd_jax.training.logs import Logs
 
 _log = logging.getLogger(__name__)
@@ -30,6 +32,10 @@ def messages() -> Iterator[None]:
     package.setLevel(level or logging.INFO)
     # absl gives the root logger a handler, which would repeat each line.
     package.propagate = False
+    if hosts.count() > 1:
+        _log.info("This is host %d of %d. Host 0 shows the progress.", hosts.index(), hosts.count())
+    if hosts.index():
+        handler.setLevel(logging.ERROR)
     try:
         yield
     finally:
@@ -41,7 +47,7 @@ def messages() -> Iterator[None]:
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.auto.tqdm.write(label + record.getMessage(), file=sys.stderr)
+        tqdm.auto.tqdm.write(label + redacted(record.getMessage()), file=sys.stderr)
 
 
 class Progress:
@@ -98,7 +104,7 @@ class EvalProgress:
 
 
 def _interactive() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return not hosts.index() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
 def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:

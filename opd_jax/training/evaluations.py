@@ -4,14 +4,14 @@ import contextlib
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 
+from opd_jax import hosts
 from opd_jax.evaluation import evaluator, heldout
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.models.decoder import Decoder
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.training import console
 from opd_jax.training.best import BestCheckpoint
+from opd_jax.training.checkpoint_folder import read_checksums
 from opd_jax.training.logs import Logs
 from opd_jax.training.preparation import Setup, evaluated_metrics
 from opd_jax.training.trainer import Trainer
@@ -64,7 +64,8 @@ class Evaluations:
             metrics = heldout.summarise(responses)
         if self._setup.benchmarks:
             # Answers from before an interruption count only if they came from these very weights.
-            described = [_checksums(student).tolist(), evaluator.describe(self._setup.benchmarks)]
+            sums = hosts.interruptible(read_checksums, jax.tree.leaves(student))
+            described = [sums, evaluator.describe(self._setup.benchmarks)]
             record = {"digest": evaluator.digest(described), "step": step}
             models = Models(student, trainer.teacher, trainer.tables)
             with contextlib.closing(console.EvalProgress()) as progress:
@@ -73,8 +74,3 @@ class Evaluations:
         if self._best:
             self._best.offer(step, student, metrics, *self._best_criterion())
         return metrics
-
-
-@jax.jit
-def _checksums(model: Decoder) -> jax.Array:
-    return jnp.stack([weight.view(jnp.uint32).sum() for weight in jax.tree.leaves(model)])

@@ -13,11 +13,12 @@ from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.models import exporting, weights
 from opd_jax.models.decoder import Decoder
-from opd_jax.training import console, record
+from opd_jax.training import record
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoints import Checkpoints
 from opd_jax.training.pair import Member, open_member
+from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
 
@@ -57,17 +58,16 @@ def write_best(
     return write_student(model, student, run, workdir, dtype, name="export_best")
 
 
-def export_checkpoint(workdir: Path, dtype: str | None = None) -> Path:
+def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
     """Exports the latest checkpoint, and the best if one is kept, by the workdir's own settings."""
+    workdir = workdirs.locate(workdir, origin="")
     nothing = UserError(f"{workdir} holds no checkpoint. Give the --workdir of a run that has one.")
-    run = record.read(workdir)
-    if run is None:
-        raise nothing
-    with (
-        console.messages(),
-        workdirs.locked(workdir),
-        contextlib.closing(Checkpoints(workdir, run.settings.checkpoint)) as checkpoints,
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(session(workdir))
+        if (run := record.read(workdir)) is None:
+            raise nothing
+        stack.enter_context(workdirs.locked(workdir))
+        checkpoints = Checkpoints(workdir, run.settings.checkpoint)
         if not checkpoints.latest_step:
             raise nothing
         date = datetime.date.fromisoformat(run.start_date)
@@ -75,9 +75,8 @@ def export_checkpoint(workdir: Path, dtype: str | None = None) -> Path:
         student.chat.tokenizer.chat_template = run.student_template
         mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
         if run.settings.checkpoint.best:
-            with contextlib.closing(BestCheckpoint(workdir)) as best:
-                write_best(best, student, run, workdir, mesh, dtype)
+            write_best(BestCheckpoint(workdir), student, run, workdir, mesh, dtype)
         shapes = {"student": weights.abstract(student.architecture, mesh)}
-        _log.info("Exporting step %d.", checkpoints.latest_step)
-        model = checkpoints.restore(checkpoints.latest_step, shapes)["student"]
-        return write_student(model, student, run, workdir, dtype)
+        step, restored = checkpoints.restore_latest(shapes)
+        _log.info("Exporting step %d.", step)
+        return write_student(restored["student"], student, run, workdir, dtype)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from opd_jax import hosts, storage
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Response
 from opd_jax.step.program import StepOutputs
 from opd_jax.storage import json_lines, read_json_lines, write_whole
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import Grade
+from opd_jax.training.events import Events
 from opd_jax.training.preparation import Setup
 
 
@@ -26,25 +27,19 @@ class Logs:
     def __init__(self, workdir: Path, setup: Setup, resumed_step: int) -> None:
         self._workdir, self._setup = workdir, setup
         self._metrics_path = workdir / "metrics.jsonl"
-        self.history: list[dict[str, Any]] = []
-        self._rewind(resumed_step)
-        self._events: Any = None
-        if setup.settings.log.tensorboard:
-            # This loads TensorFlow, which takes seconds and which nothing else needs.
-            from clu import metric_writers
+        self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
+        wants_events = setup.settings.log.tensorboard and not hosts.index()
+        self._events = Events(workdir) if wants_events else None
 
-            self._events = metric_writers.AsyncWriter(metric_writers.SummaryWriter(str(workdir)))
-
-    def _rewind(self, step: int) -> None:
-        if step:
-            self.history = [
-                row for row in read_json_lines(self._metrics_path) if row["step"] <= step
-            ]
-        write_whole(self._metrics_path, json_lines(self.history))
+    def _rewind(self, step: int) -> list[dict[str, Any]]:
+        rows = read_json_lines(self._metrics_path) if step else []
+        history = [row for row in rows if row["step"] <= step]
+        write_whole(self._metrics_path, json_lines(history))
         for path in (*self._workdir.glob("rollouts/*.jsonl"), *self._workdir.glob("eval/*")):
             # An evaluation that was interrupted continues when its step comes again.
             if path.stem.isdigit() and int(path.stem) > step and not folders.is_unfinished(path):
-                (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+                storage.remove(path)
+        return history
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         """A second call for the latest step adds to its line."""
@@ -53,12 +48,13 @@ class Logs:
             self.history[-1] |= json.loads(line)
             write_whole(self._metrics_path, json_lines(self.history))
         else:
-            with self._metrics_path.open("a") as file:
-                file.write(line)
+            storage.append(self._metrics_path, line)
             self.history.append(json.loads(line))
         if self._events:
-            self._events.write_scalars(step, scalars)
+            self._events.writer.write_scalars(step, scalars)
+            self._events.upload(only_if_due=True)
 
+    @hosts.first_only
     def write_rollout(
         self,
         step: int,
@@ -92,11 +88,14 @@ class Logs:
                 rows[-1] |= {"teacher_response_ids": teacher_ids, "teacher_spans": spans}
         write_whole(self._workdir / "rollouts" / f"{step}.jsonl", json_lines(rows))
         if self._events:
-            self._events.write_histograms(step, {"rollout/lengths": rollout.lengths_PG.ravel()})
+            self._events.writer.write_histograms(
+                step, {"rollout/lengths": rollout.lengths_PG.ravel()}
+            )
             # Indented, so that TensorBoard shows it as text and not as Markdown.
             sample_text = textwrap.indent(f"{rows[0]['prompt']}{rows[0]['response']}", "    ")
-            self._events.write_texts(step, {"rollout/sample": sample_text})
+            self._events.writer.write_texts(step, {"rollout/sample": sample_text})
 
+    @hosts.first_only
     def write_heldout(self, step: int, responses: Iterable[Response]) -> None:
         rows = (
             {
@@ -114,10 +113,14 @@ class Logs:
         write_whole(self._heldout_path(step), json_lines(rows))
 
     def read_heldout(self, step: int) -> list[dict[str, Any]]:
-        return read_json_lines(self._heldout_path(step))
+        return hosts.from_first(read_json_lines, self._heldout_path(step))
 
     def _heldout_path(self, step: int) -> Path:
         return self._workdir / "eval" / str(step) / "holdout.jsonl"
+
+    def flush(self) -> None:
+        if self._events:
+            self._events.upload()
 
     def close(self) -> None:
         if self._events:

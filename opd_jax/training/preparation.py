@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from opd_jax import sharding
+from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.errors import UserError, suggestion
 from opd_jax.evaluation import attempts, evaluator, heldout
@@ -64,7 +64,7 @@ def set_up(settings: schema.Settings, resumed: RunRecord | None = None) -> Setup
         overlap.warn(problems, benchmark.problems, benchmark.name)
 
     revisions: dict[str, str] = {}
-    date = datetime.date.today()
+    date = datetime.date.fromisoformat(hosts.from_first(datetime.date.today().isoformat))
     if resumed:
         date = datetime.date.fromisoformat(resumed.start_date)
         # A hub model stays at the commit that the run began with.
@@ -98,11 +98,6 @@ def set_up(settings: schema.Settings, resumed: RunRecord | None = None) -> Setup
 
 
 def make_mesh(settings: schema.Settings) -> Mesh:
-    if jax.process_count() > 1:
-        raise UserError(
-            f"This job spans {jax.process_count()} hosts, and opd_jax runs on one. "
-            "Use a single host's devices."
-        )
     return sharding.make_mesh(settings.mesh, jax.devices())
 
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from opd_jax import hosts, storage
 from opd_jax.config import files, schema, validation
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import folder as folders
-from opd_jax.storage import write_whole
 from opd_jax.training.workdir import ELSEWHERE, has_content
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export"}
-_FREE |= {"rollout.slots", "train.microbatch_tokens", "train.remat"}
+_FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout"}
 # configs/math.py turns these on, and has not always done so.
@@ -47,23 +47,36 @@ class RunRecord:
 def read(workdir: Path) -> RunRecord | None:
     """The run that the workdir holds, or None if it holds no results."""
     path = workdir / "config.json"
-    outputs = _outputs(workdir)
-    if not path.exists():
+    outputs, text = hosts.from_first(_look, workdir)
+    if text is None:
         if outputs:
             raise UserError(f"{workdir} holds {outputs[0]} but no run's config.json. {ELSEWHERE}")
         return None
     try:
-        saved = json.loads(path.read_bytes())
+        saved = json.loads(text)
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(f"{workdir} was written by a newer opd_jax. Upgrade to open it.")
         saved["settings"] = validation.resolve(saved["config"])
         record = RunRecord(
             **{f.name: saved[f.name] for f in dataclasses.fields(RunRecord) if f.name in saved}
         )
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, OSError) as error:
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not from opd_jax. {ELSEWHERE}") from error
     # A start that failed before it produced anything does not reserve the folder.
     return record if outputs else None
+
+
+def _look(workdir: Path) -> tuple[list[str], str | None]:
+    """A run's outputs, and the text of config.json if there is one."""
+    path = workdir / "config.json"
+    with storage.explaining_access(workdir):
+        outputs = _outputs(workdir)
+        if not path.exists():
+            return outputs, None
+        try:
+            return outputs, path.read_bytes().decode()
+        except (UnicodeError, IsADirectoryError, PermissionError):
+            return outputs, ""
 
 
 def _outputs(workdir: Path) -> list[str]:
@@ -76,17 +89,40 @@ def _outputs(workdir: Path) -> list[str]:
 
 
 def write(workdir: Path, record: RunRecord) -> None:
-    versions = {}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
     fields = dict(vars(record))
     content = {
         "format_version": FORMAT_VERSION,
         "config": fields.pop("settings").as_plain_data(),
-        "versions": versions,
+        "versions": _versions(),
     }
-    write_whole(workdir / "config.json", json.dumps(content | fields, indent=2) + "\n")
+    text = redacted(json.dumps(content | fields, indent=2))
+    storage.write_whole(workdir / "config.json", text + "\n")
+
+
+def require_hosts_agree(facts: Mapping[str, Any]) -> None:
+    """Hosts that ran different programs would hang, or mix two runs' gradients."""
+    first, *others = hosts.all_gather({key: repr(value) for key, value in facts.items()})
+    for host, theirs in enumerate(others, 1):
+        if key := next((key for key in (*first, *theirs) if first.get(key) != theirs.get(key)), ""):
+            raise UserError(
+                f"{key} is {first.get(key)} on host 0 and {theirs.get(key)} on host {host}. "
+                "Run the same command on every host, with the same files and packages."
+            )
+
+
+def require_hosts_settings_agree(settings: schema.Settings) -> None:
+    """Paths may differ by host. What they lead to is compared once it has been read."""
+    paths = ("origin", "student.model", "teacher.model", "data.source", "eval.sources")
+    shared = {key: value for key, value in _flatten(settings).items() if key not in paths}
+    require_hosts_agree(shared | _versions())
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
 
 
 def with_saved_filters(saved: schema.Settings, wanted: schema.Settings) -> schema.Settings:
@@ -105,7 +141,9 @@ def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.
     changes = [
         f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now
-        if before[key] != now[key] and not {key, key.partition(".")[0]} & _FREE
+        if before[key] != now[key]
+        and repr(before[key]) != redacted(repr(now[key]))
+        and not {key, key.partition(".")[0]} & _FREE
     ]
     if changes:
         raise _another_run(workdir, changes)

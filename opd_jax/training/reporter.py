@@ -6,7 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from opd_jax import hosts
 from opd_jax.evaluation import attempts
+from opd_jax.evaluation.shared_grading import SharedGrades
 from opd_jax.step.program import StepOutputs
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import Grade, GraderPool
@@ -24,6 +26,7 @@ class Reporter:
     ) -> None:
         self._setup, self._logs, self._progress, self._graders = setup, logs, progress, graders
         self._worker = ThreadPoolExecutor(1, "opd_jax-reports")
+        self._channel = hosts.Channel("reports")
         self._pending: collections.deque[Future[None]] = collections.deque()
 
     def report(
@@ -31,13 +34,14 @@ class Reporter:
     ) -> None:
         """Returns at once, or raises what went wrong with an earlier step's report."""
         while self._pending and (self._pending[0].done() or len(self._pending) >= _BACKLOG):
-            self._pending.popleft().result()
+            hosts.wait_for(self._pending.popleft())
         examples = self._setup.prompts.for_step(step) if outputs else []
         self._pending.append(self._worker.submit(self._write, step, scalars, outputs, examples))
 
     def wait(self) -> None:
         while self._pending:
-            self._pending.popleft().result()
+            hosts.wait_for(self._pending.popleft())
+        self._logs.flush()
 
     def close(self) -> None:
         """Drops what is not written yet: those steps have no checkpoint, and will run again."""
@@ -77,4 +81,5 @@ class Reporter:
             for row, length in np.ndenumerate(rollout.lengths_PG)
             if attempts.is_covered(examples[row[0]].problem, self._setup.graded)
         }
-        return dict(zip(submitted, self._graders.submit(submitted.values()).result(), strict=True))
+        grades = SharedGrades(self._graders, list(submitted.values()), self._channel)
+        return dict(zip(submitted, grades.result(), strict=True))

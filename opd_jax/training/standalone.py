@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from opd_jax import sharding, storage
+from opd_jax import hosts, storage
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator, sources
@@ -24,7 +24,9 @@ from opd_jax.step import precision
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.text import masks, vocabulary
 from opd_jax.training import compiling, console, pair, preparation
+from opd_jax.training import record as records
 from opd_jax.training import workdir as workdirs
+from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +49,8 @@ def evaluate(
     settings = dataclasses.replace(settings, mask=schema.Mask(stop=settings.mask.stop))
     workdir = workdirs.locate(workdir, settings.origin)
     with ExitStack() as stack:
-        stack.enter_context(console.messages())
-        stack.enter_context(memory.explaining_exhaustion())
+        stack.enter_context(session(workdir))
+        records.require_hosts_settings_agree(settings)
         graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
         mesh = preparation.make_mesh(settings)
         dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
@@ -58,7 +60,7 @@ def evaluate(
                 "--config.eval.sources=test.jsonl,hf:HuggingFaceH4/MATH-500"
             )
         memory.require_sampling_fits(settings, jax.devices())
-        date = _date(workdir, settings.student.model)
+        date = datetime.date.fromisoformat(hosts.from_first(_date, workdir, settings.student.model))
         student, both = _open(settings, benchmarks, date)
         teacher = both.teacher if both else None
         benchmarks = [
@@ -81,11 +83,11 @@ def evaluate(
             "match": both and settings.vocabulary.match,
         }
         record["digest"] = evaluator.digest([record, evaluator.describe(benchmarks)])
+        records.require_hosts_agree(record)
         record |= {"model": settings.student.model, "date": date.isoformat()}
         stack.enter_context(workdirs.locked(workdir))
-        path = _folder(workdir, record)
+        path = workdir / "eval" / hosts.from_first(lambda: _folder(workdir, record).name)
 
-        compiling.use_persistent_cache()
         _log.info("Evaluating %s into %s", settings.student.model, path)
         loaded = [
             member and importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
@@ -94,7 +96,7 @@ def evaluate(
         stack.callback(jax.tree.map, lambda array: array.delete(), loaded)
         tokens = vocabulary.token_bytes(student.chat.tokenizer)
         tables = both.tables if both else masks.build_tables(tokens, stop_ids, schema.Mask())
-        models = Models(loaded[0], loaded[1], jax.device_put(tables, sharding.replicated(mesh)))  # type: ignore[arg-type]
+        models = Models(loaded[0], loaded[1], compiling.replicate(tables, mesh))  # type: ignore[arg-type]
         responder = Responder(settings, mesh, dtype, both.aligner if both else None)
         with closing(console.EvalProgress()) as progress:
             run = evaluator.Evaluator(benchmarks, student.chat, responder, graders)
@@ -106,11 +108,12 @@ def evaluate(
         return EvalResult(metrics, path)
 
 
-def _date(workdir: Path, model: str) -> datetime.date:
+def _date(workdir: Path, model: str) -> str:
     """For templates that write the date: the day on which this model was first evaluated here."""
-    records = map(folders.read_record, workdir.glob("eval/*"))
-    dates = [record["date"] for record in records if record.get("model") == model]
-    return datetime.date.fromisoformat(min(dates)) if dates else datetime.date.today()
+    with storage.explaining_access(workdir):
+        earlier = [folders.read_record(folder) for folder in workdir.glob("eval/*")]
+    dates = [record["date"] for record in earlier if record.get("model") == model]
+    return min(dates, default=datetime.date.today().isoformat())
 
 
 def _open(
@@ -151,6 +154,7 @@ def _named_folder(workdir: Path, record: Mapping[str, Any]) -> Path:
     return workdir / "eval" / f"{model}-{record['digest'][:8]}"
 
 
+@hosts.first_only
 def make_way(workdir: Path) -> None:
     """Frees step 0 for a training run that starts where `eval` has run before."""
     first = workdir / "eval" / "0"

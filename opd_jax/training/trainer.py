@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from opd_jax import sharding
+from opd_jax import hosts
 from opd_jax.models import importing
 from opd_jax.step import optimizer, program
-from opd_jax.training.compiling import SplitStep, compile_checked, use_persistent_cache
+from opd_jax.training.compiling import SplitStep, compile_checked, replicate, use_persistent_cache
 from opd_jax.training.preparation import Setup
 
 _log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Trainer:
         self.state = state or optimizer.initial_state(
             importing.load(student.source, student.architecture, mesh), mesh
         )
-        self.tables = jax.device_put(setup.pair.tables, sharding.replicated(mesh))
+        self.tables = replicate(setup.pair.tables, mesh)
 
         _log.info("Compiling the step.")
         started = time.perf_counter()
@@ -48,7 +48,7 @@ class Trainer:
         rate = optimizer.learning_rate(settings.optimizer, step, settings.steps)
         batch = prompts.batch(prompts.for_step(step))
         values = (batch, np.int32(settings.seed), np.int32(step), np.float32(rate))
-        return program.StepInputs(*jax.device_put(values, sharding.replicated(self._setup.mesh)))
+        return program.StepInputs(*replicate(values, self._setup.mesh))
 
     def start_step(self, step: int) -> program.StepOutputs:
         """Returns before the updates end. Reading the outputs, or the state, waits for them."""
@@ -56,6 +56,15 @@ class Trainer:
             self.state, self.teacher, self.tables, self.inputs(step)
         )
         return outputs
+
+    def run_step(self, step: int) -> tuple[program.StepOutputs, int]:
+        """The outputs on the host, and how many updates the run has skipped."""
+
+        def run() -> tuple[program.StepOutputs, int]:
+            outputs, skipped = jax.device_get((self.start_step(step), self.state.skipped_updates))
+            return outputs, int(skipped)
+
+        return hosts.interruptible(run)
 
     def close(self) -> None:
         """Frees device memory even if a notebook's traceback still refers to this object."""

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -172,10 +173,19 @@ def test_a_live_workdir_is_refused(pair, tmp_path):
         opd_jax.train(pair.config(), tmp_path)
 
 
-def test_a_damaged_checkpoint_is_named(pair, finished):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(pair, unbroken, finished, capsys):
     shutil.rmtree(finished / "checkpoints/5/default")
-    with pytest.raises(opd_jax.UserError, match=r"checkpoints/5.*Move that folder"):
+    opd_jax.train(pair.config(RUN), finished)
+    assert re.search(r"Cannot read .*checkpoints/5: .* Using step 4", capsys.readouterr().err)
+    assert (finished / "checkpoints/5.damaged").is_dir()
+    assert_identical(unbroken, finished)
+
+    for step in (4, 5):
+        shutil.rmtree(finished / f"checkpoints/{step}/default")
+    before = contents(finished)
+    with pytest.raises(opd_jax.UserError, match=r"checkpoints/5.*; nor .*checkpoints/4"):
         opd_jax.train(pair.config(RUN), finished)
+    assert contents(finished) == before
 
 
 def test_the_record_names_versions_and_revisions(finished):

@@ -1,0 +1,26 @@
+"""Every host has every response, and grades its share of them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from opd_jax import hosts
+from opd_jax.tasks.grading import Attempt, Grade, GraderPool
+
+
+class SharedGrades:
+    """Starts grading at once, in the background."""
+
+    def __init__(
+        self, graders: GraderPool, attempts: Sequence[Attempt], channel: hosts.Channel
+    ) -> None:
+        self._own, self._channel = graders.submit(channel.share(attempts)), channel
+
+    def check(self) -> None:
+        """Raises what has gone wrong so far."""
+        if self._own.done():
+            self._own.result()
+
+    def result(self) -> list[Grade]:
+        """All the grades, in order. Every host must ask for them."""
+        own = [dataclasses.astuple(grade) for grade in self._own.result()]
+        return [Grade(*grade) for grade in hosts.interleave(self._channel.all_gather(own))]

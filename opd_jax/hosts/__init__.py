@@ -1,0 +1,37 @@
+"""The processes of one job: how they meet, what they tell each other, and how they end together.
+
+Outside of `together()` there is one host. Importing this package does not import JAX.
+"""
+
+from opd_jax.hosts.ending import saving_on_sigterm, stop_if_asked, together
+from opd_jax.hosts.exchange import (
+    Channel,
+    all_gather,
+    barrier,
+    first_only,
+    from_first,
+    interleave,
+    share,
+)
+from opd_jax.hosts.job import count, end, index, is_failing
+from opd_jax.hosts.waiting import in_background, interruptible, wait_for
+
+__all__ = [
+    "Channel",
+    "all_gather",
+    "barrier",
+    "count",
+    "end",
+    "first_only",
+    "from_first",
+    "in_background",
+    "index",
+    "interleave",
+    "interruptible",
+    "is_failing",
+    "saving_on_sigterm",
+    "share",
+    "stop_if_asked",
+    "together",
+    "wait_for",
+]

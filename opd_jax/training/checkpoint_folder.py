@@ -1,0 +1,188 @@
+"""A folder of Orbax checkpoints, one for each step, in `CheckpointManager`'s layout.
+
+That class is not used, because a host whose write has failed waits in it for the others, who wait
+for that host: a full disk would be told after 20 minutes.
+"""
+
+import concurrent.futures
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from opd_jax import hosts, storage
+from opd_jax.errors import first_line
+from opd_jax.planning import memory
+
+# In a bucket, Orbax writes this file last. On a disk, it renames the folder.
+_COMMITTED = "commit_success.txt"
+_LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|removed)")
+# How long a job that has failed waits for a checkpoint, which may need a host that is gone.
+_FAILING_SECONDS = 5.0
+
+
+class Unreadable(Exception):
+    """A checkpoint that some host could not read as it was written."""
+
+
+def read_checksums(arrays: Any) -> Any:
+    """The sum of each 32-bit array's bits. Being an integer, it is the same on any mesh."""
+    return jax.tree.map(int, jax.device_get(_checksums(arrays)))
+
+
+@jax.jit
+def _checksums(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.view(jnp.uint32).sum(), arrays)
+
+
+class CheckpointFolder:
+    """Every host makes the same calls, and writes and reads its own shards. Needs the lock."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory if storage.is_remote(directory) else directory.resolve()
+        # Those that are complete, or being written, in rising order.
+        self.steps: list[int] = hosts.from_first(self._tidy)
+        self._writing: Future[None] | None = None
+
+    def save(
+        self, step: int, arrays: Mapping[str, Any], keep: Collection[int], **metadata: Any
+    ) -> None:
+        """Returns once the arrays are copied. When they are written, all but `keep` are removed."""
+        self.wait()
+        if step in self.steps:
+            self._remove(step)
+        hosts.barrier()
+        metadata["checksums"] = hosts.wait_for(hosts.in_background(read_checksums, arrays))
+        outdated = [old for old in self.steps if old != step and old not in keep]
+        self.steps = sorted({*self.steps, step} - {*outdated})
+        copied: Future[None] = Future()
+        self._writing = hosts.in_background(self._write, step, arrays, metadata, outdated, copied)
+        hosts.wait_for(copied)
+
+    def check(self) -> None:
+        """Raises if the last write has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writing:
+            hosts.wait_for(self._writing)
+
+    def close(self) -> None:
+        """Lets the last write end, even in a job that is being stopped."""
+        if self._writing:
+            doomed = hosts.count() > 1 and hosts.is_failing()
+            concurrent.futures.wait([self._writing], _FAILING_SECONDS if doomed else None)
+
+    def metadata(self, step: int) -> dict[str, Any]:
+        return hosts.from_first(self._metadata, step)
+
+    def restore(self, step: int, args: Any) -> dict[str, Any]:
+        """Raises `Unreadable` on every host if it fails on any."""
+        arrays, problem = {}, ""
+        try:
+            # Unlike a checkpointer, a handler does not wait for hosts that have failed.
+            with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+                path = epath.Path(self.directory) / str(step) / "default"
+                arrays = hosts.interruptible(lambda: handler.restore(path, args=args))
+            if missing := [name for name in args.item if not isinstance(arrays[name], jax.Array)]:
+                problem = f"{missing[0]} is missing"
+        except Exception as error:
+            if memory.is_exhaustion(error):
+                raise
+            problem = first_line(error)
+        if problems := [text for text in hosts.all_gather(problem) if text]:
+            raise Unreadable(problems[0])
+        # Orbax notices files that are missing or cut short, but not bytes that have changed.
+        if saved := self.metadata(step).get("checksums"):
+            for name, total in hosts.interruptible(read_checksums, arrays).items():
+                if saved.get(name) != total:
+                    raise Unreadable(f"{name} differs from what was saved")
+        return arrays
+
+    def set_aside(self, step: int) -> None:
+        self.steps.remove(step)
+        self._remove(step, rename_to="damaged")
+
+    def _write(
+        self,
+        step: int,
+        arrays: Mapping[str, Any],
+        metadata: dict[str, Any],
+        outdated: list[int],
+        copied: Future[None],
+    ) -> None:
+        # Naming the processes makes Orbax meet through the coordinator, and not on the devices.
+        meeting = ocp.options.MultiprocessingOptions(
+            active_processes=set(range(jax.process_count())),
+            barrier_sync_key_prefix=self.directory.name,
+        )
+        logging.getLogger("absl").addFilter(_is_not_about_space)
+        try:
+            registry = ocp.handlers.create_default_handler_registry(
+                default=ocp.PyTreeCheckpointHandler(multiprocessing_options=meeting)
+            )
+            options = ocp.CompositeOptions(multiprocessing_options=meeting)
+            handler = ocp.CompositeCheckpointHandler(
+                composite_options=options, handler_registry=registry
+            )
+            writer = ocp.AsyncCheckpointer(handler, multiprocessing_options=meeting)
+            items = ocp.args.Composite(default=ocp.args.PyTreeSave(arrays))
+            writer.save(self.directory / str(step), args=items, custom_metadata=metadata)
+            copied.set_result(None)
+            writer.close()
+        except BaseException as error:
+            if storage.is_full(error):
+                with contextlib.suppress(OSError):
+                    self._remove_leftovers()
+            if not copied.done():
+                copied.set_exception(error)
+            raise
+        for old in outdated:
+            self._remove(old)
+
+    def _metadata(self, step: int) -> dict[str, Any]:
+        try:
+            path = self.directory / str(step) / "_CHECKPOINT_METADATA"
+            return {**json.loads(path.read_bytes())["custom_metadata"]}
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return {}
+
+    def _tidy(self) -> list[int]:
+        self._remove_leftovers()
+        return sorted(int(path.name) for path in self.directory.glob("*") if path.name.isdigit())
+
+    def _remove_leftovers(self) -> None:
+        for path in list(self.directory.glob("*")):
+            in_bucket = storage.is_remote(path) and path.name.isdigit()
+            if _LEFTOVER.fullmatch(path.name) or (in_bucket and not (path / _COMMITTED).exists()):
+                storage.remove(path)
+
+    @hosts.first_only
+    def _remove(self, step: int, rename_to: str = "removed") -> None:
+        """It stops being a checkpoint in one operation, so a crash leaves no half of one."""
+        path = self.directory / str(step)
+        if storage.is_remote(path):
+            storage.remove(path / _COMMITTED)
+            storage.remove(path)
+        elif path.exists():
+            renamed = path.with_name(f"{step}.{rename_to}")
+            storage.remove(renamed)
+            path.rename(renamed)
+            if rename_to == "removed":
+                storage.remove(renamed)
+
+
+def _is_not_about_space(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback for a full disk, which gets a message of its own."""
+    error = record.exc_info and record.exc_info[1]
+    return not (error and storage.is_full(error))

@@ -1,0 +1,22 @@
+"""What `train`, `evaluate` and the export all run inside."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from opd_jax import hosts, storage
+from opd_jax.planning import memory
+from opd_jax.training import compiling, console
+
+
+@contextlib.contextmanager
+def session(workdir: Path) -> Iterator[None]:
+    with (
+        hosts.together(),
+        console.messages(),
+        memory.explaining_exhaustion(),
+        # Innermost, since TensorStore calls a full disk RESOURCE_EXHAUSTED too.
+        storage.explaining_full_disk(workdir),
+    ):
+        compiling.use_persistent_cache()
+        yield

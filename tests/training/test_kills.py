@@ -1,0 +1,111 @@
+"""The command line under SIGKILL and SIGTERM. `make test-kills` runs these."""
+
+import itertools
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from tests import tiny
+from tests.training import clusters
+from tests.training.test_hosts import without_timings
+from tests.training.test_resume import contents
+
+pytestmark = pytest.mark.slow
+
+# transformers would spend seconds on importing PyTorch.
+MAIN = "import sys; sys.modules['torch'] = None; from opd_jax.main import main; sys.exit(main())"
+
+
+@pytest.fixture(scope="module")
+def start(pair, tmp_path_factory):
+    """A run with everything that keeps state: lazy data, evaluations and a best checkpoint."""
+    folder = tmp_path_factory.mktemp("data")
+    rows = [
+        {"prompt": f"{'so ' * 60 * (i % 3 == 0)}is {i} odd?", "answer": i} for i in range(20002)
+    ]
+    run = {
+        "steps": 12,
+        "data.source": tiny.write_jsonl(folder / "large.jsonl", rows),
+        "data.max_prompt_tokens": 80,
+        "eval.sources": tiny.write_jsonl(folder / "small.jsonl", rows[1:3] + rows[4:6]),
+        "eval.batch_size": 2,
+        "eval.every": 5,
+        "checkpoint.every": 2,
+        "checkpoint.best": "eval/kl",
+    }
+
+    def start(workdir, hosts, changes=None):
+        arguments = ["-c", MAIN, *pair.flags(run | (changes or {})), f"--workdir={workdir}"]
+        return clusters.started(arguments, hosts, devices=hosts)
+
+    return start
+
+
+def wait_until(host, condition):
+    deadline = time.monotonic() + clusters.PATIENCE
+    while host.poll() is None and not condition(host.said):
+        assert time.monotonic() < deadline, host.said
+        time.sleep(0.01)
+
+
+def finish(start, workdir, hosts):
+    with start(workdir, hosts) as group:
+        for host in group:
+            host.ends_with(0)
+    return results(workdir)
+
+
+def results(workdir):
+    files = [contents(workdir, pattern) for pattern in ("export*/*", "rollouts/*", "eval/*/*")]
+    assert all(files)
+    return without_timings(tiny.read_jsonl(workdir / "metrics.jsonl")), files
+
+
+@pytest.mark.parametrize(("hosts", "kills"), [(1, 14), (2, 6)])
+def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kills):
+    seed = int(os.environ.get("KILL_SEED", random.randrange(10**6)))
+    print(f"KILL_SEED={seed}")
+    chance, expected = random.Random(seed), finish(start, tmp_path / "unbroken", hosts)
+    workdirs = (tmp_path / str(number) for number in itertools.count())
+    workdir = next(workdirs)
+    while kills:
+        # Counted in lines of output, or nearly every kill would come during the imports.
+        lines = chance.randrange(1, 40)
+        with start(workdir, hosts) as group:
+            wait_until(group[0], lambda said, n=lines: said.partition("Distil")[2].count("\n") >= n)
+            time.sleep(chance.uniform(0, 0.3))
+            victim = chance.choice(group)
+            victim.kill()
+            if victim.wait() == -signal.SIGKILL:
+                kills -= 1
+                print(f"Killed host {group.index(victim)} after:", group[0].said.splitlines()[-1])
+                continue
+            for host in group:
+                host.ends_with(0)
+        assert results(workdir) == expected
+        workdir = next(workdirs)
+    assert finish(start, workdir, hosts) == expected
+
+
+def test_every_host_exits_by_itself_with_the_right_code(start, tmp_path):
+    endless = {"steps": 10**6, "eval.every": 0, "checkpoint.best": "", "checkpoint.every": 0}
+    for name, changes in [("saved", {}), ("late", {"checkpoint.grace_seconds": 0})]:
+        slow = {"rollout.ignore_stop": True, "rollout.max_new_tokens": 400} if changes else {}
+        with start(tmp_path / name, 2, endless | changes | slow) as group:
+            wait_until(group[0], lambda said: "step 2/" in said)
+            group[0 if changes else 1].terminate()
+            for host in group:
+                host.ends_with(143)
+        assert len(list((tmp_path / name).glob("checkpoints/*"))) == (not changes)
+
+    with start(tmp_path / "saved", 2, endless) as group:
+        wait_until(group[0], lambda said: ": loss" in said)
+        with start(tmp_path / "saved", 2, endless) as second_run:
+            for host in second_run:
+                host.ends_with(2)
+                assert "still working" in host.said and "Traceback" not in host.said
+        group[1].kill()
+        assert group[0].wait(150) not in (0, 2, 143)
