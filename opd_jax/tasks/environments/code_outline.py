@@ -4,11 +4,14 @@ It is read from bytecode: a class from a notebook has no source, and one from a 
 its source with settings that may change.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+_STANDARD = ("builtins", "typing", "abc")
 
 
 def outline(environment: type) -> str:
@@ -16,9 +19,6 @@ def outline(environment: type) -> str:
     bases = [base for base in environment.__mro__ if base.__module__ not in _STANDARD]
     walk = _Walk({base.__module__ for base in bases})
     return "\n".join(part for base in bases for part in walk.parts(base))
-
-
-_STANDARD = ("builtins", "typing", "abc")
 
 
 class _Walk:
@@ -61,8 +61,10 @@ class _Walk:
         if isinstance(value, FunctionType) and value.__module__ in self._modules:
             scope = value.__globals__
             used = [scope[name] for name in _names(value.__code__) if name in scope]
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return (value.__code__, value.__defaults__, value.__kwdefaults__, *used, *cells)
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # A variable that was never assigned.
+                    used.append(cell.cell_contents)
+            return (value.__code__, value.__defaults__, value.__kwdefaults__, *used)
         return ()
 
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opd_jax.tasks.environments import actions, prompts
@@ -28,11 +28,15 @@ class Episode:
 
     def step(self, response: str) -> Turn:
         with self._generators.in_use():
-            parsed = getattr(self.environment, "parse", actions.tagged_action)(response)
+            parsed = self._hook("parse", actions.tagged_action)(response)
             action = actions.tail(response) if parsed is None else _text_from("parse", parsed)
             self._history.append((self._text, action))
             self._steps += 1
             return self._turn(self.environment.step(action), action, parsed is not None)
+
+    def _hook(self, name: str, default: Callable[[Any], object]) -> Callable[[Any], object]:
+        # A class may well keep a string of its own under `prompt`.
+        return own if callable(own := getattr(self.environment, name, None)) else default
 
     def _turn(self, seen: Observation, action: str, well_formed: bool) -> Turn:
         if not isinstance(seen, Observation):
@@ -53,7 +57,7 @@ class Episode:
         )
 
     def _prompts(self, admissible: tuple[str, ...]) -> tuple[str, ...]:
-        write = getattr(self.environment, "prompt", prompts.default_prompt)
+        write = self._hook("prompt", prompts.default_prompt)
         history = tuple(self._history)
         situations = (
             Situation(self._goal, self._text, admissible, history[dropped:], self._steps)

@@ -43,6 +43,12 @@ def test_hooks_replace_the_prompt_and_the_parser():
     assert (turn.action, turn.valid) == ("x" * 29 + "y", False)
 
 
+def test_a_string_named_prompt_is_no_hook():
+    environment = Counter()
+    environment.prompt = "Count."
+    assert "total 0" in Episode(environment, 0, 2).reset().prompts[0]
+
+
 def test_the_default_prompt_lists_the_admissible_actions():
     assert "'go, now', 'stay'" in default_prompt(Situation("", "x", ("go, now", "stay"), (), 0))
 
