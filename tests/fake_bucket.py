@@ -5,6 +5,7 @@ import http.server
 import itertools
 import json
 import re
+import sys
 import threading
 import urllib.parse
 
@@ -17,7 +18,7 @@ class Bucket(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.objects, self.uploads, self.bytes_read = {}, {}, 0
+        self.objects, self.uploads = {}, {}
         self.generations, self.lock = itertools.count(1), threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -29,12 +30,17 @@ class Bucket(http.server.ThreadingHTTPServer):
             "TENSORSTORE_GCS_BACKEND": "gcs",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "GOOGLE_APPLICATION_CREDENTIALS": "/no/such/file",
             "NO_GCE_CHECK": "true",
             "GCE_METADATA_HOST": self.url.removeprefix("http://"),
             "GCE_METADATA_ROOT": self.url.removeprefix("http://"),
             "GCE_METADATA_IP": self.url.removeprefix("http://"),
             "EPATH_USE_TF": "false",
         }
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # A client was killed.
+            super().handle_error(request, address)
 
     def put(self, name, content):
         self.objects[name] = content, next(self.generations)
@@ -102,7 +108,7 @@ class _Request(http.server.BaseHTTPRequestHandler):
         query = dict(urllib.parse.parse_qsl(url.query))
         if url.path.startswith("/batch/"):
             return self._batch(body)
-        parts = re.search(r"/b/([^/]+)(/o)?/?([^/]*)(?:/rewriteTo/b/[^/]+/o/(.+))?$", url.path)
+        parts = re.search(r"/b/([^/]+)(/o)?/?([^/]*)$", url.path)
         if not parts or parts[1] != NAME:
             return 404, "The specified bucket does not exist."
         if not parts[2]:
@@ -128,9 +134,6 @@ class _Request(http.server.BaseHTTPRequestHandler):
             return 304, b""
         if "uploadType" in query:
             bucket.put(name, body)
-        elif parts[4]:
-            bucket.put(copy := urllib.parse.unquote(parts[4]), content)
-            return 200, {"done": True, "resource": bucket.describe(copy)}
         elif method == "DELETE":
             del bucket.objects[name]
             return 204, b""
@@ -146,7 +149,6 @@ class _Request(http.server.BaseHTTPRequestHandler):
                 return 416, "Request range not satisfiable"
             headers.append(("Content-Range", f"bytes {first}-{last}/{len(content)}"))
             status, content = 206, content[first : last + 1]
-        self.server.bytes_read += len(content)
         return status, content, *headers
 
     def _resumable(self, name, query, body):

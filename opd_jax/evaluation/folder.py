@@ -33,6 +33,16 @@ def answers_path(folder: Path, source: str) -> Path:
     return folder / f"{source}.jsonl"
 
 
+def move(folder: Path, target: Path) -> None:
+    if not storage.is_remote(folder):
+        folder.rename(target)
+        return
+    # The record goes last, so that a move that a crash cut short is taken up again.
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == RECORD):
+        storage.write_whole(target / path.name, path.read_bytes())
+        storage.remove(path)
+
+
 class AnswerFolder:
     """Keeps the answers that it finds if `record` has their digest, and otherwise starts afresh."""
 

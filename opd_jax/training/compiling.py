@@ -25,7 +25,12 @@ _log = logging.getLogger(__name__)
 
 
 def use_persistent_cache() -> None:
-    if (chosen := jax.config.jax_compilation_cache_dir) is not None:  # type: ignore[attr-defined]
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 finds its programs there, and a CPU program that was loaded can order its
+        # collectives differently from one that was just compiled, which aborts the job.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif (chosen := jax.config.jax_compilation_cache_dir) is not None:  # type: ignore[attr-defined]
         storage.locate(chosen)  # For a bucket, this sets up the client that JAX will use.
     else:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()

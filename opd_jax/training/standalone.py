@@ -161,5 +161,6 @@ def make_way(workdir: Path) -> None:
     if folders.is_standalone(first):
         # Its metrics are in the folder too.
         (workdir / "metrics.jsonl").unlink(missing_ok=True)
-        moved = first.rename(_named_folder(workdir, folders.read_record(first)))
+        moved = _named_folder(workdir, folders.read_record(first))
+        folders.move(first, moved)
         _log.info("The earlier evaluation in %s has moved to %s", first, moved)

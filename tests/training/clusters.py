@@ -10,6 +10,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 600
+# transformers would spend seconds on importing PyTorch.
+MAIN = """
+import sys
+sys.modules["torch"] = None
+import transformers
+del sys.modules["torch"]
+from opd_jax.main import main
+sys.exit(main())
+"""
 
 
 class Host(subprocess.Popen):

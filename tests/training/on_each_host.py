@@ -40,7 +40,7 @@ def start_step(self, step, original=Trainer.start_step):
 
 
 def compile_once(*arguments, original=trainer.compile_checked):
-    """Every call has the same step, and JAX's cache on disk serves only host 0."""
+    """Every call has the same step, and several CPU processes have no cache on disk."""
     if not compiled:
         compiled.append(original(*arguments))
     return compiled[0]

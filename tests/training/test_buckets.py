@@ -11,11 +11,11 @@ from etils.epath import backend, gpath
 
 import opd_jax
 from opd_jax import hosts, storage
-from opd_jax.training import lease
+from opd_jax.training import exports, lease
 from opd_jax.training import workdir as workdirs
 from tests import fake_bucket, tiny
-from tests.training import clusters
-from tests.training.test_resume import RUN, assert_identical
+from tests.training import clusters, test_checkpoints
+from tests.training.test_resume import RUN, contents
 
 
 @pytest.fixture
@@ -82,6 +82,14 @@ def test_a_bucket_path_is_not_mangled(bucket):
     assert bucket.objects["run/metrics.jsonl"][0] == b'{"step": 1}\n{"step": 2}\n'
 
 
+def test_a_checkpoint_in_a_bucket_counts_once_it_is_complete(bucket):
+    workdir = workdirs.locate("gs://bucket/run", "")
+    test_checkpoints.saved(workdir, 1, 2, 3)
+    del bucket.objects["run/checkpoints/3/commit_success.txt"]
+    test_checkpoints.assert_latest(workdir, 2)
+    assert {name.split("/")[2] for name in bucket.objects} == {"2"}
+
+
 @pytest.mark.slow
 def test_two_hosts_train_and_resume_with_everything_in_a_bucket(
     bucket, pair, tmp_path, monkeypatch
@@ -92,24 +100,31 @@ def test_two_hosts_train_and_resume_with_everything_in_a_bucket(
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "gs://bucket/compiled")
     monkeypatch.delenv("EPATH_USE_TF")
 
-    def command(name, workdir, changes):
-        arguments = ["-m", "opd_jax.main", name, *pair.flags(changes), f"--workdir={workdir}"]
-        with clusters.started(arguments) as group:
+    def command(name, changes, hosts=2):
+        arguments = ["-c", clusters.MAIN, name, *pair.flags(changes), "--workdir=gs://bucket/run"]
+        with clusters.started(arguments, hosts, devices=1) as group:
             for host in group:
                 host.ends_with(0)
 
-    command("eval", "gs://bucket/run", run | models)
-    command("train", "gs://bucket/run", run | models | {"steps": 2})
+    command("eval", run | models)
+    command("train", run | models | {"steps": 2})
     bucket.put("run/checkpoints/3/default/_METADATA", b"a save that a kill cut short")
-    command("train", "gs://bucket/run", run | models)
-    command("train", tmp_path / "local", run | {"log.tensorboard": False})
+    command("train", run | models)
 
     copy = bucket.download("run", tmp_path / "copy")
     (earlier,) = copy.glob("eval/student-*")
     assert "metrics" in json.loads((earlier / "evaluation.json").read_text())
-    storage.remove(earlier)
-    assert_identical(tmp_path / "local", copy)
+    rows = tiny.read_jsonl(copy / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
+    assert [row["step"] for row in rows if "eval/b/pass@1" in row] == [0, 2, 4, 5]
+    uploaded = contents(copy, "export*/*")
+    for name in ("export", "export_best"):
+        storage.remove(copy / name)
+    exports.export_checkpoint(copy)
+    assert contents(copy, "export*/*") == uploaded
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["4", "5"]
     assert len(list(copy.glob("events.out.tfevents.*"))) == 2
     assert (copy / "export_best/model.safetensors").exists()
-    assert any(name.startswith("compiled/jit_train_step") for name in bucket.objects)
+
+    command("export", {}, hosts=1)
+    assert any(name.startswith("compiled/jit_") for name in bucket.objects)

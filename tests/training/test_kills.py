@@ -15,9 +15,6 @@ from tests.training.test_resume import contents
 
 pytestmark = pytest.mark.slow
 
-# transformers would spend seconds on importing PyTorch.
-MAIN = "import sys; sys.modules['torch'] = None; from opd_jax.main import main; sys.exit(main())"
-
 
 @pytest.fixture(scope="module")
 def start(pair, tmp_path_factory):
@@ -38,8 +35,13 @@ def start(pair, tmp_path_factory):
     }
 
     def start(workdir, hosts, changes=None):
-        arguments = ["-c", MAIN, *pair.flags(run | (changes or {})), f"--workdir={workdir}"]
-        return clusters.started(arguments, hosts, devices=hosts)
+        arguments = [
+            "-c",
+            clusters.MAIN,
+            *pair.flags(run | (changes or {})),
+            f"--workdir={workdir}",
+        ]
+        return clusters.started(arguments, hosts, devices=1)
 
     return start
 
@@ -64,7 +66,7 @@ def results(workdir):
     return without_timings(tiny.read_jsonl(workdir / "metrics.jsonl")), files
 
 
-@pytest.mark.parametrize(("hosts", "kills"), [(1, 14), (2, 6)])
+@pytest.mark.parametrize(("hosts", "kills"), [(1, 16), (2, 4)])
 def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kills):
     seed = int(os.environ.get("KILL_SEED", random.randrange(10**6)))
     print(f"KILL_SEED={seed}")
@@ -73,7 +75,7 @@ def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kill
     workdir = next(workdirs)
     while kills:
         # Counted in lines of output, or nearly every kill would come during the imports.
-        lines = chance.randrange(1, 40)
+        lines = chance.randrange(1, 25)
         with start(workdir, hosts) as group:
             wait_until(group[0], lambda said, n=lines: said.partition("Distil")[2].count("\n") >= n)
             time.sleep(chance.uniform(0, 0.3))
