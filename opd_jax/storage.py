@@ -110,8 +110,10 @@ def explaining_full_disk(workdir: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, UserError) or not is_full(error):
             raise
+        # Not quoted whole: TensorStore's wording would pass for a lack of memory.
+        reason = next((text for text in _FULL if text in str(error)), _FULL[0])
         raise UserError(
-            f"The disk is full ({first_line(error)}). What {workdir} had saved is intact. Free "
+            f"The disk is full ({reason}). What {workdir} had saved is intact. Free "
             "some space or lower checkpoint.keep, and the same command resumes."
         ) from error
 

@@ -50,6 +50,10 @@ def started(arguments, hosts=2, devices=2):
     group = [Host(arguments, environment | {"JAX_PROCESS_ID": str(i)}) for i in range(hosts)]
     try:
         yield group
+    except AssertionError:
+        for number, host in enumerate(group):  # The one that failed first may be another.
+            print(f"Host {number} ({host.poll()}):\n{host.said[-3000:]}")
+        raise
     finally:
         for host in group:
             host.kill()

@@ -1,6 +1,8 @@
 """Checkpoints on a disk that fails."""
 
 import contextlib
+import errno
+import os
 import resource
 
 import jax
@@ -42,6 +44,11 @@ def no_file_over(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_not_taken_for_a_lack_of_memory(tmp_path):
+    with pytest.raises(UserError, match=r"^The disk is full"), session(tmp_path):
+        raise ValueError(f"RESOURCE_EXHAUSTED: Error writing w/0: {os.strerror(errno.ENOSPC)}")
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tmp_path, caplog):
