@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
+from jax._src import cloud_tpu_init, clusters, distributed, hardware_utils, xla_bridge
 
 from opd_jax.errors import UserError, first_line
 
@@ -21,6 +21,10 @@ def join() -> tuple[int, int, Any]:
                 "This process is one of several, but JAX was used before it joined the others. "
                 "Call jax.distributed.initialize() at the start of your script."
             )
+        if _is_cpu_only():
+            # With more threads than devices, XLA can run two of a device's collectives at once.
+            # Gloo then mixes up their messages, and aborts.
+            os.environ.setdefault("PJRT_NPROC", "1")
         # That service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
@@ -59,6 +63,12 @@ def detect() -> dict[str, Any] | None:
             "or none to run on this one."
         )
     return None
+
+
+def _is_cpu_only() -> bool:
+    if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
+        return platforms == "cpu"
+    return not (cloud_tpu_init.running_in_cloud_tpu_vm or hardware_utils.has_visible_nvidia_gpu())
 
 
 def _number(name: str) -> int:
