@@ -27,7 +27,7 @@ def main() -> None:
     limit = devices[0].device_memory_bytes_limit
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, limit)
     settings = layout.choose(settings, job)
-    account = tpu_step.lower(settings, job, devices).compile().memory_analysis()
+    account = tpu_step.lower(settings, job, devices)[-1].compile().memory_analysis()
     print(
         f"{options.config} on {len(devices)} x {devices[0].device_kind}, "
         f"{layout.overrides(settings, job)}: "

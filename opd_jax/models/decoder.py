@@ -75,13 +75,17 @@ class Decoder(nnx.Module):
     def read_responses(
         self,
         prefix: Prefix,
-        prompt_B: jax.Array,
+        prompt_B: jax.Array | None,
         ids_BT: jax.Array,
         dtype: jnp.dtype,
         remat: bool = False,
     ) -> jax.Array:
-        """The hidden states that predict `ids_BT`, whose row b continues prompt `prompt_B[b]`."""
-        inputs_BT = jnp.concatenate([prefix.last_ids_P[prompt_B, None], ids_BT[:, :-1]], axis=1)
+        """The hidden states that predict `ids_BT`, whose row b continues prompt `prompt_B[b]`.
+
+        With None, it continues prompt b.
+        """
+        first_B = sharding.take_rows(prefix.last_ids_P, prompt_B)
+        inputs_BT = jnp.concatenate([first_B[:, None], ids_BT[:, :-1]], axis=1)
         return self.norm(self._run(inputs_BT, prefix, prompt_B, dtype, remat)[0])
 
     def _run(
@@ -93,7 +97,9 @@ class Decoder(nnx.Module):
         remat: bool,
     ) -> tuple[jax.Array, Any]:
         rows, length = ids_BT.shape
-        start_B = jnp.zeros(rows, jnp.int32) if prefix is None else prefix.lengths_P[prompt_B]
+        start_B = jnp.zeros(rows, jnp.int32)
+        if prefix is not None:
+            start_B = sharding.take_rows(prefix.lengths_P, prompt_B)
         angles = self.architecture.rope.angles(start_B[:, None] + jnp.arange(length))
 
         def run_layer(
@@ -109,7 +115,9 @@ class Decoder(nnx.Module):
                 if cache_P is None:
                     return attention.attend_causally(queries, keys, values, start_B), own
                 keys, values = (
-                    jnp.concatenate([_by_row(shared[prompt_B].astype(dtype)), new], axis=2)
+                    jnp.concatenate(
+                        [sharding.take_rows(shared, prompt_B, "heads").astype(dtype), new], 2
+                    )
                     for shared, new in zip(cache_P, own, strict=True)
                 )
                 return attention.attend_causally(queries, keys, values, start_B), None

@@ -93,7 +93,8 @@ def load_prompts(cache: Cache, prefix: Prefix, prompt_B: jax.Array, load_B: jax.
 
     def load(stored_BNSH: jax.Array, prompts_PNSH: jax.Array) -> jax.Array:
         start_BNSH = stored_BNSH[:, :, : prompts_PNSH.shape[2]]
-        start_BNSH = jnp.where(load_B[:, None, None, None], prompts_PNSH[prompt_B], start_BNSH)
+        new_BNSH = sharding.take_rows(prompts_PNSH, prompt_B, "heads")
+        start_BNSH = jnp.where(load_B[:, None, None, None], new_BNSH, start_BNSH)
         return _pin(jax.lax.dynamic_update_slice_in_dim(stored_BNSH, start_BNSH, 0, axis=2))
 
     keys_LP, values_LP = prefix.cache_LP

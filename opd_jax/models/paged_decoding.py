@@ -38,7 +38,7 @@ class PagedDecoder:
     ) -> KeysValues:
         def load_layer(layer: jax.Array, cache: KeysValues) -> KeysValues:
             def load(stored: jax.Array, prompts_LPNSH: jax.Array) -> jax.Array:
-                new_BNSH = sharding.constrain(prompts_LPNSH[layer][prompt_B], "rows", "heads")
+                new_BNSH = sharding.take_rows(prompts_LPNSH[layer], prompt_B, "heads")
                 new, corner = (
                     paged_cache.widen(new_BNSH).swapaxes(0, 1)[:, None],
                     (0, layer, 0, 0, 0),

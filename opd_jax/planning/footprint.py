@@ -20,7 +20,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import sampler
-from opd_jax.step import microbatches
+from opd_jax.step import microbatches, turns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Job:
     devices: int
     bytes_per_device: float
     slices: int = 1
+    # Other tasks', which stay on the devices.
+    idle_teachers: tuple[Architecture, ...] = ()
 
     def mesh_sizes(self, settings: schema.Settings) -> dict[str, int]:
         return sharding.sizes_on_slices(settings.mesh, self.devices, self.slices)
@@ -96,10 +98,12 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
         "optimiser": 2 * float32_student,
         "teacher": 2.0 * weights_per_device(job.teacher, sizes),
     }
+    if job.idle_teachers:
+        held["idle teachers"] = sum(2 * weights_per_device(t, sizes) for t in job.idle_teachers)
     rollout, score = _rollout(settings, job), _score(settings, job)
     update = _update(settings, job)
-    if recipe.from_settings(settings.objective).needs_both_heads:
-        update["teacher's head"] = score["head"]
+    if settings.environment.name or recipe.from_settings(settings.objective).needs_both_heads:
+        update["teacher's head"] = score["head"]  # It scores inside the update.
     return Footprint(held, {"rollout": rollout, "score": score, "update": update})
 
 
@@ -109,7 +113,8 @@ def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
     tokens = sampler.slot_count(rollout, rollout.rows, shards) // shards
     tokens *= job.prompt_tokens + rollout.max_new_tokens
-    prompt_tokens = _prompt_tokens(job, rollout.prompts, training)
+    prompts = rollout.rows if settings.environment.name else rollout.prompts
+    prompt_tokens = _prompt_tokens(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
     return {
         "weights for decoding": job.compute_bytes * weights_per_device(model, sizes, resident=True),
@@ -119,20 +124,23 @@ def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
     }
 
 
-def _microbatch_tokens(settings: schema.Settings, job: Job, rows: int) -> int:
-    length, shards = (
-        settings.rollout.max_new_tokens,
-        job.devices // job.mesh_sizes(settings)["tensor"],
-    )
-    return length * microbatches.rows_per_shard(
-        rows, length, settings.train.microbatch_tokens, shards
-    )
+def _tokens_at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]:
+    """A device's prompt and response positions, if a step's rows come in so many parts."""
+    rollout, sizes = settings.rollout, job.mesh_sizes(settings)
+    length, shards = rollout.max_new_tokens, job.devices // sizes["tensor"]
+    tokens = settings.train.microbatch_tokens
+    if settings.environment.name:
+        rows = turns.capacity(settings) // parts
+        rows = microbatches.rows_per_shard(rows, job.prompt_tokens + length, tokens, shards)
+        return rows * job.prompt_tokens, rows * length
+    rows = microbatches.rows_per_shard(rollout.rows // parts, length, tokens, shards)
+    return _prompt_tokens(job, math.ceil(rollout.prompts / parts), sizes), rows * length
 
 
 def _score(settings: schema.Settings, job: Job) -> dict[str, float]:
     model, sizes = job.teacher, job.mesh_sizes(settings)
-    prompt_tokens = _prompt_tokens(job, settings.rollout.prompts, sizes)
-    tokens = max(_microbatch_tokens(settings, job, settings.rollout.rows), prompt_tokens)
+    prompt_tokens, tokens = _tokens_at_once(settings, job, 1)
+    tokens = max(tokens, prompt_tokens)
     return {
         "prompts": _cache_bytes(model, job, prompt_tokens, sizes["tensor"]),
         "activations": _layer_bytes(model, job, tokens, sizes["tensor"]),
@@ -147,8 +155,7 @@ def _update(settings: schema.Settings, job: Job) -> dict[str, float]:
         settings.train.updates_per_rollout,
     )
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
-    tokens = _microbatch_tokens(settings, job, settings.rollout.rows // updates)
-    prompt_tokens = _prompt_tokens(job, math.ceil(settings.rollout.prompts / updates), sizes)
+    prompt_tokens, tokens = _tokens_at_once(settings, job, updates)
     kept: float = model.width
     if not settings.train.remat:
         attention = 2 * (model.heads + model.kv_heads) * model.head_width

@@ -1,7 +1,7 @@
 """Chooses the mesh, the wave size and the micro-batch that a config leaves open."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +10,10 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.planning import footprint, memory, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import microbatches, precision
+from opd_jax.step import microbatches, precision, turns
 
 # The share of a device's memory that an estimate may fill.
-USABLE = 0.9
+_USABLE = 0.9
 # Enough positions on an accelerator for their products to outweigh gathering the weights.
 _MICROBATCH_TOKENS = 8192
 # Below this many bytes of weights a chip, a further split costs more in exchanges than it saves.
@@ -36,6 +36,11 @@ class Layout(NamedTuple):
             ),
             train=dataclasses.replace(settings.train, microbatch_tokens=self.microbatch_tokens),
         )
+
+
+def of(settings: schema.Settings) -> Layout:
+    rollout = settings.rollout
+    return Layout(settings.mesh, rollout.tensor, rollout.slots, settings.train.microbatch_tokens)
 
 
 def job_on(
@@ -73,16 +78,51 @@ def overrides(settings: schema.Settings, job: Job) -> dict[str, int | bool]:
     }
 
 
-def choose(settings: schema.Settings, job: Job, usable: float = USABLE) -> schema.Settings:
+def is_likely_to_fit(settings: schema.Settings, job: Job) -> bool:
+    return footprint.estimate(settings, job).peak <= _USABLE * job.bytes_per_device
+
+
+def choose(settings: schema.Settings, job: Job) -> schema.Settings:
     """The first of the candidates that is estimated to fit, or else the smallest."""
-    peaks = []
-    for candidate in _candidates(settings, job):
-        if (peak := footprint.estimate(candidate, job).peak) <= usable * job.bytes_per_device:
+    candidates = list(_candidates(settings, job))
+    for candidate in candidates:
+        if is_likely_to_fit(candidate, job):
             return candidate
-        peaks.append((peak, candidate))
+    peaks = [footprint.estimate(candidate, job).peak for candidate in candidates]
     # Among those that are about as small, the earliest is the fastest.
-    least = min(peak for peak, _ in peaks)
-    return next(candidate for peak, candidate in peaks if peak <= 1.02 * least)
+    return next(c for c, peak in zip(candidates, peaks, strict=True) if peak <= 1.02 * min(peaks))
+
+
+def choose_together(
+    tasks: Mapping[str, schema.Settings], jobs: Mapping[str, Job]
+) -> dict[str, schema.Settings]:
+    """Tasks share the student, and so the mesh: the one with the most tensor parallelism."""
+    alone = {name: choose(settings, jobs[name]) for name, settings in tasks.items()}
+    if len({settings.mesh for settings in alone.values()}) == 1:
+        return alone
+    mesh = max((settings.mesh for settings in alone.values()), key=lambda mesh: mesh.tensor)
+    return {
+        name: choose(dataclasses.replace(settings, mesh=mesh), jobs[name])
+        for name, settings in tasks.items()
+    }
+
+
+def with_idle_teachers(jobs: Mapping[str, Job], teachers: Mapping[str, str]) -> dict[str, Job]:
+    """`teachers` has the same value for the tasks that share one."""
+    distinct = {teachers[name]: job.teacher for name, job in jobs.items()}
+    return {
+        name: dataclasses.replace(
+            job, idle_teachers=tuple(t for key, t in distinct.items() if key != teachers[name])
+        )
+        for name, job in jobs.items()
+    }
+
+
+def for_sampling(settings: schema.Settings, devices: Sequence[jax.Device]) -> schema.Settings:
+    """Chooses decoding's tensor degree alone, where nothing is trained."""
+    job = job_on(devices, dataclasses.replace(settings, teacher=settings.student))
+    tensor = _decoding_tensors(settings, job, job.mesh_sizes(settings))[0]
+    return of(settings)._replace(decoding_tensor=tensor).applied(settings)
 
 
 def _candidates(settings: schema.Settings, job: Job) -> Iterator[schema.Settings]:
@@ -133,7 +173,8 @@ def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
     if settings.mesh != opened(settings).mesh:
         return [settings.mesh]
     within_slice = job.devices // job.slices
-    rows = settings.rollout.rows // settings.train.updates_per_rollout
+    rows = turns.capacity(settings) if settings.environment.name else settings.rollout.rows
+    rows //= settings.train.updates_per_rollout
     degrees = _degrees(within_slice, job.student.kv_heads, job.teacher.kv_heads)
     return [
         dataclasses.replace(settings.mesh, tensor=tensor)

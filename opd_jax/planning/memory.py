@@ -52,6 +52,8 @@ def least_bytes_per_device(
     )
     # An update's prompts all run at once, ahead of its micro-batches.
     tokens += prompt_tokens * -(-rollout.prompts // (train.updates_per_rollout * shards))
+    if settings.environment.name:  # Each turn's prompt is part of its micro-batch.
+        tokens = prompt_tokens + length
     kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
     updating = float32_student + compute_bytes * tokens * student.layers * kept_per_layer
     return held + max(sampling, updating)
@@ -88,7 +90,8 @@ def require_fit(
     # On a CPU, time runs out long before memory does, so the smallest preset comes first.
     for preset in reversed(presets) if devices[0].platform == "cpu" else presets:
         candidate = validation.resolve(files.load_config(f"{path}:{preset}"))
-        if _HEADROOM * needed(candidate, candidate.data.max_prompt_tokens) <= available:
+        tasks = validation.by_task(candidate).values()
+        if _HEADROOM * max(needed(t, t.data.max_prompt_tokens) for t in tasks) <= available:
             raise _too_small(least, devices, f"The preset --config={path}:{preset} fits. Or use")
     raise _too_small(least, devices)
 

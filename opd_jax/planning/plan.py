@@ -1,42 +1,76 @@
 """Whether a config fits a TPU slice, by the compiler's account, and what would if it does not."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from opd_jax.config import schema
+from opd_jax.config import schema, validation
 from opd_jax.planning import chips, footprint, layout, roofline, slices, tpu_step
 from opd_jax.planning.footprint import Job
+from opd_jax.step import turns
 
 _log = logging.getLogger(__name__)
 
 # A proposal is compiled before it is made, and each compilation can take minutes.
 _MOST_ATTEMPTS = 3
 
+Tasks = Mapping[str, schema.Settings]
+
 
 def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
-    """The content of plan.json."""
-    devices = slices.devices(target)
+    """The content of plan.json. With several tasks it is the worst one's, and `tasks` has all."""
+    devices, tasks = slices.devices(target), validation.by_task(settings)
     limit = devices[0].device_memory_bytes_limit
-    job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, limit)
-    chosen = layout.choose(settings, job)
-    plan = _assess(chosen, job, target, devices)
-    plan["proposal"] = None if plan["fits"] else _proposal(settings, chosen, job, target)
+    jobs = {
+        name: layout.job_on(devices, task, task.data.max_prompt_tokens, limit)
+        for name, task in tasks.items()
+    }
+    if not settings.mesh.offload_teachers:
+        jobs = layout.with_idle_teachers(jobs, {name: t.teacher.model for name, t in tasks.items()})
+    chosen = layout.choose_together(tasks, jobs)
+    plan = _assess_all(chosen, jobs, target)
+    plan["proposal"] = None if plan["fits"] else _proposal(tasks, plan["layout"], jobs, target)
     return plan
 
 
-def _assess(
-    settings: schema.Settings, job: Job, target: slices.Slice, devices: Sequence[jax.Device]
-) -> dict[str, Any]:
+def _assess_all(tasks: Tasks, jobs: Mapping[str, Job], target: slices.Slice) -> dict[str, Any]:
+    plans = {name: _assess(task, jobs[name], target) for name, task in tasks.items()}
+    worst = max(plans, key=lambda name: (not plans[name]["fits"], plans[name]["bytes_per_chip"]))
+    named = {"task": worst, "tasks": plans} if worst else {}
+    return plans[worst] | named | {"layout": _overrides(tasks, jobs)}
+
+
+def _overrides(tasks: Tasks, jobs: Mapping[str, Job]) -> dict[str, Any]:
+    return {
+        f"tasks.{name}.{key}" if name and not key.startswith("mesh.") else key: value
+        for name, task in tasks.items()
+        for key, value in layout.overrides(task, jobs[name]).items()
+    }
+
+
+def _compiled(
+    settings: schema.Settings, job: Job, target: slices.Slice, held: Mapping[str, float]
+) -> tpu_step.Account:
+    if sum(held.values()) > job.bytes_per_device:
+        return tpu_step.Account(None)
+    _log.info("Compiling the step for %s. A large model takes minutes.", target)
+    accounts = list(map(tpu_step.account, tpu_step.lower(settings, job, slices.devices(target))))
+    if not all(account.bytes_per_chip for account in accounts):
+        return tpu_step.Account(None)
+    # A program's account leaves out the weights that it does not read.
+    unread = [sum(held.values()) - held["student"], held.get("idle teachers", 0)][-len(accounts) :]
+    needed = max((a.bytes_per_chip or 0) + size for a, size in zip(accounts, unread, strict=True))
+    fits = all(account.program for account in accounts)
+    return tpu_step.Account(round(needed), accounts[0].program if fits else None)
+
+
+def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[str, Any]:
     estimate = footprint.estimate(settings, job)
-    account = tpu_step.Account(None)
-    if sum(estimate.held.values()) <= job.bytes_per_device:
-        _log.info("Compiling the step for %s. A large model takes minutes.", target)
-        account = tpu_step.account(tpu_step.lower(settings, job, devices))
+    account = _compiled(settings, job, target, estimate.held)
     needed = account.bytes_per_chip or round(estimate.peak)
     collectives = account.program and account.program.decoding_collectives(job.student.layers)
     return {
@@ -60,7 +94,7 @@ def _assess(
             }
             for collective in collectives
         ],
-        "roofline_estimate": _roofline(settings, job, chips.KNOWN[devices[0].device_kind]),
+        "roofline_estimate": _roofline(settings, job, chips.KNOWN[f"TPU {target.family}"]),
     }
 
 
@@ -70,8 +104,11 @@ def _whole(parts: dict[str, float]) -> dict[str, int]:
 
 def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str, Any]:
     rollout = settings.rollout
-    prompts_P = np.full(rollout.prompts, job.prompt_tokens)
-    responses_PG = np.full((rollout.prompts, rollout.group_size), rollout.max_new_tokens)
+    shape = rollout.prompts, rollout.group_size
+    if settings.environment.name:
+        shape = turns.capacity(settings), 1
+    prompts_P = np.full(shape[0], job.prompt_tokens)
+    responses_PG = np.full(shape, rollout.max_new_tokens)
     return {
         phase: {
             "seconds": work.seconds(chip),
@@ -84,30 +121,34 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
 
 
 def _proposal(
-    asked: schema.Settings, failed: schema.Settings, job: Job, target: slices.Slice
+    asked: Tasks, failed: Mapping[str, Any], jobs: Mapping[str, Job], target: slices.Slice
 ) -> dict[str, Any] | None:
-    attempts = 0
-    for place, settings, resized in _alternatives(asked, job, target):
-        if place == target and layout.overrides(settings, job) == layout.overrides(failed, job):
-            continue
-        plan = _assess(settings, resized, place, slices.devices(place))
-        if plan["fits"]:
+    untried = (
+        (tasks, resized, place)
+        for tasks, resized, place in _alternatives(asked, jobs, target)
+        if place != target or _overrides(tasks, resized) != failed
+    )
+    for alternative in itertools.islice(untried, _MOST_ATTEMPTS):
+        if (plan := _assess_all(*alternative))["fits"]:
             return {key: plan[key] for key in ("topology", "layout", "bytes_per_chip")}
-        if (attempts := attempts + 1) == _MOST_ATTEMPTS:
-            break
     return None
 
 
 def _alternatives(
-    asked: schema.Settings, job: Job, target: slices.Slice
-) -> Iterator[tuple[slices.Slice, schema.Settings, Job]]:
+    asked: Tasks, jobs: Mapping[str, Job], target: slices.Slice
+) -> Iterator[tuple[Tasks, dict[str, Job], slices.Slice]]:
     """Layouts that are estimated to fit: on this slice, and then on ever larger ones."""
-    free = layout.opened(asked)
-    rematerialised = dataclasses.replace(free, train=dataclasses.replace(free.train, remat=True))
+    free = {name: layout.opened(task) for name, task in asked.items()}
+    rematerialised = {
+        name: dataclasses.replace(task, train=dataclasses.replace(task.train, remat=True))
+        for name, task in free.items()
+    }
     for place in (target, *target.larger()):
-        resized = dataclasses.replace(job, devices=place.chips)
-        for settings in (free, rematerialised):
-            settings = layout.choose(settings, resized)
-            if footprint.estimate(settings, resized).peak <= layout.USABLE * job.bytes_per_device:
-                yield place, settings, resized
+        resized = {
+            name: dataclasses.replace(job, devices=place.chips) for name, job in jobs.items()
+        }
+        for tasks in (free, rematerialised):
+            tasks = layout.choose_together(tasks, resized)
+            if all(layout.is_likely_to_fit(task, resized[name]) for name, task in tasks.items()):
+                yield tasks, resized, place
                 break

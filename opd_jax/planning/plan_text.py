@@ -41,11 +41,16 @@ def _advice(plan: Mapping[str, Any]) -> list[str]:
 
 def describe(plan: Mapping[str, Any]) -> str:
     lines = [f"Layout on {plan['chips']} chip(s)", f"  {_flags(plan['layout'])}", "Memory a chip"]
-    lines += [f"  {part:<12}{_gigabytes(size):>10}" for part, size in plan["bytes_by_part"].items()]
+    if "tasks" in plan:
+        sizes = ", ".join(
+            f"{n} {_gigabytes(t['bytes_per_chip'])}" for n, t in plan["tasks"].items()
+        )
+        lines[-1] += f" ({sizes}). What follows is the worst task's, {plan['task']}"
+    lines += [f"  {part:<14}{_gigabytes(size):>10}" for part, size in plan["bytes_by_part"].items()]
     lines.append("The scratch by phase, an estimate from shapes")
     for phase, parts in plan["estimated_scratch_bytes"].items():
         sizes = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
-        lines.append(f"  {phase:<12}{_gigabytes(sum(parts.values())):>10}  ({sizes})")
+        lines.append(f"  {phase:<14}{_gigabytes(sum(parts.values())):>10}  ({sizes})")
     if (collectives := plan["decoding_collectives"]) is not None:
         lines.append("Collectives in a decoding step" + ("" if collectives else ": none"))
         lines += [
@@ -54,7 +59,7 @@ def describe(plan: Mapping[str, Any]) -> str:
         ]
     lines.append("Roofline, an estimate: all lengths at their caps, peak rates, no communication")
     lines += [
-        f"  {phase:<12}{work['seconds']:>8.3g} s  bound by {work['bound_by']}"
+        f"  {phase:<14}{work['seconds']:>8.3g} s  bound by {work['bound_by']}"
         for phase, work in plan["roofline_estimate"].items()
     ]
     return "\n".join([*lines, "", _verdict(plan), *_advice(plan)])

@@ -21,6 +21,16 @@ _KNOWN = {
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
     "Qwen/Qwen2.5-32B-Instruct": ("qwen2", 152064, 5120, 27648, 64, 40, 8, False),
+    "langfeng01/GiGPO-Qwen2.5-7B-Instruct-ALFWorld": (
+        "qwen2",
+        152064,
+        3584,
+        18944,
+        28,
+        28,
+        4,
+        False,
+    ),
     "open-thoughts/OpenThinker3-1.5B": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "open-thoughts/OpenThinker3-7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
 }

@@ -1,5 +1,6 @@
 """Compiles the real train step for devices that are not there, from shapes alone."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from opd_jax.models import weights
 from opd_jax.planning import memory
 from opd_jax.planning.compiled_text import Program
 from opd_jax.planning.footprint import Job
-from opd_jax.step import optimizer, precision, program
+from opd_jax.step import optimizer, precision, program, turns
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
 from opd_jax.types import PromptPair
@@ -29,27 +30,42 @@ class Account(NamedTuple):
     program: Program | None = None
 
 
-def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> Any:
-    """For models that share a tokenizer, and prompts of `job.prompt_tokens`."""
+def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> list[Any]:
+    """For models that share a tokenizer, and prompts of `job.prompt_tokens`.
+
+    One program, or in an environment two: the sampler's and the update's.
+    """
     mesh = sharding.make_mesh(settings.mesh, devices)
     dtype = precision.compute_dtype(settings.precision, devices[0])
-    prompts = pad([[0]] * settings.rollout.prompts, job.prompt_tokens)
-    # Only the tables' shapes matter, so each token to mask is the same one.
-    mask = schema.Mask(**vars(settings.mask) | {"tokens": (0,) * len(settings.mask.tokens)})
-    vocabulary = [b"x"] * min(job.student.vocabulary, job.teacher.vocabulary)
-    small_arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh)),
-        (
-            masks.build_tables(vocabulary, [0, 1], mask),
-            program.StepInputs(PromptPair(prompts, prompts), *np.int32([0, 1]), np.float32(0)),  # type: ignore[arg-type, call-arg, misc]
-        ),
-    )
-    with jax.set_mesh(mesh):
-        return program.jit_step(settings, job.student, mesh, dtype).lower(
-            optimizer.abstract_state(job.student, mesh),
-            weights.abstract(job.teacher, mesh, jnp.bfloat16),
-            *small_arguments,
+    state = optimizer.abstract_state(job.student, mesh)
+    teacher = weights.abstract(job.teacher, mesh, jnp.bfloat16)
+
+    def shapes(*values: Any) -> Any:
+        place = sharding.replicated(mesh)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), values
         )
+
+    # Only the tables' shapes matter, so each token to mask is the same one.
+    mask = dataclasses.replace(settings.mask, tokens=(0,) * len(settings.mask.tokens))
+    vocabulary = [b"x"] * min(job.student.vocabulary, job.teacher.vocabulary)
+    tables = masks.build_tables(vocabulary, [0, 1], mask)
+    numbers: Any = np.int32(0), np.int32(1), np.float32(0)
+    with jax.set_mesh(mesh):
+        if not settings.environment.name:
+            prompts = pad([[0]] * settings.rollout.prompts, job.prompt_tokens)
+            inputs = program.StepInputs(PromptPair(prompts, prompts), *numbers)
+            step = program.jit_step(settings, job.student, mesh, dtype)
+            return [step.lower(state, teacher, *shapes(tables, inputs))]
+
+        writer = turns.TurnWriter(settings, settings.rollout, job.prompt_tokens, mesh, dtype)
+        both, rollout, _ = turns.as_rows([], settings, job.prompt_tokens)
+        learn = program.jit_step(settings, job.student, mesh, dtype, program.learn)
+        rows = shapes(tables, program.StepInputs(both, *numbers), rollout, None)
+        return [
+            writer.jitted.lower(state.student, *shapes(tables, *writer.largest_arguments())),
+            learn.lower(state, teacher, *rows),
+        ]
 
 
 def account(lowered: Any) -> Account:

@@ -47,10 +47,11 @@ def _checksums(arrays: Any) -> Any:
 class CheckpointFolder:
     """Every host makes the same calls, and writes and reads its own shards. Needs the lock."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, tidy: bool = True) -> None:
+        """Without `tidy` it can only restore, and leaves another writer's drafts alone."""
         self.directory = directory if storage.is_remote(directory) else directory.resolve()
         # Those that are complete, or being written, in rising order.
-        self.steps: list[int] = hosts.from_first(self._tidy)
+        self.steps: list[int] = hosts.from_first(self._tidy) if tidy else []
         self._writing: Future[None] | None = None
 
     def save(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import orbax.checkpoint as ocp
 
-from opd_jax import hosts
+from opd_jax import hosts, storage
 from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.models import weights
@@ -78,7 +78,9 @@ class Checkpoints:
         self._folder.close()
 
 
-def restore(manager: CheckpointFolder, step: int, shapes: Tree) -> Tree:
+def restore(manager: CheckpointFolder | ocp.CheckpointManager, step: int, shapes: Tree) -> Tree:
+    if not isinstance(manager, CheckpointFolder):
+        manager = CheckpointFolder(storage.locate(str(manager.directory)), tidy=False)
     try:
         return _read(manager, step, shapes)
     except Unreadable as error:

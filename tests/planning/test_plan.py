@@ -117,6 +117,17 @@ def test_two_slices_put_the_data_axis_across_them(tmp_path):
     assert result["fits"] and (result["layout"]["mesh.data"], result["chips"]) == (2, 8)
 
 
+@needs_compiler
+@pytest.mark.slow
+def test_the_worst_task_decides_and_one_row_a_shard_compiles(tmp_path):
+    tasks = {"tasks.sums.weight": 1, "tasks.walk.environment.name": "alfworld"}
+    tasks |= {"tasks.walk.environment.max_turns": 2, "tasks.walk.data.max_prompt_tokens": 8192}
+    result, printed = plan(tmp_path, "v5e-8", SMALL | tasks | {"mesh.tensor": 2})
+    sizes = {name: task["bytes_per_chip"] for name, task in result["tasks"].items()}
+    assert result["fits"] and result["bytes_per_chip"] == sizes["walk"] > sizes["sums"]
+    assert result["layout"]["tasks.walk.rollout.slots"] == 4 and "worst task's, walk" in printed
+
+
 def test_slices_by_name():
     assert [slices.parse(name).chips for name in ("v6e-16", "v5p-16", "2xV5litepod-8")] == [
         16,
