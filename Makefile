@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format bench bench-objectives toy plan tpu-compile
+.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments toy plan tpu-compile
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -35,6 +35,9 @@ bench: $(VENV)/.installed-bench
 
 bench-objectives: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.objectives $(ARGS)
+
+bench-environments: $(VENV)/.installed-alfworld
+	$(BIN)/python -m benchmarks.environments $(ARGS)
 
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from opd_jax.evaluation.comparison import compare
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
+    from opd_jax.tasks.environments import Observation, Situation
     from opd_jax.tasks.grading import Attempt
     from opd_jax.training.loop import TrainResult, train
     from opd_jax.training.standalone import EvalResult, evaluate
@@ -18,6 +19,8 @@ __all__ = [
     "Attempt",
     "EvalResult",
     "LossInputs",
+    "Observation",
+    "Situation",
     "Stopped",
     "TrainResult",
     "UserError",
@@ -39,6 +42,8 @@ _HOMES = {
     "objective": "opd_jax.objectives.contract",
     "token_loss": "opd_jax.objectives.dense",
     "Attempt": "opd_jax.tasks.grading",
+    "Observation": "opd_jax.tasks.environments",
+    "Situation": "opd_jax.tasks.environments",
     "compare": "opd_jax.evaluation.comparison",
     "EvalResult": "opd_jax.training.standalone",
     "evaluate": "opd_jax.training.standalone",

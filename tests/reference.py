@@ -47,12 +47,11 @@ def replay(config, workdir, rates, update_loss=update_loss):
     history = []
     for step, rate in enumerate(rates, 1):
         rows = tiny.read_jsonl(workdir / "rollouts" / f"{step}.jsonl")
-        size = len(rows) // config.train.updates_per_rollout
         adamw.param_groups[0]["lr"] = rate
         updates = []
-        for start in range(0, len(rows), size):
+        for share in torch.arange(len(rows)).tensor_split(config.train.updates_per_rollout):
             adamw.zero_grad()
-            loss = update_loss(student, teacher, rows[start : start + size], config)
+            loss = update_loss(student, teacher, [rows[index] for index in share], config)
             loss.backward()
             limit = config.optimizer.clip_norm or float("inf")
             updates.append(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import re
 import runpy
 import traceback
@@ -14,6 +15,8 @@ from ml_collections import ConfigDict
 from opd_jax.config import overrides as overriding
 from opd_jax.config import schema
 from opd_jax.errors import UserError, first_line, suggestion
+
+_log = logging.getLogger(__name__)
 
 DEFAULT = "configs/demo.py"
 
@@ -34,7 +37,19 @@ def load_config(
     config.origin = str(spec)
     for key, value in (overrides or {}).items():
         overriding.apply(config, key, value)
+    for key in overrides or {}:
+        _warn_if_shadowed(config, key)
     return config
+
+
+def _warn_if_shadowed(config: ConfigDict, key: str) -> None:
+    section, _, name = key.partition(".")
+    tasks = config.tasks.to_dict() if isinstance(config.tasks, ConfigDict) else {}
+    for task, own in tasks.items():
+        if isinstance(own, dict) and isinstance(own.get(section), dict) and name in own[section]:
+            _log.warning(
+                "%s does not reach the task %s, which sets tasks.%s.%s.", key, task, task, key
+            )
 
 
 def split(spec: str) -> tuple[str, str]:

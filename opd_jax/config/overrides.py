@@ -23,7 +23,7 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         if isinstance(config, ConfigDict):
-            if section not in config:  # Only a source of eval.per_source can be new.
+            if section not in config:  # Under tasks or eval.per_source.
                 config[section] = ConfigDict(type_safe=False)
             config = config[section]
     if not isinstance(config, ConfigDict):
@@ -39,8 +39,8 @@ def type_of(key: str) -> Any:
     kind: Any = schema.Settings
     prefix = ""
     for name in key.split("."):
-        if prefix == "eval.per_source." and prefix + name != key:
-            kind, prefix = schema.Eval, f"{prefix}{name}."
+        if prefix + name != key and (prefix == "tasks." or prefix.endswith("eval.per_source.")):
+            kind, prefix = schema.Task if prefix == "tasks." else schema.Eval, f"{prefix}{name}."
             continue
         if typing.get_origin(kind) is dict and prefix + name == key:
             return Any

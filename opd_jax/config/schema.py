@@ -40,6 +40,13 @@ def _is_custom(value: Any) -> bool:
 Grader = Annotated[
     Any, Range(lambda f: f is None or _is_custom(f), "None, or a function of one opd_jax.Attempt")
 ]
+EnvironmentName = Annotated[
+    Any,
+    Range(
+        lambda name: isinstance(name, str | type),
+        "alfworld, webshop, package.module:Class, file.py:Class, or a class",
+    ),
+]
 ObjectiveName = Annotated[
     Any,
     Range(
@@ -82,6 +89,18 @@ class Sampling:
     def loss_temperature(self) -> float:
         """The default for both models' logits in the loss. Greedy decoding leaves them alone."""
         return self.temperature or 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    name: EnvironmentName = ""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    max_turns: Count = 30
+    history: CountOrZero = 2
+    workers: CountOrZero = 0
+    timeout_seconds: Positive = 60.0
+    eval_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    eval_games: CountOrZero = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +156,7 @@ class Mesh:
     tensor: AxisSize = 1
     check_memory: bool = True
     attention: Literal["auto", "plain", "splash"] = "auto"
+    offload_teachers: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +211,21 @@ class Export:
 
 
 @dataclasses.dataclass(frozen=True)
+class Task:
+    """The keys of `tasks.NAME`. A task keeps only those that it sets, and inherits the rest."""
+
+    weight: Positive = 1.0
+    data: Data = dataclasses.field(default_factory=Data)
+    environment: Environment = dataclasses.field(default_factory=Environment)
+    teacher: Model = dataclasses.field(default_factory=Model)
+    rollout: Sampling = Sampling()
+    mask: Mask = Mask()
+    vocabulary: Vocabulary = Vocabulary()
+    train: Train = Train()
+    eval: Eval = dataclasses.field(default_factory=Eval)
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     seed: CountOrZero = 0
     steps: Count = 400
@@ -211,11 +246,14 @@ class Settings:
     export: Export = Export()
     vocabulary: Vocabulary = Vocabulary()
     profile: Profile = Profile()
+    environment: Environment = dataclasses.field(default_factory=Environment)
+    # By name, the keys of `Task` that each sets. `validation.by_task` turns them into settings.
+    tasks: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def holdout(self) -> int:
         """How many problems are kept out of training."""
-        return self.data.holdout if self.eval.every else 0
+        return self.data.holdout if self.eval.every and not self.environment.name else 0
 
     @property
     def student_temperature(self) -> float:
@@ -229,6 +267,8 @@ class Settings:
         """Nested dictionaries, with a user's own functions by name."""
 
         def plain(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: plain(item) for key, item in value.items()}
             return CUSTOM + getattr(value, "__name__", "function") if callable(value) else value
 
-        return dataclasses.asdict(self, dict_factory=lambda items: {k: plain(v) for k, v in items})
+        return plain(dataclasses.asdict(self))

@@ -1,12 +1,14 @@
 """Turns a ConfigDict into checked, frozen `Settings`."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import numbers
 import os
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Annotated, Any, Literal
 
@@ -39,11 +41,41 @@ def unknown_key(prefix: str, name: str, section: Any) -> UserError:
 def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) -> schema.Settings:
     """Checks every key and value. Settings that `config` leaves out take their defaults."""
     settings: schema.Settings = checked("", config, schema.Settings)
-    for role in ("student", "teacher") if needs_teacher else ("student",):
-        if not getattr(settings, role).model:
-            raise UserError(f"{role}.model is empty. Set it to a hub name or a model's folder.")
-    _check_combinations(settings)
+    if not settings.student.model:
+        raise UserError("student.model is empty. Set it to a hub name or a model's folder.")
+    for name, task in by_task(settings).items():
+        with about_task(name):
+            if needs_teacher and not task.teacher.model:
+                raise UserError("teacher.model is empty. Set it to a hub name or a model's folder.")
+            _check_combinations(task)
     return settings
+
+
+def by_task(settings: schema.Settings) -> dict[str, schema.Settings]:
+    """Each task's whole settings, in the order of their names. Without `tasks`, one named ""."""
+
+    def whole(own: Mapping[str, Any]) -> schema.Settings:
+        sections = {
+            name: dataclasses.replace(getattr(settings, name), **changes)
+            for name, changes in own.items()
+            if name != "weight"
+        }
+        return dataclasses.replace(settings, tasks={}, **sections)
+
+    return {name: whole(own) for name, own in sorted(settings.tasks.items())} or {"": settings}
+
+
+@contextlib.contextmanager
+def about_task(name: str) -> Iterator[None]:
+    """Says which task a mistake is in."""
+    try:
+        yield
+    except UserError as error:
+        if not name:
+            raise
+        raise UserError(
+            f"In the task {name}: {error} (Its own keys start with tasks.{name}.)"
+        ) from error
 
 
 def source_settings(settings: schema.Eval, name: str) -> schema.Eval:
@@ -63,6 +95,8 @@ def checked(key: str, value: Any, kind: Any) -> Any:
         value = value.to_dict()
     if dataclasses.is_dataclass(kind):
         return _checked_section(key, value, kind)
+    if key == "tasks" and isinstance(value, Mapping):
+        return {name: _checked_task(name, own) for name, own in value.items() if own is not None}
 
     form, arguments = typing.get_origin(kind), typing.get_args(kind)
     if form in (typing.Union, UnionType):  # Always with None.
@@ -108,6 +142,21 @@ def _checked_section(key: str, values: Any, section: Any) -> Any:
         if name not in types:
             raise unknown_key(prefix, name, section)
     return section(**{name: checked(prefix + name, values[name], types[name]) for name in values})
+
+
+def _checked_task(name: str, values: Any) -> dict[str, Any]:
+    """The keys that the task sets."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
+        raise UserError(
+            f"The task {name!r} names folders and metrics. Use lower-case letters, digits and _."
+        )
+    task = checked(f"tasks.{name}", values, schema.Task)
+    own = {
+        section: {key: getattr(getattr(task, section), key) for key in keys}
+        for section, keys in values.items()
+        if section != "weight"
+    }
+    return own | {"weight": task.weight}
 
 
 def _wrong(key: str, value: Any, expected: str) -> UserError:

@@ -63,6 +63,9 @@ def _settings_by_source(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def _locate(path: Path) -> Path:
+    for record in (*path.glob(f"eval/*/*/{folders.RECORD}"), *path.glob(f"*/{folders.RECORD}")):
+        if record.parent.parent.name != "eval":
+            raise UserError(f"{path} has several tasks. Name one's folder, such as {record.parent}")
     if folders.is_unfinished(path):
         raise UserError(f"The evaluation in {path} is unfinished. Run its command again.")
     if folders.read_record(path):
@@ -87,7 +90,10 @@ def _problems(folder: Path, source: str) -> _Problems:
     problems: _Problems = {}
     seen: collections.Counter[tuple[str, str | None]] = collections.Counter()
     for samples in scores.by_problem(rows):
-        key = samples[0]["problem"], samples[0]["answer"]
+        if "seed" in samples[0]:  # A seed is the same game only in the same environment.
+            key = str(samples[0]["seed"]), described[source]["prompts_digest"]
+        else:
+            key = samples[0]["problem"], samples[0]["answer"]
         problems[(*key, seen[key])] = samples
         seen[key] += 1
     return problems

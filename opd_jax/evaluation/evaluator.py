@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts
-from opd_jax.evaluation import attempts, scores
+from opd_jax.evaluation import attempts, games, scores
 from opd_jax.evaluation.folder import AnswerFolder
 from opd_jax.evaluation.responses import Models, Responder, Response
 from opd_jax.evaluation.shared_grading import SharedGrades
 from opd_jax.evaluation.sources import Benchmark
 from opd_jax.ops import chunks
+from opd_jax.rollout.episodes import Episode, Player
 from opd_jax.tasks import examples as tokenised
+from opd_jax.tasks.environments import Turn
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text.chat import ChatFormat
@@ -39,8 +41,12 @@ def describe(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
     """All that decides the responses, besides the models and the seed."""
     return {
         benchmark.name: {
-            "problems": len(benchmark.examples),
-            "prompts_digest": tokenised.digest(benchmark.examples),
+            "problems": benchmark.size,
+            "prompts_digest": digest(
+                [benchmark.games.identity(), benchmark.settings.max_prompt_tokens]
+            )
+            if benchmark.games
+            else tokenised.digest(benchmark.examples),
             "samples": benchmark.sampling.group_size,
             **{
                 key: getattr(benchmark.sampling, key)
@@ -69,6 +75,8 @@ def metric_names(benchmarks: Sequence[Benchmark]) -> list[str]:
     for benchmark in benchmarks:
         row: dict[str, Any] = {"response_ids": [0], "truncated": False}
         row |= {"correct": True} if benchmark.is_graded else {"kl": 0, "kl_tokens": 1}
+        if benchmark.games:
+            row = games.outcome(Episode(0, Turn())) | {"turns": 1}
         by_source[benchmark.name] = _estimates([[row] * benchmark.sampling.group_size])
     return [
         f"eval/{s}/{name}" for s, names in scores.with_mean(by_source).items() for name in names
@@ -102,7 +110,9 @@ class Evaluator:
         by_source = {}
         counts: dict[str, float] = {}
         for benchmark in self.benchmarks:
-            rows = self._answer(benchmark, models, folder, progress)
+            rows = (self._play if benchmark.games else self._answer)(
+                benchmark, models, folder, progress
+            )
             folder.replace(benchmark.name, rows)
             by_source[benchmark.name] = _estimates(scores.by_problem(rows))
             counts |= _counts(benchmark, rows)
@@ -111,6 +121,41 @@ class Evaluator:
         metrics = scores.as_metrics(by_source) | counts
         folder.finish(metrics)
         return metrics
+
+    def _play(
+        self,
+        benchmark: Benchmark,
+        models: Models,
+        folder: AnswerFolder,
+        progress: Callable[[str, int, int], None],
+    ) -> Rows:
+        assert benchmark.games and benchmark.settings.max_prompt_tokens
+        name, count, environment = benchmark.name, benchmark.size, benchmark.games.settings
+        samples, limit = benchmark.sampling.group_size, benchmark.settings.max_prompt_tokens
+        size = chunks.even_size(count, benchmark.sampling.prompts)
+        write = self.responder.turns(
+            models, dataclasses.replace(benchmark.sampling, prompts=size), limit
+        )
+        rows = folder.resume(name, samples, size, count)
+        with games.open_pool(environment, evaluating=True) as pool:
+            player = Player(pool, self.chat, None, environment.max_turns, limit)
+            for first in range(len(rows) // samples, count, size):
+                progress(name, first, count)
+                hosts.stop_if_asked()
+                seeds = [
+                    game for game in range(first, min(first + size, count)) for _ in range(samples)
+                ]
+                played = hosts.interruptible(player.play, seeds, write, len(rows))
+                new = [
+                    {"index": episode.seed, "sample": place % samples}
+                    | games.outcome(episode)
+                    | {"moves": games.transcript(episode, self.chat)}
+                    for place, episode in enumerate(played.episodes)
+                ]
+                folder.append(name, new)
+                rows += new
+        progress(name, count, count)
+        return rows
 
     def _answer(
         self,
@@ -184,6 +229,9 @@ class Evaluator:
 
 
 def _counts(benchmark: Benchmark, rows: Rows) -> dict[str, float]:
+    if benchmark.games:
+        ended = {"games": benchmark.size} | games.losses(rows)
+        return {f"eval/{benchmark.name}/{name}": count for name, count in ended.items()}
     counts = {
         "problems": len(benchmark.examples),
         "skipped": len(benchmark.problems) - len(benchmark.examples),

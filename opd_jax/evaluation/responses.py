@@ -16,7 +16,9 @@ from opd_jax.objectives import divergences, inputs
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import Distribution
 from opd_jax.rollout import sampler
+from opd_jax.rollout.episodes import Write
 from opd_jax.step import heads, microbatches, precision, program, score
+from opd_jax.step.turns import TurnWriter
 from opd_jax.tasks.examples import Example
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
@@ -51,7 +53,9 @@ class Responder:
         self, settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype, aligner: ByteAligner | None
     ) -> None:
         self._seed, self._mesh, self._dtype, self._aligner = settings.seed, mesh, dtype, aligner
+        self._settings = settings
         self._samplers: dict[schema.Sampling, Any] = {}
+        self._turn_writers: dict[tuple[schema.Sampling, int], TurnWriter] = {}
         compare = functools.partial(_compare, settings=settings, dtype=dtype)
         self._compare = program.jit_replicated(compare, mesh)
 
@@ -71,6 +75,12 @@ class Responder:
         hosts.stop_if_asked()
         return hosts.interruptible(self._respond, models, examples, batch, sampling, stream, first)
 
+    def turns(self, models: Models, sampling: schema.Sampling, max_prompt_tokens: int) -> Write:
+        """What writes the turns of up to `sampling.rows` episodes."""
+        if (key := (sampling, max_prompt_tokens)) not in self._turn_writers:
+            self._turn_writers[key] = TurnWriter(self._settings, *key, self._mesh, self._dtype)
+        return self._turn_writers[key].for_step(models.student, models.tables, step=0)
+
     def _respond(
         self,
         models: Models,
@@ -81,7 +91,9 @@ class Responder:
         first: int,
     ) -> list[Response]:
         if sampling not in self._samplers:
-            sample = functools.partial(_sample, sampling=sampling, dtype=self._dtype)
+            sample = functools.partial(
+                _sample, settings=self._settings, sampling=sampling, dtype=self._dtype
+            )
             self._samplers[sampling] = program.jit_replicated(sample, self._mesh)
         student, teacher, tables = models
         with jax.set_mesh(self._mesh):
@@ -115,11 +127,12 @@ def _sample(
     stream: Any,
     first: Any,
     *,
+    settings: schema.Settings,
     sampling: schema.Sampling,
     dtype: jnp.dtype,
 ) -> Rollout:
     key = jax.random.fold_in(program.step_key(seed, 0), stream)
-    with precision.exact_matmuls(dtype):
+    with precision.numerics(settings, dtype):
         return sampler.sample(student, prompts, key, tables, sampling, dtype, first_prompt=first)
 
 
@@ -152,7 +165,7 @@ def _compare(
         limit = head.chunk_length(student_BTD)
         return chunks.map_positions(chunk_kl, student_BTD, teacher_BTD, limit=limit)
 
-    with precision.exact_matmuls(dtype):
+    with precision.numerics(settings, dtype):
         prefix = student.read_prompts(prompts.student, dtype)
         scorer = score.Scorer(teacher, prompts.teacher, tables, settings, dtype)
         kl_PGT = microbatches.map_responses(

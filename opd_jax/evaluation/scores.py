@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ Row = Mapping[str, Any]
 Estimates = dict[str, Estimate]
 
 MEAN = "mean"
-_ACCURACIES = ("pass@", "avg@")
+_ACCURACIES = ("pass@", "avg@", "success", "score")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Score:
     values: np.ndarray
     weights: np.ndarray | None = None
     is_rate: bool = False
+    minimum: float = 0
 
     def estimate(self) -> Estimate:
         if self.weights is not None:
@@ -32,7 +35,7 @@ class Score:
         return (
             statistics.rate(self.values)
             if self.is_rate
-            else statistics.mean(self.values, minimum=0)
+            else statistics.mean(self.values, minimum=self.minimum)
         )
 
     def minus(self, other: "Score") -> Estimate:
@@ -55,6 +58,8 @@ def of_problems(problems: Sequence[Sequence[Row]]) -> dict[str, Score]:
     def table(value: Any, problems: Sequence[Sequence[Row]] = problems) -> np.ndarray:
         return np.array([[value(row) for row in rows] for rows in problems], np.float64)
 
+    if "success" in problems[0][0]:
+        return _of_games(problems, table)
     scores = {}
     if graded := [rows for rows in problems if rows[0].get("correct") is not None]:
         correct_PS = table(lambda row: row["correct"], graded)
@@ -72,6 +77,25 @@ def of_problems(problems: Sequence[Sequence[Row]]) -> dict[str, Score]:
         "length": Score(lengths_PS.mean(1)),
         "truncated": Score(table(lambda row: row["truncated"]).mean(1), is_rate=True),
         "repetition": Score(repeated_PS.sum(1), lengths_PS.sum(1)),
+    }
+
+
+def _of_games(games: Sequence[Sequence[Row]], table: Callable[..., np.ndarray]) -> dict[str, Score]:
+    success_P = table(lambda row: row["success"]).mean(1)
+    kinds_P = np.array([max(row["kind"] for row in rows) for rows in games])
+    turns_PS = table(lambda row: row["turns"])
+    return {
+        "success": Score(success_P, is_rate=True),
+        **{
+            # A kind is an environment's own text, and here it names a metric.
+            "success_" + re.sub(r"[^\w-]", "_", kind): Score(
+                success_P[kinds_P == kind], is_rate=True
+            )
+            for kind in sorted(set(kinds_P) - {""})
+        },
+        "score": Score(table(lambda row: row["score"]).mean(1), minimum=-math.inf),
+        "turns": Score(turns_PS.mean(1)),
+        "invalid_actions": Score(table(lambda row: row["invalid_actions"]).sum(1), turns_PS.sum(1)),
     }
 
 
@@ -101,9 +125,10 @@ def as_metrics(by_source: Mapping[str, Estimates]) -> dict[str, float]:
 def as_table(by_source: Mapping[str, Estimates], sign: str = "") -> str:
     """A line a score. `sign` is "+" for differences."""
     lines, width = [], max(map(len, by_source))
+    name_width = max(10, *(len(name) for estimates in by_source.values() for name in estimates))
     for source, estimates in by_source.items():
         for name, estimate in estimates.items():
-            form = {"length": ".1f", "kl": ".4f"}.get(name, ".1%")
+            form = {"length": ".1f", "turns": ".1f", "kl": ".4f", "score": ".3f"}.get(name, ".1%")
             value, low, high = (format(x, sign + form) for x in dataclasses.astuple(estimate))
-            lines.append(f"{source:{width}}  {name:10} {value:>8}  [{low}, {high}]")
+            lines.append(f"{source:{width}}  {name:{name_width}} {value:>8}  [{low}, {high}]")
     return "\n".join(lines)

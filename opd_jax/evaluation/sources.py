@@ -9,6 +9,7 @@ from opd_jax import hosts
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, suggestion
 from opd_jax.evaluation import attempts
+from opd_jax.evaluation.games import Games, find
 from opd_jax.tasks import sources
 from opd_jax.tasks.examples import Example, tokenise
 from opd_jax.tasks.problem import Problem
@@ -18,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 # These name other files and metrics of an evaluation.
 _TAKEN = ("holdout", "mean")
+# The source that an environment's games are.
+EPISODES = "episodes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Benchmark:
     settings: schema.Eval
     # Set by `tokenised`: the problems that are within the limit on length.
     examples: Sequence[Example] = ()
+    # In place of problems.
+    games: Games | None = None
+
+    @property
+    def size(self) -> int:
+        return self.games.count if self.games else len(self.examples)
 
     @functools.cached_property
     def coverage(self) -> attempts.Coverage:
@@ -38,7 +47,8 @@ class Benchmark:
 
     @property
     def is_graded(self) -> bool:
-        return any(map(self.grades, [e.problem for e in self.examples] or self.problems))
+        problems = [example.problem for example in self.examples] or self.problems
+        return bool(self.games) or any(map(self.grades, problems))
 
 
 def load(settings: schema.Settings) -> list[Benchmark]:
@@ -46,14 +56,50 @@ def load(settings: schema.Settings) -> list[Benchmark]:
     for source in dict.fromkeys(filter(None, map(str.strip, settings.eval.sources.split(",")))):
         # A dot would nest in a config key, and some file systems ignore case.
         name = base = sources.short_name(source).replace(".", "_")
-        while name.lower() in (*_TAKEN, *map(str.lower, named)):
+        while name.lower() in (
+            *_TAKEN,
+            *[EPISODES] * bool(settings.environment.name),
+            *map(str.lower, named),
+        ):
             name = f"{base}_{len(named) + 1}" if name == base else f"{name}_"
         named[name] = source
     for name in settings.eval.per_source:
         if name not in named:
             fix = suggestion(name, named) if named else "Set eval.sources."
             raise UserError(f"eval.per_source.{name} names none of eval.sources. {fix}")
-    return [_load(name, source, settings) for name, source in named.items()]
+    benchmarks = [_load(name, source, settings) for name, source in named.items()]
+    if settings.environment.name and settings.environment.eval_games:
+        own = settings.eval
+        limit = own.max_prompt_tokens or settings.data.max_prompt_tokens
+        benchmarks.append(
+            Benchmark(
+                EPISODES,
+                problems=(),
+                sampling=_sampling(settings.rollout, own),
+                settings=dataclasses.replace(own, max_prompt_tokens=limit),
+                games=find(settings.environment, own.max_problems),
+            )
+        )
+    return benchmarks
+
+
+def _sampling(rollout: schema.Sampling, own: schema.Eval) -> schema.Sampling:
+    keys = ("temperature", "top_p", "top_k", "max_new_tokens")
+    changes = {key: getattr(own, key) for key in keys if getattr(own, key) is not None}
+    rows = own.batch_size or rollout.rows
+    return dataclasses.replace(
+        rollout,
+        prompts=max(1, rows // own.samples),
+        group_size=own.samples,
+        slots=own.batch_size or rollout.slots or rows,
+        ignore_stop=False,
+        **changes,
+    )
+
+
+def laid_out(benchmark: Benchmark, rollout: schema.Sampling) -> Benchmark:
+    """Decodes with the slots and the tensor degree that have been chosen for `rollout`."""
+    return dataclasses.replace(benchmark, sampling=_sampling(rollout, benchmark.settings))
 
 
 def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
@@ -73,18 +119,7 @@ def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
     if 0 < own.max_problems < len(problems):
         problems = [problems[index] for index in range(own.max_problems)]
 
-    rollout = settings.rollout
-    keys = ("temperature", "top_p", "top_k", "max_new_tokens")
-    changes = {key: getattr(own, key) for key in keys if getattr(own, key) is not None}
-    rows = own.batch_size or rollout.rows
-    sampling = dataclasses.replace(
-        rollout,
-        prompts=max(1, rows // own.samples),
-        group_size=own.samples,
-        slots=own.batch_size or rollout.slots or rows,
-        ignore_stop=False,
-        **changes,
-    )
+    sampling = _sampling(settings.rollout, own)
     if sampling.temperature == 0 and own.samples > 1:
         _log.warning("%s is decoded greedily, so its %d samples will be alike.", name, own.samples)
     if own.grade is None and attempts.coverage(problems, own) == "none":
@@ -99,6 +134,8 @@ def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
 
 def tokenised(benchmark: Benchmark, student: ChatFormat, teacher: ChatFormat | None) -> Benchmark:
     """The teacher reads only the prompts of a benchmark that has nothing to grade."""
+    if benchmark.games:
+        return benchmark
     reader = teacher if teacher and not benchmark.is_graded else student
     limit = benchmark.settings.max_prompt_tokens or 0
     examples = tokenise(list(benchmark.problems), student, reader, hosts.Channel("benchmarks"))

@@ -63,13 +63,18 @@ def sample(
     dtype: jnp.dtype,
     loss_temperature: float | None = None,
     first_prompt: jax.Array | int = 0,
+    numbers_P: jax.Array | None = None,
 ) -> Rollout:
     """Writes `settings.group_size` responses to each prompt, and returns when all have stopped.
 
     A token's randomness comes from `key`, its prompt (counted from `first_prompt`), its sample and
     its position, so the number of slots does not change what is written. The recorded
     log-probabilities are at `loss_temperature`, by default the sampling one.
+
+    `numbers_P` numbers the prompts otherwise. The last ones may have -1, and get no response.
     """
+    if numbers_P is None:
+        numbers_P = first_prompt + jnp.arange(len(prompts.lengths_P))
     prefix = model.read_prompts(prompts, dtype)
     temperature = loss_temperature or settings.loss_temperature
     with sharding.for_decoding(settings.tensor):
@@ -78,11 +83,9 @@ def sample(
             lambda x: sharding.constrain(x, None, "rows", "heads"), prefix.cache_LP
         )
         prefix = Prefix(cache_LP, *_everywhere(prefix[1:]))
-        key, tables, first_prompt = _everywhere((key, tables, jnp.asarray(first_prompt)))
+        key, tables, numbers_P = _everywhere((key, tables, numbers_P))
         decoder = _token_decoder(model, tables.is_token_V, dtype)
-        rollout = _decode(
-            decoder, prefix, prompts, key, tables, settings, temperature, first_prompt
-        )
+        rollout = _decode(decoder, prefix, prompts, key, tables, settings, temperature, numbers_P)
     return _everywhere(rollout)
 
 
@@ -102,11 +105,11 @@ def _decode(
     tables: TokenTables,
     settings: schema.Sampling,
     temperature: float,
-    first_prompt: jax.Array | int,
+    numbers_P: jax.Array,
 ) -> Rollout:
     prompt_count, prompt_cap = prompts.ids_PS.shape
     group, cap = settings.group_size, settings.max_new_tokens
-    rows = prompt_count * group
+    rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
     slots = slot_count(settings, rows, sharding.row_shards())
     is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
 
@@ -114,19 +117,20 @@ def _decode(
         return jnp.minimum(row_B, rows - 1) // group
 
     def token_key(row: jax.Array, position: jax.Array) -> jax.Array:
-        prompt_key = jax.random.fold_in(key, first_prompt + row // group)
+        prompt_key = jax.random.fold_in(key, numbers_P[prompt_of(row)])
         row_key = jax.random.fold_in(prompt_key, row % group)
         return jax.random.fold_in(row_key, position)
 
     def refill(pool: _Pool) -> _Pool:
         free_B = pool.row_B == rows
-        row_B = jnp.minimum(pool.next_row + jnp.cumsum(free_B) - 1, rows)
+        row_B = pool.next_row + jnp.cumsum(free_B) - 1
+        row_B = jnp.where(row_B < wanted_rows, row_B, rows)
         return pool._replace(
             cache=decoder.load_prompts(pool.cache, prefix, prompt_of(row_B), free_B),
             row_B=jnp.where(free_B, row_B, pool.row_B),
             length_B=jnp.where(free_B, 0, pool.length_B),
             last_ids_B=jnp.where(free_B, prefix.last_ids_P[prompt_of(row_B)], pool.last_ids_B),
-            next_row=jnp.minimum(pool.next_row + free_B.sum(), rows),
+            next_row=jnp.minimum(pool.next_row + free_B.sum(), wanted_rows),
         )
 
     def write_token(pool: _Pool) -> _Pool:
@@ -160,7 +164,7 @@ def _decode(
 
     def needs_no_refill(pool: _Pool) -> jax.Array:
         busy_B = pool.row_B < rows
-        return jnp.where(pool.next_row < rows, busy_B.all(), busy_B.any())
+        return jnp.where(pool.next_row < wanted_rows, busy_B.all(), busy_B.any())
 
     def refill_and_decode(pool: _Pool) -> _Pool:
         pool = refill(pool)
@@ -178,7 +182,9 @@ def _decode(
             zeros_RT.astype(jnp.int32), zeros_RT, zeros_RT, jnp.zeros(rows, jnp.int32)
         ),
     )
-    written = jax.lax.while_loop(lambda pool: pool.next_row < rows, refill_and_decode, pool).written
+    written = jax.lax.while_loop(
+        lambda pool: pool.next_row < wanted_rows, refill_and_decode, pool
+    ).written
 
     truncated_R = ~is_stop_V[written.ids_RT[jnp.arange(rows), written.lengths_R - 1]]
     rollout = Rollout(

@@ -23,7 +23,8 @@ _PROBES = 4
 class Rows(NamedTuple):
     """Scored responses, as an update sees them."""
 
-    prompt_B: jax.Array
+    # None if row b continues prompt b.
+    prompt_B: jax.Array | None
     ids_BT: jax.Array
     lengths_B: jax.Array
     sampler_logprobs_BT: jax.Array

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from opd_jax import sharding
 from opd_jax.ops import chunks
@@ -30,6 +31,23 @@ def split(tree_R: Tree, length: int, tokens: int) -> Tree:
         return sharding.constrain(padded.reshape(-1, size, *array_R.shape[1:]), None, "rows")
 
     return jax.tree.map(split_array, tree_R)
+
+
+def map_first(function: Callable[..., Tree], batches: tuple[Any, ...], rows: jax.Array) -> Tree:
+    """`lax.map` over the micro-batches that hold the first `rows` rows. The others give zeros."""
+    count, size = jax.tree.leaves(batches)[0].shape[:2]
+
+    def run(index: jax.Array) -> Tree:
+        return function(*jax.tree.map(lambda x: x[index], batches))
+
+    traced, shapes = jax.make_jaxpr(run, return_shape=True)(jnp.int32(0))
+
+    def fill(index: jax.Array, results: Tree) -> Tree:
+        new = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(traced)(index))
+        return jax.tree.map(lambda stack, x: stack.at[index].set(x), results, new)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), shapes)
+    return jax.lax.fori_loop(0, -(-rows // size), fill, zeros)
 
 
 def map_responses(

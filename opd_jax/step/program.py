@@ -1,5 +1,6 @@
 """Rollout, scoring and updates as one jitted program."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from opd_jax.rollout import sampler
 from opd_jax.step import optimizer, precision, score, update
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks, translation
-from opd_jax.types import Alignment, PromptPair, Rollout, Targets
+from opd_jax.types import Alignment, PromptPair, Prompts, Rollout, Targets
 
 
 class StepInputs(NamedTuple):
@@ -59,6 +60,33 @@ def write_responses(
         )
 
 
+def write_turn(
+    student: Decoder,
+    tables: masks.TokenTables,
+    prompts: Prompts,
+    episodes_P: jax.Array,
+    key_path: jax.Array,
+    *,
+    settings: schema.Settings,
+    sampling: schema.Sampling,
+    dtype: jnp.dtype,
+) -> Rollout:
+    """One response for each of these episodes. `key_path` holds the seed, the step and the turn."""
+    key = jax.random.fold_in(step_key(key_path[0], key_path[1]), key_path[2])
+    sampling = dataclasses.replace(sampling, group_size=1)
+    with precision.numerics(settings, dtype):
+        return sampler.sample(
+            student,
+            prompts,
+            key,
+            tables,
+            sampling,
+            dtype,
+            settings.student_temperature,
+            numbers_P=episodes_P,
+        )
+
+
 def align_on_device(tables: masks.TokenTables, rollout: Rollout) -> Alignment | None:
     """None if the teacher reads the student's ids as they are."""
     if tables.translation is None:
@@ -78,8 +106,9 @@ def learn(
     settings: schema.Settings,
     dtype: jnp.dtype,
 ) -> tuple[TrainState, StepOutputs]:
-    """Scores a rollout and updates the student on it."""
+    """Scores a rollout and updates the student on it. With an environment, its rows are turns."""
     prompts, ids_PGT = inputs.prompts, rollout.ids_PGT
+    alignment = alignment or align_on_device(tables, rollout)
     loss_mask_PGT = masks.loss_mask(tables, ids_PGT, rollout.lengths_PG)
     if alignment:
         loss_mask_PGT = masks.whole_spans(loss_mask_PGT, alignment)
@@ -88,12 +117,15 @@ def learn(
 
     with precision.numerics(settings, dtype):
         targets: Targets | update.Unscored = update.Unscored(teacher, prompts.teacher)
-        if not recipe.from_settings(settings.objective).needs_both_heads:
+        apply: Callable[..., Any] = update.update
+        if settings.environment.name:
+            apply = update.update_on_turns
+        elif not recipe.from_settings(settings.objective).needs_both_heads:
             scores = score.score(
                 teacher, prompts.teacher, ids_PGT, tables, settings, dtype, alignment
             )
             targets, prompts = jax.lax.optimization_barrier((scores, prompts))
-        state, report = update.update(
+        state, report = apply(
             state,
             prompts.student,
             rollout,
@@ -124,8 +156,7 @@ def train_step(
     rollout = write_responses(state.student, tables, inputs, settings=settings, dtype=dtype)
     # The barriers keep each phase from starting early, so the phases share their memory.
     rollout, inputs = jax.lax.optimization_barrier((rollout, inputs))
-    alignment = align_on_device(tables, rollout)
-    return learn(state, teacher, tables, inputs, rollout, alignment, settings=settings, dtype=dtype)
+    return learn(state, teacher, tables, inputs, rollout, None, settings=settings, dtype=dtype)
 
 
 def jit_step(

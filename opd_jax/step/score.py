@@ -32,7 +32,7 @@ class Scorer:
         self.head = heads.of_teacher_in_student_ids(teacher, tables, dtype)
 
     def read(
-        self, prompt_B: jax.Array, ids_BT: jax.Array, alignment: Alignment | None
+        self, prompt_B: jax.Array | None, ids_BT: jax.Array, alignment: Alignment | None
     ) -> tuple[jax.Array, jax.Array]:
         """Hidden states at the student's positions, and at the teacher's own."""
         ids_BU = alignment.teacher_ids_U if alignment else ids_BT
@@ -44,7 +44,7 @@ class Scorer:
 
     @jax.named_scope("score")
     def __call__(
-        self, prompt_B: jax.Array, ids_BT: jax.Array, alignment: Alignment | None = None
+        self, prompt_B: jax.Array | None, ids_BT: jax.Array, alignment: Alignment | None = None
     ) -> Targets:
         hidden_BTD, hidden_BUD = self.read(prompt_B, ids_BT, alignment)
         targets = Targets()

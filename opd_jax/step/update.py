@@ -1,5 +1,6 @@
 """All of a rollout's updates."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,10 @@ import optax
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import weights
-from opd_jax.models.decoder import Decoder, KeysValues, Prefix
-from opd_jax.objectives import recipe, reductions
-from opd_jax.step import fused, heads, loss, microbatches, optimizer, score
+from opd_jax.models.decoder import Decoder
+from opd_jax.objectives import reductions
+from opd_jax.step import loss, microbatches, optimizer, score
+from opd_jax.step.gradients import Gradients, Totals
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Alignment, IfNeeded, Prompts, Rollout, Targets
@@ -68,16 +69,12 @@ def update(
     prompts_by_update = jax.tree.map(
         lambda x_P: x_P[needed], (prompts, unscored and unscored.prompts)
     )
-    by_response = (rollout.ids_PGT, rollout.lengths_PG, rollout.logprobs_PGT, loss_mask_PGT)
-    rows_by_update = loss.Rows(
-        jnp.asarray(local_prompt, jnp.int32),
-        *jax.tree.map(
-            lambda x_PG: sharding.constrain(
-                x_PG.reshape(updates, -1, *x_PG.shape[2:]), None, "rows"
-            ),
-            (*by_response, scored, alignment),
-        ),
-    )
+
+    def by_update(x_PG: jax.Array) -> jax.Array:
+        return sharding.constrain(x_PG.reshape(updates, -1, *x_PG.shape[2:]), None, "rows")
+
+    rows_by_update = _rows(rollout, loss_mask_PGT, scored, alignment, by_update)
+    rows_by_update = rows_by_update._replace(prompt_B=jnp.asarray(local_prompt, jnp.int32))
 
     def update_once(
         state: TrainState, batch: tuple[tuple[Prompts, Prompts], loss.Rows]
@@ -86,110 +83,99 @@ def update(
         scorer = None
         if unscored:
             scorer = score.Scorer(unscored.teacher, teacher_prompts, tables, settings, dtype)
-        gradients, sums, gap, teacher_logprobs_RT = _gradients(
-            state.student, prompts, rows, scorer, tables, settings, dtype
-        )
-        norm, tokens = optax.tree.norm(gradients), rows.loss_mask_BT.sum()
-        usable = (tokens > 0) & jnp.isfinite(sums.loss) & jnp.isfinite(norm)
-        state = optimizer.apply_gradients(
-            state, gradients, norm=norm, usable=usable, rate=rate, settings=settings.optimizer
-        )
-        return state, UpdateReport(
-            sums.loss, norm, tokens, usable, gap, sums.metrics, sums.measured, teacher_logprobs_RT
-        )
+        weights_RT = reductions.token_weights(rows.loss_mask_BT, settings.objective.reduction)
+        gradients = Gradients(state.student, tables, settings, dtype)
+        totals = gradients.add(prompts, rows, weights_RT, scorer, settings.train.microbatch_tokens)
+        return _applied(state, gradients.total(), totals, rows, rate, settings)
 
     return jax.lax.scan(update_once, state, (prompts_by_update, rows_by_update))
 
 
-def _gradients(
-    student: Decoder,
-    prompts: Prompts,
+def _applied(
+    state: TrainState,
+    gradients: Decoder,
+    totals: Totals,
     rows: loss.Rows,
-    scorer: score.Scorer | None,
+    rate: jax.Array,
+    settings: schema.Settings,
+) -> tuple[TrainState, UpdateReport]:
+    sums, norm, tokens = totals.sums, optax.tree.norm(gradients), rows.loss_mask_BT.sum()
+    usable = (tokens > 0) & jnp.isfinite(sums.loss) & jnp.isfinite(norm)
+    state = optimizer.apply_gradients(
+        state, gradients, norm=norm, usable=usable, rate=rate, settings=settings.optimizer
+    )
+    gap = totals.sampler_gap / jnp.maximum((rows.lengths_B > 0).sum(), 1)
+    return state, UpdateReport(
+        sums.loss,
+        norm,
+        tokens,
+        usable,
+        gap,
+        sums.metrics,
+        sums.measured,
+        totals.teacher_logprobs_RT,
+    )
+
+
+@jax.named_scope("update")
+def update_on_turns(
+    state: TrainState,
+    prompts: Prompts,
+    rollout: Rollout,
+    loss_mask_PGT: jax.Array,
+    unscored: Unscored,
     tables: TokenTables,
+    rate: jax.Array,
     settings: schema.Settings,
     dtype: jnp.dtype,
-) -> tuple[Decoder, loss.Sums, jax.Array, jax.Array]:
-    """One update's gradients, sums, sampler gap and teacher's log-probabilities.
+    alignment: Alignment | None = None,
+) -> tuple[TrainState, UpdateReport]:
+    """`update` for any number of rows that each have a prompt of their own, so that G is 1.
 
-    The prompts run forward once, before the micro-batches, and backward once, after them, with the
-    sum of what every response asks of their keys and values.
+    Each update's run of rows may end in padding, of length 0, which is not computed. Prompts are
+    read a micro-batch at a time.
     """
-    remat, temperature = settings.train.remat, settings.student_temperature
-
-    # As a plain list, since Flax gives a parameter that holds a mutable array rules of its own.
-    leaves, structure = jax.tree.flatten(student)
-
-    def read_prompts(leaves: list[jax.Array]) -> tuple[KeysValues, Prefix]:
-        prefix = jax.tree.unflatten(structure, leaves).read_prompts(prompts, dtype, remat)
-        # In float32, so that the sum of their cotangents is too.
-        return optax.tree.cast(prefix.cache_LP, jnp.float32), prefix
-
-    cache_LP, prompts_backward, prefix = jax.vjp(read_prompts, leaves, has_aux=True)
-    student_head = heads.of_student(student, tables, dtype)
-    objective = fused.FusedLoss(
-        recipe.from_settings(settings.objective),
-        tables,
-        student_head,
-        temperature,
-        scorer.head if scorer else None,
-        settings.teacher_temperature,
-        is_off_policy=settings.train.updates_per_rollout > 1,
+    by_update = jax.tree.map(
+        lambda x_P: x_P.reshape(settings.train.updates_per_rollout, -1, *x_P.shape[1:]),
+        (
+            (prompts, unscored.prompts),
+            _rows(rollout, loss_mask_PGT, Targets(), alignment, lambda x_PG: x_PG[:, 0]),
+        ),
     )
-    zeros = (
-        jax.tree.leaves(_like_weights(optax.tree.zeros_like(student))),
-        optax.tree.zeros_like(cache_LP),
-    )
-    weight_sums, cache_sums = jax.tree.map(jax.new_ref, zeros)
-    head_sum_VD = weight_sums[_head_index(student)]
+    length = prompts.ids_PS.shape[1] + rollout.ids_PGT.shape[2]
 
-    def add_microbatch(
-        batch: tuple[loss.Rows, jax.Array],
-    ) -> tuple[loss.Sums, jax.Array, jax.Array]:
-        rows, weights_BT = batch
-        if scorer:
-            targets = scorer(rows.prompt_B, rows.ids_BT, rows.alignment)
-            # The teacher finishes before the student starts, so that they share their memory.
-            rows = jax.lax.optimization_barrier(rows._replace(targets=targets))
-
-        def read_responses(leaves: list[jax.Array], cache_LP: KeysValues) -> jax.Array:
-            return jax.tree.unflatten(structure, leaves).read_responses(
-                prefix._replace(cache_LP=cache_LP), rows.prompt_B, rows.ids_BT, dtype, remat
-            )
-
-        hidden_BTD, backward = jax.vjp(read_responses, leaves, cache_LP)
-        sums, teacher_logprobs_BT, cotangent_BTD = loss.with_gradients(
-            objective, head_sum_VD, hidden_BTD, rows, weights_BT, settings
+    def update_once(state: TrainState, batch: Any) -> tuple[TrainState, UpdateReport]:
+        both_prompts, rows = batch
+        real_rows = (rows.lengths_B > 0).sum()
+        weights_RT = reductions.token_weights(
+            rows.loss_mask_BT, settings.objective.reduction, real_rows
         )
-        _add_gradients(backward, cotangent_BTD, weight_sums, cache_sums)
-        gap = loss.sampler_gap(student_head, hidden_BTD, rows, temperature)
-        return sums, gap, teacher_logprobs_BT
+        gradients = Gradients(state.student, tables, settings, dtype)
 
-    weights_RT = reductions.token_weights(rows.loss_mask_BT, settings.objective.reduction)
-    batches = microbatches.split(
-        (rows, weights_RT), rows.ids_BT.shape[1], settings.train.microbatch_tokens
-    )
-    sums, gaps, teacher_logprobs = jax.lax.map(add_microbatch, batches)
-    _add_gradients(prompts_backward, jax.tree.map(jax.freeze, cache_sums), weight_sums)
-    gradients = jax.tree.unflatten(structure, map(jax.freeze, weight_sums))
-    return (
-        _like_weights(gradients),
-        jax.tree.map(jnp.sum, sums),
-        gaps.sum() / len(weights_RT),
-        jax.lax.collapse(teacher_logprobs, 0, 2)[: len(weights_RT)],
-    )
+        def add_microbatch(both_prompts: Any, rows: loss.Rows, weights_BT: jax.Array) -> Totals:
+            # Padding reads a prompt of one token.
+            own, teachers = (p._replace(lengths_P=p.lengths_P.clip(1)) for p in both_prompts)
+            scorer = score.Scorer(unscored.teacher, teachers, tables, settings, dtype)
+            return gradients.add(own, rows, weights_BT, scorer, weights_BT.size)
 
+        batches = microbatches.split(
+            (both_prompts, rows, weights_RT), length, settings.train.microbatch_tokens
+        )
+        totals = microbatches.map_first(add_microbatch, batches, real_rows)
+        return _applied(
+            state, gradients.total(), totals.joined(len(weights_RT)), rows, rate, settings
+        )
 
-def _head_index(model: Decoder) -> int:
-    """Where the head's weight is among the model's leaves."""
-    (weight,) = jax.tree.leaves(model.lm_head or model.embed_tokens)
-    return next(index for index, leaf in enumerate(jax.tree.leaves(model)) if leaf is weight)
+    return jax.lax.scan(update_once, state, by_update)
 
 
-def _add_gradients(backward: Any, cotangent: Any, *sums: Any) -> None:
-    """Runs a backward pass that adds into `sums` in place, so the gradients never exist twice."""
-    backward.with_refs(*sums)(cotangent)
-
-
-def _like_weights(gradients: Decoder) -> Decoder:
-    return weights.map_with_axes(lambda array, axes: sharding.constrain(array, *axes), gradients)
+def _rows(
+    rollout: Rollout,
+    loss_mask_PGT: jax.Array,
+    targets: Targets,
+    alignment: Alignment | None,
+    arrange: Callable[[jax.Array], jax.Array],
+) -> loss.Rows:
+    """As if each had a prompt of its own."""
+    by_response = (rollout.ids_PGT, rollout.lengths_PG, rollout.logprobs_PGT, loss_mask_PGT)
+    return loss.Rows(None, *jax.tree.map(arrange, (*by_response, targets, alignment)))

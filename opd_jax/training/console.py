@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ _log = logging.getLogger(__name__)
 _SHOWN = {
     "train/loss": "loss {:.4f}",
     "rollout/length": "length {:.1f}",
+    "episodes/success": "success {:.0%}",
     "perf/tokens_per_second": "{:.0f} tokens/s",
 }
 
@@ -59,20 +61,28 @@ class Progress:
 
     def show(self, step: int, scalars: Mapping[str, float]) -> None:
         if "train/loss" in scalars:
-            summary = ", ".join(form.format(scalars[name]) for name, form in _SHOWN.items())
+            summary = ", ".join(
+                form.format(scalars[name]) for name, form in _SHOWN.items() if name in scalars
+            )
+            tasks = [
+                match[1] for name in scalars if (match := re.fullmatch(r"train/(\w+)/loss", name))
+            ]
+            summary = ", ".join([*tasks, summary])
             if self._bar.disable:
                 _log.info("step %d/%d: %s", step, self._steps, summary)
             else:
                 self._bar.set_postfix_str(summary, refresh=False)
                 self._bar.update()
-        if "eval/kl" in scalars:
-            _log.info(
-                "held-out after step %d: KL %.4f, repetition %.1f%%, length %.1f",
-                step,
-                scalars["eval/kl"],
-                100 * scalars["eval/repetition"],
-                scalars["eval/length"],
-            )
+        for name in scalars:
+            # A source has its intervals too, and is shown in a table.
+            if (match := re.fullmatch(r"eval/(\w+/)?kl", name)) and f"{name}_low" not in scalars:
+                task = match[1] or ""
+                _log.info(
+                    "%sheld-out after step %d: KL %.4f, repetition %.1f%%, length %.1f",
+                    *(task.replace("/", ": "), step, scalars[name]),
+                    100 * scalars[f"eval/{task}repetition"],
+                    scalars[f"eval/{task}length"],
+                )
 
     def close(self) -> None:
         self._bar.close()

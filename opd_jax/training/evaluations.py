@@ -1,4 +1,4 @@
-"""What a training run evaluates every few steps: the held-out prompts and `eval.sources`."""
+"""What a task evaluates every few steps: its held-out prompts, `eval.sources` and games."""
 
 import contextlib
 from pathlib import Path
@@ -13,7 +13,8 @@ from opd_jax.training import console
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoint_folder import read_checksums
 from opd_jax.training.logs import Logs
-from opd_jax.training.preparation import Setup, evaluated_metrics
+from opd_jax.training.metrics import of_task
+from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Trainer
 
 
@@ -26,7 +27,8 @@ class Evaluations:
         graders: GraderPool,
         best: BestCheckpoint | None,
     ) -> None:
-        self._setup, self._workdir, self._logs, self._best = setup, workdir, logs, best
+        self._setup, self._workdir, self._logs = setup, workdir, logs
+        self._best = best if setup.settings.checkpoint.best in setup.evaluated_metrics() else None
         arguments = setup.settings, setup.mesh, setup.dtype, setup.pair.aligner
         self._heldout = None
         if setup.settings.holdout:
@@ -35,6 +37,10 @@ class Evaluations:
             setup.benchmarks, setup.pair.student.chat, Responder(*arguments), graders
         )
 
+    @property
+    def has_benchmarks(self) -> bool:
+        return bool(self._setup.benchmarks)
+
     def due(self, step: int) -> bool:
         every = self._setup.settings.eval.every
         return bool(every) and (step % every == 0 or step == self._setup.settings.steps)
@@ -42,25 +48,29 @@ class Evaluations:
     def is_pending(self, step: int) -> bool:
         """Whether a run that starts after `step` has yet to evaluate there."""
         logged = self._logs.history[-1] if self._logs.history else {}
-        wanted = evaluated_metrics(self._setup.settings, self._setup.benchmarks)
+        wanted = self._setup.evaluated_metrics()
         has_no_best = self._best and not self._best.is_by(*self._best_criterion())
         return self.due(step) and bool(has_no_best or set(wanted) - logged.keys())
 
     def _best_criterion(self) -> tuple[str, str]:
         """The metric, and what changes whenever its values stop being comparable."""
         metric, benchmarks = self._setup.settings.checkpoint.best, self._setup.benchmarks
-        if metric in heldout.METRICS:
+        own = metric.replace(f"/{self._setup.name}/", "/", 1)
+        if own in heldout.METRICS:
             return metric, str(self._setup.settings.eval.samples)
-        used = [b for b in benchmarks if b.name == metric.split("/")[1]] or benchmarks
+        used = [b for b in benchmarks if b.name == own.split("/")[1]] or benchmarks
         return metric, evaluator.digest(
             [evaluator.describe(used), evaluator.describe_grading(used)]
         )
 
     def __call__(self, step: int, trainer: Trainer) -> dict[str, float]:
+        if not self._heldout and not self._setup.benchmarks:
+            return {}
+        trainer.select(self._setup)
         student, metrics = trainer.state.student, {}
         if self._heldout:
             responses = self._heldout(student, trainer.teacher, trainer.tables)
-            self._logs.write_heldout(step, responses)
+            self._logs.write_heldout(step, responses, self._setup.name)
             metrics = heldout.summarise(responses)
         if self._setup.benchmarks:
             # Answers from before an interruption count only if they came from these very weights.
@@ -69,8 +79,9 @@ class Evaluations:
             record = {"digest": evaluator.digest(described), "step": step}
             models = Models(student, trainer.teacher, trainer.tables)
             with contextlib.closing(console.EvalProgress()) as progress:
-                folder = self._workdir / "eval" / str(step)
+                folder = self._workdir / "eval" / str(step) / self._setup.name
                 metrics |= self._benchmarks(models, folder, record, progress.show)
+        metrics = of_task(self._setup.name, metrics)
         if self._best:
             self._best.offer(step, student, metrics, *self._best_criterion())
         return metrics

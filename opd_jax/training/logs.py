@@ -61,7 +61,9 @@ class Logs:
         outputs: StepOutputs,
         examples: Sequence[Example] = (),
         grades: Mapping[tuple[int, ...], Grade] | None = None,
+        notes: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """`notes` has more fields for each prompt's rows."""
         rollout, decode = outputs.rollout, self._setup.pair.student.chat.decode
         examples = examples or self._setup.prompts.for_step(step)
         rows = []
@@ -81,6 +83,7 @@ class Logs:
                     "student_logprobs": rollout.logprobs_PGT[real].tolist(),
                 }
             )
+            rows[-1] |= notes[prompt] if notes else {}
             if grades and (prompt, sample) in grades:
                 rows[-1] |= dataclasses.asdict(grades[prompt, sample])
             if outputs.alignment:
@@ -96,7 +99,7 @@ class Logs:
             self._events.writer.write_texts(step, {"rollout/sample": sample_text})
 
     @hosts.first_only
-    def write_heldout(self, step: int, responses: Iterable[Response]) -> None:
+    def write_heldout(self, step: int, responses: Iterable[Response], task: str = "") -> None:
         rows = (
             {
                 "problem": response.example.problem.messages[-1]["content"],
@@ -110,13 +113,13 @@ class Logs:
             | ({"teacher_response_ids": response.teacher_ids} if response.teacher_ids else {})
             for response in responses
         )
-        write_whole(self._heldout_path(step), json_lines(rows))
+        write_whole(self._heldout_path(step, task), json_lines(rows))
 
     def read_heldout(self, step: int) -> list[dict[str, Any]]:
         return hosts.from_first(read_json_lines, self._heldout_path(step))
 
-    def _heldout_path(self, step: int) -> Path:
-        return self._workdir / "eval" / str(step) / "holdout.jsonl"
+    def _heldout_path(self, step: int, task: str = "") -> Path:
+        return self._workdir / "eval" / str(step) / task / "holdout.jsonl"
 
     def flush(self) -> None:
         if self._events:

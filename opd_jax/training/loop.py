@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
@@ -21,10 +22,12 @@ from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoints import Checkpoints
 from opd_jax.training.evaluations import Evaluations
 from opd_jax.training.logs import Logs
-from opd_jax.training.preparation import Setup, set_up
+from opd_jax.training.preparation import Setup
+from opd_jax.training.profiling import Profiler, utilisation
 from opd_jax.training.reporter import Reporter
 from opd_jax.training.session import session
-from opd_jax.training.trainer import Trainer
+from opd_jax.training.task_set import TaskSet
+from opd_jax.training.trainer import Finished, Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -52,11 +55,15 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         if saved := record.read(workdir):
             settings = record.with_saved_filters(saved.settings, settings)
             record.require_same_settings(workdir, saved.settings, settings)
-        graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
-        setup = set_up(settings, saved)
-        _describe(setup)
+        graders = {
+            name: stack.enter_context(GraderPool(task.eval.grader, task.eval.grade_seconds))
+            for name, task in validation.by_task(settings).items()
+        }
+        tasks = TaskSet(settings, saved)
+        tasks.describe()
+        setup, *other_tasks = tasks.setups.values()
 
-        this_run = setup.record()
+        this_run = tasks.record()
         record.require_hosts_agree({k: v for k, v in vars(this_run).items() if k != "settings"})
         stack.enter_context(workdirs.locked(workdir))
         if saved := record.read(workdir):  # Again: another run may have started meanwhile.
@@ -71,7 +78,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
             _log.info("Resuming %s after step %d.", workdir, done)
         elif saved:
             _log.warning("The run in %s has no checkpoint, so it starts again.", workdir)
-        trainer = stack.enter_context(closing(Trainer(setup, state)))
+        trainer = stack.enter_context(closing(Trainer(setup, state, other_tasks)))
         # The last checkpoint must be written before the trainer frees its arrays.
         stack.callback(checkpoints.close)
 
@@ -83,28 +90,19 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
             best = stack.enter_context(closing(BestCheckpoint(workdir)))
         with (
             closing(console.Progress(done, settings.steps)) as progress,
-            closing(Reporter(setup, logs, progress, graders)) as reporter,
+            closing(Reporter(setup, logs, progress, graders[setup.name])) as reporter,
+            closing(Profiler(settings, workdir, done + 1)) as profiler,
         ):
-            evaluations = Evaluations(setup, workdir, logs, graders, best)
-            _run_steps(setup, trainer, checkpoints, evaluations, reporter)
+            evaluations = [
+                Evaluations(task, workdir, logs, graders[name], best)
+                for name, task in tasks.setups.items()
+            ]
+            _run_steps(tasks, trainer, checkpoints, evaluations, reporter, graders, profiler)
         console.show_before_and_after(logs, settings)
         folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
         trainer.close()  # Makes room for the best weights.
         best_folder = exports.write_best(best, setup.pair.student, this_run, workdir, setup.mesh)
         return TrainResult(logs.history, folder, best_folder)
-
-
-def _describe(setup: Setup) -> None:
-    _log.info(
-        "Distilling %s into %s on %d prompts, with %d more held out. Mesh %s on %s, in %s.",
-        setup.settings.teacher.model,
-        setup.settings.student.model,
-        len(setup.prompts.training),
-        len(setup.prompts.heldout),
-        dict(setup.mesh.shape),
-        setup.mesh.devices.flat[0].device_kind,
-        setup.dtype,
-    )
 
 
 def _require_nothing_lost(workdir: Path, checkpoint_step: int, steps: int) -> None:
@@ -121,13 +119,15 @@ def _require_nothing_lost(workdir: Path, checkpoint_step: int, steps: int) -> No
 
 
 def _run_steps(
-    setup: Setup,
+    tasks: TaskSet,
     trainer: Trainer,
     checkpoints: Checkpoints,
-    evaluations: Evaluations,
+    evaluations: Sequence[Evaluations],
     reporter: Reporter,
+    graders: Mapping[str, GraderPool],
+    profiler: Profiler,
 ) -> None:
-    settings, done = setup.settings, checkpoints.latest_step
+    settings, done = tasks.settings, checkpoints.latest_step
     first = done + 1
 
     def save() -> None:
@@ -141,38 +141,51 @@ def _run_steps(
         checkpoints.wait()
         return done
 
-    def evaluate() -> None:
-        reporter.wait()  # So that what the two print stays in order.
-        if scalars := evaluations(done, trainer):
-            reporter.report(done, scalars)
-            reporter.wait()
+    def evaluate(due: Sequence[Evaluations]) -> None:
+        for evaluation in due:
+            reporter.wait()  # So that what the two print stays in order.
+            if scalars := evaluation(done, trainer):
+                reporter.report(done, scalars)
+                reporter.wait()
 
     with hosts.saving_on_sigterm(save_and_wait, settings.checkpoint.grace_seconds):
-        if evaluations.is_pending(done):
-            evaluate()
+        evaluate([evaluation for evaluation in evaluations if evaluation.is_pending(done)])
 
         for step in range(first, settings.steps + 1):
             hosts.stop_if_asked()
-            started = time.perf_counter()
-            outputs, skipped_updates = trainer.run_step(step)
+            task, task_step = tasks.at(step)
+            with profiler.step(step):
+                started = time.perf_counter()
+                trainer.select(task)
+                finished = trainer.run_step(step, task_step)
+                scalars = _scalars(task, finished, time.perf_counter() - started)
             done = step
 
-            scalars = metrics.step_scalars(outputs, time.perf_counter() - started)
-            scalars["train/learning_rate"] = optimizer.learning_rate(
-                settings.optimizer, step, settings.steps
-            )
-            scalars["train/skipped_updates"] = skipped_updates
-            if step == 1 or setup.prompts.is_lazy:
-                scalars["data/skipped_prompts"] = setup.prompts.skipped
+            scalars["train/learning_rate"] = trainer.rate(step)
+            if task.prompts and (task_step == 1 or task.prompts.is_lazy):
+                scalars["data/skipped_prompts"] = task.prompts.skipped
             if step == first:
                 scalars["perf/compile_seconds"] = trainer.compile_seconds
-            reporter.report(step, scalars, outputs)
+            reporter.report_task(step, scalars, finished, task, task_step, graders[task.name])
 
+            due = [evaluation for evaluation in evaluations if evaluation.due(step)]
             # Benchmarks can take hours. After a checkpoint, they resume where they stopped.
-            before_benchmarks = setup.benchmarks and evaluations.due(step)
+            before_benchmarks = any(evaluation.has_benchmarks for evaluation in due)
             if step == settings.steps or checkpoints.due(step) or before_benchmarks:
                 save()
-            if evaluations.due(step):
-                evaluate()
+            evaluate(due)
         # An export is never ahead of the checkpoints, or a restart would refuse the workdir.
         checkpoints.wait()
+
+
+def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float]:
+    scalars = metrics.step_scalars(finished.outputs, seconds)
+    scalars["train/skipped_updates"] = finished.skipped_updates
+    if finished.played:
+        scalars |= metrics.of_episodes(finished.played, seconds)
+    if finished.examples:
+        prompts_P = np.array([len(example.student_ids) for example in finished.examples])
+        lengths = prompts_P, np.asarray(finished.outputs.rollout.lengths_PG)
+        kind = task.mesh.devices.flat[0].device_kind
+        scalars |= utilisation(task.settings, task.job, kind, *lengths, seconds)
+    return scalars

@@ -3,11 +3,13 @@
 import collections
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from opd_jax.evaluation import games
+from opd_jax.rollout.episodes import Played
 from opd_jax.step.program import StepOutputs
 from opd_jax.tasks.grading import Grade
 from opd_jax.types import Alignment
@@ -15,9 +17,34 @@ from opd_jax.types import Alignment
 _log = logging.getLogger(__name__)
 
 
+def in_task(task: str, name: str) -> str:
+    """`train/loss` of the task `math` is `train/math/loss`."""
+    return name.replace("/", f"/{task}/", 1) if task else name
+
+
+def of_task(task: str, scalars: Mapping[str, float]) -> dict[str, float]:
+    return {in_task(task, name): value for name, value in scalars.items()}
+
+
+def of_episodes(played: Played, seconds: float) -> dict[str, float]:
+    outcomes = [games.outcome(episode) for episode in played.episodes]
+    moves = played.moves
+    scalars = {
+        f"episodes/{name}": np.mean([outcome[name] for outcome in outcomes])
+        for name in ("success", "score", "turns")
+    }
+    scalars |= {f"episodes/{name}": count for name, count in games.losses(outcomes).items()}
+    turns = len(moves) or math.nan
+    scalars["episodes/invalid_actions"] = sum(not move.answer.valid for move in moves) / turns
+    scalars["episodes/shortened_prompts"] = sum(move.dropped_history > 0 for move in moves) / turns
+    scalars["perf/environment_wait"] = played.waited_seconds / seconds
+    return {name: float(value) for name, value in scalars.items()}
+
+
 def step_scalars(outputs: StepOutputs, seconds: float) -> dict[str, float]:
     rollout, updates = outputs.rollout, outputs.updates
-    tokens = rollout.lengths_PG.sum()
+    if not (tokens := rollout.lengths_PG.sum()):  # Every episode was lost before its first turn.
+        return {"train/loss": math.nan, "train/tokens": 0.0, "perf/step_seconds": seconds}
     # An update with no tokens has no loss: 0 would read as a perfect student.
     had_tokens = np.asarray(updates.tokens) > 0
     scalars = {
@@ -66,7 +93,9 @@ def of_grades(grades: Sequence[Grade]) -> dict[str, float]:
 
 def warn_of_skipped_updates(step: int, outputs: StepOutputs) -> None:
     for tokens, applied in zip(outputs.updates.tokens, outputs.updates.applied, strict=True):
-        if not tokens:
+        if not tokens and outputs.rollout.lengths_PG.size < len(outputs.updates.tokens):
+            _log.warning("Step %d skipped an update, for which it had too few turns.", step)
+        elif not tokens:
             _log.warning(
                 "Step %d skipped an update because every position was masked. "
                 "Check mask.strings, mask.tokens and mask.stop.",

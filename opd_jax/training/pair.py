@@ -32,13 +32,24 @@ class Pair:
     aligner: ByteAligner | None = None
 
 
-def open_pair(settings: schema.Settings, revisions: Mapping[str, str], date: datetime.date) -> Pair:
-    """`revisions` pins hub models, by role, to what a resumed run started with."""
-    student = open_member("student", settings.student, revisions.get("student"), date)
+def open_pair(
+    settings: schema.Settings,
+    revisions: Mapping[str, str],
+    date: datetime.date,
+    settled_student: Member | None = None,
+) -> Pair:
+    """`revisions` pins hub models, by role, to what a resumed run started with.
+
+    `settled_student` is an earlier task's: a student has one template for all its tasks.
+    """
+    student = settled_student or open_member(
+        "student", settings.student, revisions.get("student"), date
+    )
     teacher = open_member("teacher", settings.teacher, revisions.get("teacher"), date)
     sides = []
     for member, other in ((student, teacher), (teacher, student)):
-        _settle_template(member.chat, other.chat)
+        if member is not settled_student:
+            _settle_template(member.chat, other.chat)
         sides.append(matching.Side(member.chat.tokenizer, checked_tokens(member), member.stop_ids))
     _compare_thinking(student.chat, teacher.chat)
     return Pair(student, teacher, *matching.match(sides[0], sides[1], settings))

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import logging
 from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,18 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
-from opd_jax.errors import UserError, suggestion
-from opd_jax.evaluation import attempts, evaluator, heldout
+from opd_jax.errors import UserError
+from opd_jax.evaluation import attempts, evaluator, games, heldout
 from opd_jax.evaluation import sources as eval_sources
 from opd_jax.objectives import fingerprint, recipe
-from opd_jax.planning import memory
+from opd_jax.planning import layout, memory
+from opd_jax.planning.footprint import Job
 from opd_jax.step import precision
 from opd_jax.tasks import overlap, sources
+from opd_jax.tasks.environments import Description
+from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.prompt_set import PromptSet
+from opd_jax.training import metrics
 from opd_jax.training.pair import Member, Pair, open_pair
 from opd_jax.training.record import RunRecord
 
@@ -29,72 +34,125 @@ _REFERENCES_SAMPLED = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
+    """Of one task. Its settings have the layout that was chosen."""
+
     settings: schema.Settings
     mesh: Mesh
     dtype: jnp.dtype
     pair: Pair
+    # None in an environment.
     prompts: PromptSet
     # Only for a user's own objective.
     objective: fingerprint.Fingerprint | None = None
     benchmarks: Sequence[eval_sources.Benchmark] = ()
     # Which training problems' rollouts are graded.
     graded: attempts.Coverage = "none"
+    # Empty if the config has no `tasks`.
+    name: str = ""
+    environment: Description | None = None
+    job: Job = None  # type: ignore[assignment]
 
     def record(self) -> RunRecord:
         student, teacher = self.pair.student, self.pair.teacher
         return RunRecord(
             self.settings,
             model_revisions={m.chat.role: m.source.revision() for m in (student, teacher)},
-            prompts_digest=self.prompts.digest(),
+            prompts_digest=self.environment.digest if self.environment else self.prompts.digest(),
             start_date=student.chat.date.isoformat(),
             stop_ids=self.pair.stop_ids,
             student_template=student.chat.tokenizer.chat_template,
             objective_fingerprint=self.objective and self.objective._asdict(),
         )
 
+    @property
+    def teacher_place(self) -> str:
+        """The same for tasks that share a teacher, however they spell its name."""
+        source = self.pair.teacher.source
+        return str(source.remote or source.folder.resolve())
 
-def set_up(settings: schema.Settings, resumed: RunRecord | None = None) -> Setup:
+    def evaluated_metrics(self) -> list[str]:
+        names = evaluated_metrics(self.settings, self.benchmarks)
+        return [metrics.in_task(self.name, name) for name in names]
+
+    def laid_out(self, chosen: schema.Settings) -> "Setup":
+        """With the layout of `chosen`."""
+        settings = layout.of(chosen).applied(self.settings)
+        benchmarks = [eval_sources.laid_out(b, settings.rollout) for b in self.benchmarks]
+        return dataclasses.replace(
+            self, settings=settings, mesh=make_mesh(settings), benchmarks=benchmarks
+        )
+
+
+def set_up(
+    settings: schema.Settings,
+    resumed: RunRecord | None = None,
+    name: str = "",
+    student: Member | None = None,
+) -> Setup:
+    """Sets up one task. `student` is that of the run's first task, if this is a later one."""
     objective = recipe.from_settings(settings.objective)
     mesh, devices = make_mesh(settings), jax.devices()
-    memory.require_fit(settings, devices)
+    job = layout.job_on(devices, settings)
+    memory.require_fit(layout.choose(settings, job), devices)
     settings, benchmarks = _with_benchmarks(settings, resumed)
-    _check_best_metric(settings, benchmarks)
-    problems = sources.load(settings.data)
-    for benchmark in benchmarks:
-        overlap.warn(problems, benchmark.problems, benchmark.name)
+    environment, problems = _environment(settings), cast(Sequence[Problem], ())
+    if not environment:
+        problems = sources.load(settings.data)
+        for benchmark in benchmarks:
+            overlap.warn(problems, benchmark.problems, benchmark.name)
 
-    revisions: dict[str, str] = {}
-    date = datetime.date.fromisoformat(hosts.from_first(datetime.date.today().isoformat))
-    if resumed:
-        date = datetime.date.fromisoformat(resumed.start_date)
-        # A hub model stays at the commit that the run began with.
-        revisions = {
-            role: revision
-            for role, revision in resumed.model_revisions.items()
-            if getattr(resumed.settings, role) == getattr(settings, role)
-        }
-    pair = open_pair(settings, revisions, date)
+    pair = _open_as_before(settings, resumed, student)
+    chats = pair.student.chat, pair.teacher.chat
     traced = fingerprint.take(objective, vocabulary=len(pair.tables.is_token_V))
     for caveat in recipe.caveats(settings):
         _log.warning(caveat)
-    prompts = PromptSet(
-        problems,
-        pair.student.chat,
-        pair.teacher.chat,
+    prompts: Any = None
+    if not environment:
+        prompts = PromptSet(problems, *chats, settings, resumed.prompts_digest if resumed else None)
+    longest = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
+    job = dataclasses.replace(job, prompt_tokens=longest[0])
+    chosen = layout.choose(settings, job)
+    memory.require_fit(chosen, devices, job.prompt_tokens)
+    for member, length in zip((pair.student, pair.teacher), longest, strict=True):
+        warn_past_context(member, length, settings.rollout.max_new_tokens, "rollout")
+
+    is_graded = settings.log.accuracy and not environment
+    return Setup(
         settings,
-        resumed.prompts_digest if resumed else None,
-    )
-    memory.require_fit(settings, devices, prompt_tokens=prompts.longest[0])
-    for member, longest in zip((pair.student, pair.teacher), prompts.longest, strict=True):
-        warn_past_context(member, longest, settings.rollout.max_new_tokens, "rollout")
-    chats = pair.student.chat, pair.teacher.chat
-    benchmarks = [eval_sources.tokenised(benchmark, *chats) for benchmark in benchmarks]
-    dtype = precision.compute_dtype(settings.precision, devices[0])
-    is_custom = callable(settings.objective.name)
-    sample = problems[:_REFERENCES_SAMPLED]
-    graded = attempts.coverage(sample, settings.eval) if settings.log.accuracy else "none"
-    identity = traced if is_custom else None
-    return Setup(settings, mesh, dtype, pair, prompts, identity, benchmarks, graded)
+        mesh,
+        precision.compute_dtype(settings.precision, devices[0]),
+        pair,
+        prompts,
+        traced if callable(settings.objective.name) else None,
+        [eval_sources.tokenised(benchmark, *chats) for benchmark in benchmarks],
+        attempts.coverage(problems[:_REFERENCES_SAMPLED], settings.eval) if is_graded else "none",
+        name,
+        environment,
+        job,
+    ).laid_out(chosen)
+
+
+def _environment(settings: schema.Settings) -> Description | None:
+    if not settings.environment.name:
+        return None
+    with games.open_pool(settings.environment) as pool:
+        return pool.describe()
+
+
+def _open_as_before(
+    settings: schema.Settings, resumed: RunRecord | None, student: Member | None
+) -> Pair:
+    if not resumed:
+        today = hosts.from_first(datetime.date.today().isoformat)
+        date = student.chat.date if student else datetime.date.fromisoformat(today)
+        return open_pair(settings, {}, date, student)
+    # A hub model stays at the commit that the run began with.
+    revisions = {
+        role: revision
+        for role, revision in resumed.model_revisions.items()
+        if getattr(resumed.settings, role) == getattr(settings, role)
+    }
+    return open_pair(settings, revisions, datetime.date.fromisoformat(resumed.start_date), student)
 
 
 def make_mesh(settings: schema.Settings) -> Mesh:
@@ -122,20 +180,11 @@ def _with_benchmarks(
     try:
         return settings, eval_sources.load(settings) if settings.eval.every else []
     except UserError as error:
+        if not settings.eval.sources:
+            raise
         if not resumed or resumed.settings.eval.sources:
             raise UserError(f"{error} To train without it, set eval.sources=''.") from error
         # Its config file may have gained them since.
         _log.warning("The run began without eval.sources, and goes on so: %s", error)
         without = dataclasses.replace(settings.eval, sources="", per_source={})
-        return dataclasses.replace(settings, eval=without), []
-
-
-def _check_best_metric(settings: schema.Settings, benchmarks: list[eval_sources.Benchmark]) -> None:
-    names = evaluated_metrics(settings, benchmarks)
-    if (metric := settings.checkpoint.best) and metric not in names:
-        fix = (
-            suggestion(metric, names)
-            if names
-            else "Set eval.every, and eval.sources or data.holdout."
-        )
-        raise UserError(f"checkpoint.best is {metric}, which this run does not evaluate. {fix}")
+        return _with_benchmarks(dataclasses.replace(settings, eval=without), resumed)

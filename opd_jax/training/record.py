@@ -25,7 +25,10 @@ _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "t
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
-_FREE |= {"student.model", "teacher.model", "data.source", "data.holdout"}
+_FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "environment.name"}
+_FREE |= {
+    f"environment.{key}" for key in ("workers", "timeout_seconds", "eval_options", "eval_games")
+}
 # configs/math.py turns these on, and has not always done so.
 _FILTERS = ("strip_instruction", "drop_duplicates", "english_only")
 
@@ -42,6 +45,22 @@ class RunRecord:
     student_template: Any
     # What identifies a user's own objective.
     objective_fingerprint: Mapping[str, str] | None = None
+    # By name, the fields in which tasks differ. Above, `stop_ids` has them all.
+    tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_tasks(cls, settings: schema.Settings, records: Mapping[str, "RunRecord"]) -> "RunRecord":
+        own = ("model_revisions", "prompts_digest", "stop_ids")
+        return dataclasses.replace(
+            next(iter(records.values())),
+            settings=settings,
+            stop_ids=list(dict.fromkeys(i for record in records.values() for i in record.stop_ids)),
+            tasks={name: {key: getattr(r, key) for key in own} for name, r in records.items()},
+        )
+
+    def of_task(self, name: str) -> "RunRecord":
+        settings = validation.by_task(self.settings)[name]
+        return dataclasses.replace(self, settings=settings, tasks={}, **self.tasks.get(name, {}))
 
 
 def read(workdir: Path) -> RunRecord | None:
@@ -113,8 +132,13 @@ def require_hosts_agree(facts: Mapping[str, Any]) -> None:
 def require_hosts_settings_agree(settings: schema.Settings) -> None:
     """Paths may differ by host. What they lead to is compared once it has been read."""
     paths = ("origin", "student.model", "teacher.model", "data.source", "eval.sources")
-    shared = {key: value for key, value in _flatten(settings).items() if key not in paths}
-    require_hosts_agree(shared | _versions())
+    shared = {
+        _key(name, key): value
+        for name, task in validation.by_task(settings).items()
+        for key, value in _flatten(task).items()
+        if key not in paths
+    }
+    require_hosts_agree(shared | {"tasks": _weights(settings)} | _versions())
 
 
 def _versions() -> dict[str, str]:
@@ -136,21 +160,51 @@ def with_saved_filters(saved: schema.Settings, wanted: schema.Settings) -> schem
 
 
 def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.Settings) -> None:
+    if (before := _weights(saved)) != (now := _weights(wanted)):
+        raise _another_run(
+            workdir, [f"the tasks and their weights were {before} and are now {now}"]
+        )
+    changes = [
+        _key(name, change)
+        for name, task in validation.by_task(wanted).items()
+        for change in _changed_settings(validation.by_task(saved)[name], task)
+    ]
+    if changes:
+        raise _another_run(workdir, changes)
+
+
+def _weights(settings: schema.Settings) -> dict[str, float]:
+    return {name: own["weight"] for name, own in sorted(settings.tasks.items())}
+
+
+def _key(task: str, key: str) -> str:
+    return f"in the task {task}, {key}" if task else key
+
+
+def _changed_settings(saved: schema.Settings, wanted: schema.Settings) -> list[str]:
     before, now = _flatten(saved), _flatten(wanted)
     before["data.holdout in effect"], now["data.holdout in effect"] = saved.holdout, wanted.holdout
-    changes = [
+    return [
         f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now
         if before[key] != now[key]
         and repr(before[key]) != redacted(repr(now[key]))
         and not {key, key.partition(".")[0]} & _FREE
     ]
-    if changes:
-        raise _another_run(workdir, changes)
 
 
 def require_same_run(workdir: Path, saved: RunRecord, wanted: RunRecord) -> None:
     require_same_settings(workdir, saved.settings, wanted.settings)
+    changes = [
+        _key(name, change)
+        for name in validation.by_task(wanted.settings)
+        for change in _changed_inputs(saved.of_task(name), wanted.of_task(name))
+    ]
+    if changes:
+        raise _another_run(workdir, changes)
+
+
+def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> list[str]:
     changes = [
         f"{role}.model differs from what it read from {getattr(saved.settings, role).model}"
         for role, revision in wanted.model_revisions.items()
@@ -159,11 +213,14 @@ def require_same_run(workdir: Path, saved: RunRecord, wanted: RunRecord) -> None
     if saved.stop_ids != wanted.stop_ids:
         changes.append(f"the stop tokens were {saved.stop_ids} and are now {wanted.stop_ids}")
     if saved.prompts_digest != wanted.prompts_digest:
-        changes.append(f"the prompts differ from those it read from {saved.settings.data.source}")
+        changes.append(
+            f"the environment differs from {played} as it was, in its code or its games"
+            if (played := saved.settings.environment.name)
+            else f"the prompts differ from those it read from {saved.settings.data.source}"
+        )
     if _objective_changed(saved.objective_fingerprint, wanted.objective_fingerprint):
         changes.append("the objective's function, or something that it uses, has been edited")
-    if changes:
-        raise _another_run(workdir, changes)
+    return changes
 
 
 def _objective_changed(saved: Mapping[str, str] | None, now: Mapping[str, str] | None) -> bool:

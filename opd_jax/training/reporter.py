@@ -1,8 +1,9 @@
 """Grades and logs finished steps in the background, in order, while the device goes on."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,20 @@ from opd_jax.tasks.grading import Grade, GraderPool
 from opd_jax.training import console, metrics
 from opd_jax.training.logs import Logs
 from opd_jax.training.preparation import Setup
+from opd_jax.training.trainer import Finished
 
 # Steps that may wait for their grades before training waits too. Each holds its rollout.
 _BACKLOG = 8
 
 
 class Reporter:
+    """`setup` and `graders` are those of the steps that are reported without their own."""
+
     def __init__(
         self, setup: Setup, logs: Logs, progress: console.Progress, graders: GraderPool
     ) -> None:
-        self._setup, self._logs, self._progress, self._graders = setup, logs, progress, graders
+        self._setup, self._logs, self._progress = setup, logs, progress
+        self._graders = {setup.name: graders}
         self._worker = ThreadPoolExecutor(1, "opd_jax-reports")
         self._channel = hosts.Channel("reports")
         self._pending: collections.deque[Future[None]] = collections.deque()
@@ -33,10 +38,28 @@ class Reporter:
         self, step: int, scalars: Mapping[str, float], outputs: StepOutputs | None = None
     ) -> None:
         """Returns at once, or raises what went wrong with an earlier step's report."""
+        if outputs:
+            finished = Finished(outputs, 0, self._setup.prompts.for_step(step))
+            self._submit(self._write_step, step, scalars, finished, self._setup, step)
+        else:
+            self._submit(self._write, step, scalars)
+
+    def report_task(
+        self,
+        step: int,
+        scalars: Mapping[str, float],
+        finished: Finished,
+        setup: Setup,
+        task_step: int,
+        graders: GraderPool,
+    ) -> None:
+        self._graders[setup.name] = graders
+        self._submit(self._write_step, step, scalars, finished, setup, task_step)
+
+    def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
         while self._pending and (self._pending[0].done() or len(self._pending) >= _BACKLOG):
             hosts.wait_for(self._pending.popleft())
-        examples = self._setup.prompts.for_step(step) if outputs else []
-        self._pending.append(self._worker.submit(self._write, step, scalars, outputs, examples))
+        self._pending.append(self._worker.submit(function, *arguments))
 
     def wait(self) -> None:
         while self._pending:
@@ -46,40 +69,61 @@ class Reporter:
     def close(self) -> None:
         """Drops what is not written yet: those steps have no checkpoint, and will run again."""
         self._worker.shutdown(wait=False, cancel_futures=True)
-        self._graders.close()
+        for graders in self._graders.values():
+            graders.close()
         self._worker.shutdown()
 
-    def _write(
-        self,
-        step: int,
-        scalars: Mapping[str, float],
-        outputs: StepOutputs | None,
-        examples: Sequence[Example],
-    ) -> None:
-        if outputs:
-            metrics.warn_of_skipped_updates(step, outputs)
-            grades = self._grade(outputs, examples)
-            scalars = {**scalars, **metrics.of_grades(list(grades.values()))}
-            every = self._setup.settings.log.rollouts_every
-            if every and step % every == 0:
-                self._logs.write_rollout(step, outputs, examples, grades)
+    def _write(self, step: int, scalars: Mapping[str, float]) -> None:
         self._logs.write_scalars(step, scalars)
         self._progress.show(step, scalars)
 
+    def _write_step(
+        self,
+        step: int,
+        scalars: Mapping[str, float],
+        finished: Finished,
+        setup: Setup,
+        task_step: int,
+    ) -> None:
+        outputs, examples = finished.outputs, finished.examples
+        metrics.warn_of_skipped_updates(step, outputs)
+        grades = self._grade(setup, outputs, examples)
+        scalars = {**scalars, **metrics.of_grades(list(grades.values()))}
+        # By the task's own count, or tasks that alternate would never all be saved.
+        if examples and (every := setup.settings.log.rollouts_every) and task_step % every == 0:
+            notes = _notes(setup.name, finished)
+            self._logs.write_rollout(step, outputs, examples, grades, notes)
+        self._write(step, scalars | metrics.of_task(setup.name, scalars))
+
     def _grade(
-        self, outputs: StepOutputs, examples: Sequence[Example]
+        self, setup: Setup, outputs: StepOutputs, examples: Sequence[Example]
     ) -> dict[tuple[int, ...], Grade]:
         """By prompt and sample, for the problems that can be graded."""
         rollout = outputs.rollout
         submitted = {
             row: attempts.attempt(
-                self._setup.pair.student.chat,
+                setup.pair.student.chat,
                 examples[row[0]].problem,
                 rollout.ids_PGT[row][:length].tolist(),
                 bool(rollout.truncated_PG[row]),
             )
             for row, length in np.ndenumerate(rollout.lengths_PG)
-            if attempts.is_covered(examples[row[0]].problem, self._setup.graded)
+            if attempts.is_covered(examples[row[0]].problem, setup.graded)
         }
-        grades = SharedGrades(self._graders, list(submitted.values()), self._channel)
+        grades = SharedGrades(self._graders[setup.name], list(submitted.values()), self._channel)
         return dict(zip(submitted, grades.result(), strict=True))
+
+
+def _notes(task: str, finished: Finished) -> list[dict[str, Any]]:
+    """What else is saved with the responses to each prompt."""
+    named = {"task": task} if task else {}
+    if not finished.played:
+        return [named] * len(finished.examples)
+    return [
+        named
+        | {"episode": number, "turn": turn, "seed": episode.seed}
+        | {key: getattr(move.answer, key) for key in ("action", "observation", "valid", "failure")}
+        | {"success": episode.latest.success, "score": episode.latest.score}
+        for number, episode in enumerate(finished.played.episodes)
+        for turn, move in enumerate(episode.moves)
+    ]

@@ -1,15 +1,18 @@
 """The `eval` command: scores one model, with no training and as a rule no teacher."""
 
+import contextlib
 import dataclasses
 import datetime
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from opd_jax import hosts, storage
@@ -19,13 +22,15 @@ from opd_jax.evaluation import evaluator, sources
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
 from opd_jax.models import importing
-from opd_jax.planning import memory
+from opd_jax.models.decoder import Decoder
+from opd_jax.planning import layout, memory
 from opd_jax.step import precision
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.text import masks, vocabulary
 from opd_jax.training import compiling, console, pair, preparation
 from opd_jax.training import record as records
 from opd_jax.training import workdir as workdirs
+from opd_jax.training.metrics import of_task
 from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
@@ -38,74 +43,138 @@ class EvalResult:
     path: Path
 
 
+class _Task(NamedTuple):
+    """One task's evaluation, with every check that needs no weights behind it."""
+
+    settings: schema.Settings
+    benchmarks: list[sources.Benchmark]
+    student: pair.Member
+    both: pair.Pair | None
+    record: dict[str, Any]
+
+
 def evaluate(
     config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = None
 ) -> EvalResult:
-    """Scores `student.model` on `eval.sources`. The same call continues after an interruption.
+    """Scores `student.model` on `eval.sources` and in the environment, for each task.
 
-    Raises `UserError` for mistakes in the config, the data, the model or the workdir.
+    The same call continues after an interruption. Raises `UserError` for mistakes in the config,
+    the data, the model or the workdir.
     """
     settings = validation.resolve(config, needs_teacher=False)
-    settings = dataclasses.replace(settings, mask=schema.Mask(stop=settings.mask.stop))
     workdir = workdirs.locate(workdir, settings.origin)
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         records.require_hosts_settings_agree(settings)
-        graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
         mesh = preparation.make_mesh(settings)
         dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
-        if not (benchmarks := sources.load(settings)):
+        date = datetime.date.fromisoformat(hosts.from_first(_date, workdir, settings.student.model))
+        tasks, graders = {}, {}
+        for name, own in validation.by_task(settings).items():
+            with validation.about_task(name):
+                graders[name] = stack.enter_context(
+                    GraderPool(own.eval.grader, own.eval.grade_seconds)
+                )
+                if task := _prepare(own, dtype, date):
+                    tasks[name] = task
+        if not tasks:
             raise UserError(
                 "eval.sources is empty. Name the problems to score, with commas between them: "
                 "--config.eval.sources=test.jsonl,hf:HuggingFaceH4/MATH-500"
             )
-        memory.require_sampling_fits(settings, jax.devices())
-        date = datetime.date.fromisoformat(hosts.from_first(_date, workdir, settings.student.model))
-        student, both = _open(settings, benchmarks, date)
-        teacher = both.teacher if both else None
-        benchmarks = [
-            sources.tokenised(b, student.chat, teacher.chat if teacher else None)
-            for b in benchmarks
-        ]
-        stop_ids = both.stop_ids if both else student.stop_ids
-        for benchmark in benchmarks:
-            longest = max(len(example.student_ids) for example in benchmark.examples)
-            preparation.warn_past_context(
-                student, longest, benchmark.sampling.max_new_tokens, "eval"
-            )
-
-        record: dict[str, Any] = {
-            "model_revisions": {m.chat.role: m.source.revision() for m in (student, teacher) if m},
-            "seed": settings.seed,
-            "precision": str(dtype),
-            "stop_ids": stop_ids,
-            "merged_stops": bool(both and both.tables.merged_stops_E is not None),
-            "match": both and settings.vocabulary.match,
-        }
-        record["digest"] = evaluator.digest([record, evaluator.describe(benchmarks)])
+        digests = {name: task.record["digest"] for name, task in tasks.items()}
+        record = tasks[""].record if "" in tasks else {"digest": evaluator.digest(digests)}
         records.require_hosts_agree(record)
-        record |= {"model": settings.student.model, "date": date.isoformat()}
+        record = record | {"model": settings.student.model, "date": date.isoformat()}
         stack.enter_context(workdirs.locked(workdir))
         path = workdir / "eval" / hosts.from_first(lambda: _folder(workdir, record).name)
 
         _log.info("Evaluating %s into %s", settings.student.model, path)
-        loaded = [
-            member and importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
-            for member in (student, teacher)
-        ]
-        stack.callback(jax.tree.map, lambda array: array.delete(), loaded)
-        tokens = vocabulary.token_bytes(student.chat.tokenizer)
-        tables = both.tables if both else masks.build_tables(tokens, stop_ids, schema.Mask())
-        models = Models(loaded[0], loaded[1], compiling.replicate(tables, mesh))  # type: ignore[arg-type]
-        responder = Responder(settings, mesh, dtype, both.aligner if both else None)
-        with closing(console.EvalProgress()) as progress:
-            run = evaluator.Evaluator(benchmarks, student.chat, responder, graders)
-            metrics = run(models, path, record, progress.show)
+        student = stack.enter_context(_loaded(next(iter(tasks.values())).student, mesh, dtype))
+        overall = None if "" in tasks else folders.AnswerFolder(path, record | {"sources": {}})
+        metrics: dict[str, float] = {}
+        for name, task in tasks.items():
+            own_record = task.record if name else record
+            scored = _score(task, student, mesh, dtype, graders[name], path / name, own_record)
+            metrics |= of_task(name, scored)
+        if overall:
+            overall.finish(metrics)
         if path.name == "0":
             storage.write_whole(
                 workdir / "metrics.jsonl", storage.json_lines([{"step": 0, **metrics}])
             )
         return EvalResult(metrics, path)
+
+
+def _prepare(settings: schema.Settings, dtype: jnp.dtype, date: datetime.date) -> _Task | None:
+    """None if there is nothing to score."""
+    settings = dataclasses.replace(settings, mask=schema.Mask(stop=settings.mask.stop))
+    if not (benchmarks := sources.load(settings)):
+        return None
+    settings = layout.for_sampling(settings, jax.devices())
+    memory.require_sampling_fits(settings, jax.devices())
+    student, both = _open(settings, benchmarks, date)
+    teacher = both.teacher if both else None
+    benchmarks = [
+        sources.tokenised(
+            sources.laid_out(b, settings.rollout), student.chat, teacher.chat if teacher else None
+        )
+        for b in benchmarks
+    ]
+    for benchmark in benchmarks:
+        lengths = [len(example.student_ids) for example in benchmark.examples]
+        longest = max(lengths, default=benchmark.settings.max_prompt_tokens or 0)
+        preparation.warn_past_context(student, longest, benchmark.sampling.max_new_tokens, "eval")
+
+    record: dict[str, Any] = {
+        "model_revisions": {m.chat.role: m.source.revision() for m in (student, teacher) if m},
+        "seed": settings.seed,
+        "precision": str(dtype),
+        "stop_ids": both.stop_ids if both else student.stop_ids,
+        "merged_stops": bool(both and both.tables.merged_stops_E is not None),
+        "match": both and settings.vocabulary.match,
+    }
+    described = [record, evaluator.describe(benchmarks)]
+    if any(benchmark.games for benchmark in benchmarks):
+        # An episode's prompts do not exist yet, so what will render them stands for them.
+        described.append(vars(settings.student) | {"model": student.chat.tokenizer.chat_template})
+    return _Task(
+        settings, benchmarks, student, both, record | {"digest": evaluator.digest(described)}
+    )
+
+
+@contextlib.contextmanager
+def _loaded(member: pair.Member | None, mesh: Mesh, dtype: jnp.dtype) -> Iterator[Any]:
+    model = member and importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
+    try:
+        yield model
+    finally:
+        jax.tree.map(lambda array: array.delete(), model)
+
+
+def _score(
+    task: _Task,
+    student: Decoder,
+    mesh: Mesh,
+    dtype: jnp.dtype,
+    graders: GraderPool,
+    path: Path,
+    record: Mapping[str, Any],
+) -> dict[str, float]:
+    both, chat = task.both, task.student.chat
+    if both:
+        tables = both.tables
+    else:
+        tokens = vocabulary.token_bytes(chat.tokenizer)
+        tables = masks.build_tables(tokens, task.student.stop_ids, schema.Mask())
+    responder = Responder(task.settings, mesh, dtype, both.aligner if both else None)
+    with (
+        _loaded(both.teacher if both else None, mesh, dtype) as teacher,
+        closing(console.EvalProgress()) as progress,
+    ):
+        models = Models(student, teacher, compiling.replicate(tables, mesh))
+        run = evaluator.Evaluator(task.benchmarks, chat, responder, graders)
+        return run(models, path, record, progress.show)
 
 
 def _date(workdir: Path, model: str) -> str:

@@ -104,7 +104,7 @@ def test_the_manual_lists_exactly_the_settings_that_exist():
     manual = "".join(page.read_text().partition("## Settings")[2] for page in pages)
     documented = set(re.findall(r"(?m)^\| `([a-z_.0-9]+)` \|", manual))
     keys = [key for key, _ in files.dotted_items(dataclasses.asdict(schema.Settings()))]
-    assert documented == {key for key in keys if not key.startswith("teacher.")}
+    assert documented == {"tasks", *(key for key in keys if not key.startswith("teacher."))}
 
 
 @pytest.mark.parametrize(
@@ -135,3 +135,26 @@ def test_each_row_of_the_papers_ablations_has_a_preset(preset, objective, top_p,
             rollout=dataclasses.replace(base.rollout, top_p=top_p),
             mask=authors if masked else schema.Mask(),
         )
+
+
+@pytest.mark.parametrize("preset", ["", "cpu"])
+def test_the_two_task_config_is_made_of_the_other_two(preset):
+    tasks = validation.by_task(
+        validation.resolve(opd_jax.load_config(f"configs/multitask.py:{preset}"))
+    )
+    assert list(tasks) == ["alfworld", "math"]
+    for name, task in tasks.items():
+        alone = validation.resolve(opd_jax.load_config(f"configs/{name}.py:{preset}"))
+        for section in ("student", "teacher", "rollout", "mask", "train", "environment"):
+            assert getattr(task, section) == getattr(alone, section)
+        assert (task.eval.sources, task.data.source) == (alone.eval.sources, alone.data.source)
+
+
+def test_an_override_that_a_task_shadows_is_pointed_out(caplog):
+    opd_jax.load_config("configs/multitask.py", {"teacher.model": "m", "rollout.top_p": 0.5})
+    assert "tasks.math.teacher.model" in caplog.text and "top_p" not in caplog.text
+
+
+def test_webshop_asks_for_its_teacher():
+    with pytest.raises(opd_jax.UserError, match=r"teacher\.model is empty"):
+        validation.resolve(opd_jax.load_config("configs/webshop.py"))

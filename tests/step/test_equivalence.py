@@ -37,14 +37,14 @@ def baseline(pair, tmp_path_factory):
     return workdir
 
 
-def assert_same_run(pair, expected, actual):
+def assert_same_run(pair, expected, actual, evaluated="eval/kl"):
     for step in (1, 2):
         wanted, got = (
             tiny.read_jsonl(run / "rollouts" / f"{step}.jsonl") for run in (expected, actual)
         )
         assert [row["response_ids"] for row in got] == [row["response_ids"] for row in wanted]
     wanted, got = (tiny.read_jsonl(run / "metrics.jsonl")[-1] for run in (expected, actual))
-    for name in ("step", "train/loss", "train/grad_norm", "eval/kl"):
+    for name in ("step", "train/loss", "train/grad_norm", evaluated):
         assert got[name] == pytest.approx(wanted[name], rel=1e-4)
     models = map(reference.load, (pair.student, expected / "export", actual / "export"))
     assert reference.change_error(*models) < 5e-3

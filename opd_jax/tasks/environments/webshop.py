@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.errors import UserError, first_line, suggestion
-from opd_jax.tasks.environments import actions
+from opd_jax.tasks.environments import actions, miniature_shop
 from opd_jax.tasks.environments.prompts import PromptForm
 from opd_jax.tasks.environments.protocol import Observation
 
@@ -24,6 +24,7 @@ _ACTION = re.compile(r"(.+)\[(.+)\]")
 # The original takes these first words of a search for commands: list by category, and so on.
 _SEARCH_COMMANDS = ("<r>", "<a>", "<c>", "<q>")
 _SESSIONS = itertools.count()
+_MINIATURE = Path(miniature_shop.__file__)
 
 _TASK = (
     "You are an expert agent shopping in the WebShop online store.\n"
@@ -66,6 +67,9 @@ class WebShop:
             lambda admissible: "\n".join(f"'{action}'," for action in admissible),
         )
         path = None if folder is None else Path(folder).expanduser().absolute()
+        if folder == "miniature":
+            path = _MINIATURE
+            self.note = "This is a small made-up shop with WebShop's pages, and not WebShop itself."
         first = _first_browser(path, num_products, bool(human_goals))
         self._server = first.server
         # Sessions live in the shared server by name, and several browsers may have the same goal.
@@ -153,6 +157,8 @@ def _first_browser(folder: Path | None, num_products: int | None, human_goals: b
 
 
 def _original(folder: Path | None) -> Any:
+    if folder == _MINIATURE:
+        return miniature_shop
     fix = "Set the option folder to a checkout of princeton-nlp/WebShop, after its setup.sh."
     if folder is not None:
         if not (folder / "web_agent_site").is_dir():

@@ -6,14 +6,13 @@ import shutil
 import pytest
 
 from opd_jax.errors import UserError
-from opd_jax.tasks.environments import EnvironmentPool
-from tests.tasks.environments import webshop_stand_in
+from opd_jax.tasks.environments import EnvironmentPool, miniature_shop
 from tests.tasks.environments.games import say
 
 
 def checkout(folder):
     (envs := folder / "web_agent_site/envs").mkdir(parents=True)
-    shutil.copy(webshop_stand_in.__file__, envs / "web_agent_text_env.py")
+    shutil.copy(miniature_shop.__file__, envs / "web_agent_text_env.py")
     return folder
 
 

@@ -7,6 +7,9 @@ unseeded generator, and searches that are commands. Its search and its reward ar
 import itertools
 import random
 import re
+from typing import Any
+
+Session = dict[str, Any]
 
 OPTIONS = {"color": ["red", "navy | white", "green", "black"], "size": ["small", "large"]}
 PRODUCTS = {
@@ -17,7 +20,7 @@ PRODUCTS = {
 }
 
 
-def search(keywords):
+def search(keywords: list[str]) -> list[str]:
     if keywords[0] == "<a>":
         raise TypeError("'NoneType' object is not subscriptable")
     names = {asin: product["name"].lower().split() for asin, product in PRODUCTS.items()}
@@ -25,7 +28,7 @@ def search(keywords):
 
 
 class SimServer:
-    def __init__(self, num_products):
+    def __init__(self, num_products: int | None) -> None:
         asins = list(PRODUCTS)[:num_products]
         self.product_prices = {asin: random.uniform(10, 20) for asin in asins}
         self.goals = [
@@ -41,30 +44,32 @@ class SimServer:
         ]
         random.seed(233)
         random.shuffle(self.goals)
-        self.user_sessions = {}
+        self.user_sessions: dict[str, Session] = {}
 
 
 class WebAgentTextEnv:
-    def __init__(self, observation_mode="html", server=None, **kwargs):
+    def __init__(
+        self, observation_mode: str = "html", server: SimServer | None = None, **kwargs: Any
+    ) -> None:
         assert observation_mode == "text"
         self.server = server or SimServer(kwargs.get("num_products"))
         self.session_prefix = kwargs.get("session_prefix") or ""
         self.reset()
 
-    def reset(self, session=None):
+    def reset(self, session: int | None = None) -> tuple[str, None]:
         self.session = f"{self.session_prefix}{session}"
         goal = self.server.goals[session] if isinstance(session, int) else self.server.goals[0]
         self.server.user_sessions.setdefault(self.session, {"goal": goal})["options"] = {}
         self._page = "start"
         return self._text(), None
 
-    def get_available_actions(self):
+    def get_available_actions(self) -> dict[str, Any]:
         return {"has_search_bar": self._page == "start", "clickables": self._content()[1]}
 
-    def step(self, action):
+    def step(self, action: str) -> tuple[str, float, bool, None]:
         state = self.server.user_sessions[self.session]
         match = re.match(r"(.+)\[(.+)\]", action)
-        verb, argument = (match[1], match[2].lower()) if match else (None, None)
+        verb, argument = (match[1], match[2].lower()) if match else ("", "")
         if verb == "search":
             state.update(found=search(argument.split(" ")), number=1, options={})
             self._page = "results"
@@ -73,7 +78,7 @@ class WebAgentTextEnv:
         done = self._page == "done"
         return self._text(), self._reward(state) if done else 0, done, None
 
-    def _click(self, name, state):
+    def _click(self, name: str, state: Session) -> None:
         pages = {"back to search": "start", "buy now": "done"}
         if name in (*pages, "description", "features", "reviews"):
             self._page = pages.get(name, name)
@@ -87,19 +92,19 @@ class WebAgentTextEnv:
         else:
             state["options"] |= {key: name for key, values in OPTIONS.items() if name in values}
 
-    def _reward(self, state):
+    def _reward(self, state: Session) -> float:
         goal = state["goal"]
         matches = len(goal["goal_options"].items() & state["options"].items())
         return (2 + matches) / 4 if state["asin"] == goal["asin"] else 0.0
 
-    def _text(self):
+    def _text(self) -> str:
         if self._page == "done":
             return "Thank you for shopping with us! [SEP] Your code:"
         instruction = self.server.user_sessions[self.session]["goal"]["instruction_text"]
         title = ["WebShop"] if self._page == "start" else []
         return " [SEP] ".join([*title, "Instruction:", instruction, *self._content()[0]])
 
-    def _content(self):
+    def _content(self) -> tuple[list[str], list[str]]:
         """The page's texts after the instruction, and what can be clicked."""
         state = self.server.user_sessions[self.session]
         if self._page == "start":

@@ -1,0 +1,122 @@
+"""One update's gradients, summed in place over its micro-batches."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import weights
+from opd_jax.models.decoder import Decoder, KeysValues, Prefix
+from opd_jax.objectives import recipe
+from opd_jax.step import fused, heads, loss, microbatches, score
+from opd_jax.text.masks import TokenTables
+from opd_jax.types import Prompts
+
+
+class Totals(NamedTuple):
+    sums: loss.Sums
+    # Summed over the rows.
+    sampler_gap: jax.Array
+    teacher_logprobs_RT: jax.Array
+
+    def joined(self, rows: int) -> "Totals":
+        """From a stack of micro-batches, whose first `rows` rows are not padding."""
+        sums, gap = jax.tree.map(jnp.sum, (self.sums, self.sampler_gap))
+        return Totals(sums, gap, jax.lax.collapse(self.teacher_logprobs_RT, 0, 2)[:rows])
+
+
+class Gradients:
+    """Backward passes add into its arrays, so the gradients never exist twice."""
+
+    def __init__(
+        self, student: Decoder, tables: TokenTables, settings: schema.Settings, dtype: jnp.dtype
+    ) -> None:
+        self._tables, self._settings, self._dtype = tables, settings, dtype
+        # As a plain list, since Flax gives a parameter that holds a mutable array rules of its own.
+        self._leaves, self._structure = jax.tree.flatten(student)
+        self._head = heads.of_student(student, tables, dtype)
+        zeros = jax.tree.leaves(_like_weights(optax.tree.zeros_like(student)))
+        self._sums = [jax.new_ref(zero) for zero in zeros]
+        self._head_sum_VD = self._sums[_head_index(student)]
+
+    def total(self) -> Decoder:
+        return _like_weights(self._model([jax.freeze(sum_) for sum_ in self._sums]))
+
+    def _model(self, leaves: list[jax.Array]) -> Decoder:
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def add(
+        self,
+        prompts: Prompts,
+        rows: loss.Rows,
+        weights_RT: jax.Array,
+        scorer: score.Scorer | None,
+        microbatch_tokens: int,
+    ) -> Totals:
+        """Adds the gradient of these rows' weighted losses. With a `scorer`, they are not scored.
+
+        The prompts run forward once, before the micro-batches, and backward once, after them, with
+        the sum of what every response asks of their keys and values.
+        """
+        settings, dtype = self._settings, self._dtype
+        remat, temperature = settings.train.remat, settings.student_temperature
+
+        def read_prompts(leaves: list[jax.Array]) -> tuple[KeysValues, Prefix]:
+            prefix = self._model(leaves).read_prompts(prompts, dtype, remat)
+            # In float32, so that the sum of their cotangents is too.
+            return optax.tree.cast(prefix.cache_LP, jnp.float32), prefix
+
+        cache_LP, prompts_backward, prefix = jax.vjp(read_prompts, self._leaves, has_aux=True)
+        cache_sums = jax.tree.map(jax.new_ref, optax.tree.zeros_like(cache_LP))
+        chosen = recipe.from_settings(settings.objective)
+        objective = fused.FusedLoss(
+            chosen,
+            self._tables,
+            self._head,
+            temperature,
+            scorer.head if scorer and chosen.needs_both_heads else None,
+            settings.teacher_temperature,
+            is_off_policy=settings.train.updates_per_rollout > 1,
+        )
+
+        def add_microbatch(batch: tuple[loss.Rows, jax.Array]) -> Totals:
+            rows, weights_BT = batch
+            if scorer:
+                targets = scorer(rows.prompt_B, rows.ids_BT, rows.alignment)
+                # The teacher finishes before the student starts, so that they share their memory.
+                rows = jax.lax.optimization_barrier(rows._replace(targets=targets))
+
+            def read_responses(leaves: list[jax.Array], cache_LP: KeysValues) -> jax.Array:
+                return self._model(leaves).read_responses(
+                    prefix._replace(cache_LP=cache_LP), rows.prompt_B, rows.ids_BT, dtype, remat
+                )
+
+            hidden_BTD, backward = jax.vjp(read_responses, self._leaves, cache_LP)
+            sums, teacher_logprobs_BT, cotangent_BTD = loss.with_gradients(
+                objective, self._head_sum_VD, hidden_BTD, rows, weights_BT, settings
+            )
+            _add_into(backward, cotangent_BTD, self._sums, cache_sums)
+            gap = loss.sampler_gap(self._head, hidden_BTD, rows, temperature)
+            return Totals(sums, gap, teacher_logprobs_BT)
+
+        batches = microbatches.split((rows, weights_RT), rows.ids_BT.shape[1], microbatch_tokens)
+        totals = jax.lax.map(add_microbatch, batches)
+        _add_into(prompts_backward, jax.tree.map(jax.freeze, cache_sums), self._sums)
+        return totals.joined(len(weights_RT))
+
+
+def _add_into(backward: Any, cotangent: Any, *sums: Any) -> None:
+    backward.with_refs(*sums)(cotangent)
+
+
+def _head_index(model: Decoder) -> int:
+    """Where the head's weight is among the model's leaves."""
+    (weight,) = jax.tree.leaves(model.lm_head or model.embed_tokens)
+    return next(index for index, leaf in enumerate(jax.tree.leaves(model)) if leaf is weight)
+
+
+def _like_weights(gradients: Decoder) -> Decoder:
+    return weights.map_with_axes(lambda array, axes: sharding.constrain(array, *axes), gradients)

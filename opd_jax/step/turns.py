@@ -1,0 +1,115 @@
+"""Turns come in any number and length. This fits them to a few shapes, so little is compiled."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from opd_jax import hosts
+from opd_jax.config import schema
+from opd_jax.models.decoder import Decoder
+from opd_jax.rollout.episodes import Move, Write
+from opd_jax.step import program
+from opd_jax.tasks.examples import Example
+from opd_jax.tasks.problem import Problem
+from opd_jax.tasks.prompt_set import pad
+from opd_jax.text.masks import TokenTables
+from opd_jax.types import PromptPair, Rollout
+
+# A smaller shape than these saves less than it costs to compile.
+_SHORTEST_PROMPTS, _FEWEST_EPISODES = 256, 4
+
+
+def prompt_length(longest: int, cap: int) -> int:
+    """The cap, or a half or a quarter of it."""
+    return next((n for n in (cap // 4, cap // 2) if n >= max(longest, _SHORTEST_PROMPTS)), cap)
+
+
+def episode_count(running: int, episodes: int) -> int:
+    """All, or a quarter of them."""
+    return episodes // 4 if episodes // 4 >= max(running, _FEWEST_EPISODES) else episodes
+
+
+def capacity(settings: schema.Settings) -> int:
+    """The most rows that a step can have."""
+    return settings.rollout.rows * settings.environment.max_turns
+
+
+class TurnWriter:
+    """Samples the next turn of all running episodes at once."""
+
+    def __init__(
+        self,
+        settings: schema.Settings,
+        sampling: schema.Sampling,
+        max_prompt_tokens: int,
+        mesh: Mesh,
+        dtype: jnp.dtype,
+    ) -> None:
+        self._seed, self._episodes, self._cap = settings.seed, sampling.rows, max_prompt_tokens
+        self._mesh = mesh
+        write = functools.partial(
+            program.write_turn, settings=settings, sampling=sampling, dtype=dtype
+        )
+        self.jitted = program.jit_replicated(write, mesh)
+
+    def arguments(self, examples: Mapping[int, Example], step: int, turn: int) -> tuple[Any, ...]:
+        """Those of `program.write_turn` that follow the model's."""
+        prompts = [example.student_ids for example in examples.values()]
+        spare = episode_count(len(prompts), self._episodes) - len(prompts)
+        length = prompt_length(max(map(len, prompts)), self._cap)
+        return (
+            pad(prompts + [(0,)] * spare, length),
+            np.array([*examples, *[-1] * spare], np.int32),
+            np.array([self._seed, step, turn], np.int32),
+        )
+
+    def largest_arguments(self) -> tuple[Any, ...]:
+        longest = Example(Problem.from_text(""), (0,) * self._cap, ())
+        return self.arguments(dict.fromkeys(range(self._episodes), longest), 1, 0)
+
+    def for_step(self, student: Decoder, tables: TokenTables, step: int) -> Write:
+        """Step 0 is evaluation's."""
+
+        def write(examples: Mapping[int, Example], turn: int) -> Rollout:
+            with jax.set_mesh(self._mesh):
+                arguments = self.arguments(examples, step, turn)
+                return jax.device_get(self.jitted(student, tables, *arguments))
+
+        return functools.partial(hosts.interruptible, write)
+
+
+def as_rows(
+    moves: Sequence[Move], settings: schema.Settings, longest: int = 0
+) -> tuple[PromptPair, Rollout, np.ndarray]:
+    """The arrays for `update_on_turns`, and the row of each move. The updates share them evenly."""
+    rows, updates = capacity(settings), settings.train.updates_per_rollout
+    shares = np.array_split(np.arange(len(moves)), updates)
+    places = np.concatenate(
+        [update * rows // updates + np.arange(len(share)) for update, share in enumerate(shares)]
+    )
+    shape = rows, 1, settings.rollout.max_new_tokens
+    ids_PGT, lengths_PG = np.zeros(shape, np.int32), np.zeros(shape[:2], np.int32)
+    logprobs_PGT, entropy_PGT = np.zeros((2, *shape), np.float32)
+    truncated_PG = np.zeros(shape[:2], bool)
+    ours: list[Sequence[int]] = [(0,)] * rows
+    theirs = list(ours)
+    for row, move in zip(places, moves, strict=True):
+        real = row, 0, slice(len(move.ids_T))
+        ids_PGT[real], logprobs_PGT[real] = move.ids_T, move.logprobs_T
+        entropy_PGT[real] = move.entropy_T
+        lengths_PG[row], truncated_PG[row] = len(move.ids_T), move.truncated
+        ours[row], theirs[row] = move.example.student_ids, move.example.teacher_ids
+    length = prompt_length(max(longest, *map(len, ours + theirs)), settings.data.max_prompt_tokens)
+    rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT)  # type: ignore[arg-type]
+    return PromptPair(pad(ours, length), pad(theirs, length)), rollout, places
+
+
+def real_rows(outputs: program.StepOutputs, places: np.ndarray) -> program.StepOutputs:
+    """Outputs on the host, without the rows of padding."""
+    by_row = jax.tree.map(lambda x_P: x_P[places], outputs._replace(updates=None))  # type: ignore[arg-type]
+    return by_row._replace(updates=outputs.updates)

@@ -1,0 +1,89 @@
+"""All of a run's tasks, set up on one mesh for one student. A plain config has a single one."""
+
+import dataclasses
+import logging
+
+import jax
+
+from opd_jax.config import schema, validation
+from opd_jax.errors import UserError, suggestion
+from opd_jax.planning import layout, memory
+from opd_jax.tasks.rotation import Rotation
+from opd_jax.training import preparation
+from opd_jax.training.preparation import Setup
+from opd_jax.training.record import RunRecord
+
+_log = logging.getLogger(__name__)
+
+
+class TaskSet:
+    def __init__(self, settings: schema.Settings, resumed: RunRecord | None = None) -> None:
+        asked = validation.by_task(settings)
+        self.setups: dict[str, Setup] = {}
+        student = None
+        for name, own in asked.items():
+            with validation.about_task(name):
+                self.setups[name] = preparation.set_up(
+                    own, resumed and resumed.of_task(name), name, student
+                )
+            student = self.setups[name].pair.student
+        if len(asked) > 1:
+            self._share_a_mesh(asked)
+        self.first = next(iter(self.setups.values()))
+        # Those of a single task can have changed in its set-up.
+        self.settings = settings if settings.tasks else self.first.settings
+        weights = {name: own["weight"] for name, own in settings.tasks.items()}
+        self._rotation = Rotation(weights or {"": 1})
+        self._check_best_metric()
+
+    def at(self, step: int) -> tuple[Setup, int]:
+        """The task of `step`, and how many steps it has had with this one."""
+        name, task_step = self._rotation.at(step)
+        return self.setups[name], task_step
+
+    def record(self) -> RunRecord:
+        if not self.settings.tasks:
+            return self.first.record()
+        return RunRecord.of_tasks(self.settings, {n: s.record() for n, s in self.setups.items()})
+
+    def describe(self) -> None:
+        for name, setup in self.setups.items():
+            if setup.environment:
+                subject = f"in {setup.environment.name}"
+            else:
+                counts = len(setup.prompts.training), len(setup.prompts.heldout)
+                subject = "on {} prompts, with {} more held out".format(*counts)
+            _log.info(
+                "%sDistilling %s into %s %s. Mesh %s on %s, in %s.",
+                f"{name}: " if name else "",
+                setup.settings.teacher.model,
+                setup.settings.student.model,
+                subject,
+                dict(setup.mesh.shape),
+                setup.mesh.devices.flat[0].device_kind,
+                setup.dtype,
+            )
+            if setup.mesh.size > 1 or setup.settings.rollout.slots:
+                chosen = layout.overrides(setup.settings, setup.job)
+                _log.info("Layout: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
+
+    def _share_a_mesh(self, asked: dict[str, schema.Settings]) -> None:
+        places = {name: setup.teacher_place for name, setup in self.setups.items()}
+        jobs = {name: setup.job for name, setup in self.setups.items()}
+        if not next(iter(asked.values())).mesh.offload_teachers:
+            jobs = layout.with_idle_teachers(jobs, places)
+        for name, chosen in layout.choose_together(asked, jobs).items():
+            with validation.about_task(name):
+                memory.require_fit(chosen, jax.devices(), jobs[name].prompt_tokens)
+            self.setups[name] = dataclasses.replace(
+                self.setups[name].laid_out(chosen), job=jobs[name]
+            )
+
+    def _check_best_metric(self) -> None:
+        names = [name for setup in self.setups.values() for name in setup.evaluated_metrics()]
+        if (metric := self.settings.checkpoint.best) and metric not in names:
+            fix = "Set eval.every, and eval.sources or data.holdout."
+            raise UserError(
+                f"checkpoint.best is {metric}, which this run does not evaluate. "
+                f"{suggestion(metric, names) if names else fix}"
+            )
