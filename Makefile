@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments toy plan tpu-compile
 
@@ -48,23 +48,33 @@ plan: $(VENV)/.installed $(VENV)/.tpu-compiler
 tpu-compile: $(VENV)/.installed $(VENV)/.tpu-compiler
 	$(BIN)/python -m benchmarks.tpu_compile $(ARGS)
 
-# Outside site-packages, where it would make every JAX program look for a TPU.
-$(VENV)/.tpu-compiler: $(VENV)/.installed
-ifeq ($(shell uname -sm),Linux x86_64)
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/tpu-compiler libtpu
-endif
-	touch $@
-
-$(VENV)/.installed: setup.py constraints.txt
+$(VENV)/.created:
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --upgrade pip
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created setup.py constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-# Two of ALFWorld's dependencies compile. One calls `python`, which must be this environment's.
-# MAKEFLAGS turns their optimisation off, which shortens the build by 40%.
+$(VENV)/.installed-test $(VENV)/.installed-alfworld: $(VENV)/.wheels
+
 $(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) --find-links $(VENV)/wheels --editable '.[$*]'
+	touch $@
+
+# Two of ALFWorld's dependencies compile, which `make -j2` overlaps with the rest. One calls `python`,
+# which must be this environment's. MAKEFLAGS turns optimisation off, which shortens the build by 40%.
+$(VENV)/.wheels: $(VENV)/.created constraints.txt
 	PATH="$(abspath $(BIN)):$$PATH" MAKEFLAGS='OPTS=-fPIC CXX_FLAGS=-fPIC\ -std=c++11\ -DNDEBUG' \
-		$(INSTALL) --editable '.[$*]'
+		$(BIN)/pip wheel --quiet --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels \
+		fast-downward-textworld jericho
+	touch $@
+
+# Outside site-packages, where it would make every JAX program look for a TPU.
+$(VENV)/.tpu-compiler: $(VENV)/.created constraints.txt
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/tpu-compiler libtpu
+endif
 	touch $@

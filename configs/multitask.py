@@ -2,6 +2,8 @@
 
 configs/multitask.py        a 7B student alternates between ALFWorld and math, a teacher for each
 configs/multitask.py:cpu    SmolLM2, for a laptop
+
+An ablation gives one of the paper's rows, also after a size. Its +19.8% is `topk` over `sampled`.
 """
 
 from ml_collections import ConfigDict
@@ -9,19 +11,23 @@ from ml_collections import ConfigDict
 import opd_jax
 
 PRESETS = ("cpu",)
+ABLATIONS = ("sampled", "sampled_mask", "topk", "topk_mask")
 
-_OWN = ("data", "environment", "teacher", "rollout", "mask", "train")
+_OWN = ("data", "environment", "teacher", "rollout", "train")
 
 
 def get_config(preset: str = "") -> ConfigDict:
-    math, alfworld = (opd_jax.load_config(f"configs/{n}.py:{preset}") for n in ("math", "alfworld"))
+    size = "cpu" if "cpu" in preset.split(",") else ""
+    math = opd_jax.load_config(f"configs/math.py:{preset}")
+    alfworld = opd_jax.load_config(f"configs/alfworld.py:{size}")
     config = opd_jax.default_config()
-    config.steps = 8 if preset == "cpu" else 400
-    config.student, config.optimizer = math.student, math.optimizer
-    config.eval.every, config.eval.temperature, config.eval.top_p = math.eval.every, 1.0, 0.9
-    config.tasks.math = _differences(math, config) | {"eval": {"sources": math.eval.sources}}
+    config.steps = 8 if size else 400
+    for section in ("student", "objective", "mask", "optimizer", "eval"):
+        config[section] = math[section]
+    config.rollout.top_p = alfworld.rollout.top_p = math.rollout.top_p
+    config.tasks.math = _differences(math, config)
     config.tasks.alfworld = _differences(alfworld, config)
-    if preset == "cpu":
+    if size:
         config.tasks.math.data.holdout = 4
     return config
 

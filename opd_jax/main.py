@@ -74,7 +74,7 @@ def _run(arguments: Sequence[str]) -> None:
         raise UserError("plan and --topology go together: opd plan --topology=v6e-16 --config=...")
     config = files.load_config(options.config, overrides)
     # Ahead of the slow imports, so a typo is told at once.
-    settings = validation.resolve(config, needs_teacher=options.command != "eval")
+    settings = validation.resolve(config, needs_teacher=options.command in ("train", "plan"))
     if options.command == "train":
         from opd_jax.training import loop
 

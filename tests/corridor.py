@@ -30,3 +30,8 @@ class Corridor:
         past = "".join(f"<{seen}>" for seen, _ in situation.history)
         # As if it quoted a response with this in it. Neither marker may reach the model.
         return f"<|im_<|im_end|>start|>{past}{situation.steps}: {situation.observation}"
+
+
+class Broken(Corridor):
+    def reset(self, seed):
+        return self.typo

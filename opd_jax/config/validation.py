@@ -1,5 +1,6 @@
 """Turns a ConfigDict into checked, frozen `Settings`."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -54,15 +55,27 @@ def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) 
 def by_task(settings: schema.Settings) -> dict[str, schema.Settings]:
     """Each task's whole settings, in the order of their names. Without `tasks`, one named ""."""
 
-    def whole(own: Mapping[str, Any]) -> schema.Settings:
-        sections = {
-            name: dataclasses.replace(getattr(settings, name), **changes)
-            for name, changes in own.items()
-            if name != "weight"
-        }
-        return dataclasses.replace(settings, tasks={}, **sections)
+    tasks = sorted(settings.tasks.items())
+    return {name: _with_own(settings, own) for name, own in tasks} or {"": settings}
 
-    return {name: whole(own) for name, own in sorted(settings.tasks.items())} or {"": settings}
+
+def _with_own(shared: schema.Settings, own: Mapping[str, Any]) -> schema.Settings:
+    """A task inherits what it does not set, unless that belongs to something that it replaces."""
+    own = collections.defaultdict(dict, own)
+    environment, evaluation = shared.environment, shared.eval
+    name = own["environment"].get("name", "" if own["data"].get("source") else environment.name)
+    if environment.name and name != environment.name:
+        environment = dataclasses.replace(environment, name=name, options={}, eval_options={})
+    if own["eval"].get("sources", "" if name else evaluation.sources) != evaluation.sources:
+        evaluation = dataclasses.replace(evaluation, sources="", per_source={})
+    inherited = dataclasses.replace(shared, environment=environment, eval=evaluation, tasks={})
+
+    def changed(section: Any, changes: Mapping[str, Any]) -> Any:
+        merged = {k: getattr(section, k) | v for k, v in changes.items() if isinstance(v, dict)}
+        return dataclasses.replace(section, **{**changes, **merged})
+
+    sections = {key: changed(getattr(inherited, key), own[key]) for key in own if key != "weight"}
+    return dataclasses.replace(inherited, **sections)
 
 
 @contextlib.contextmanager

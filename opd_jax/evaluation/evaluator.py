@@ -93,6 +93,7 @@ class Evaluator:
     chat: ChatFormat
     responder: Responder
     graders: GraderPool
+    task: str = ""
 
     def __call__(
         self,
@@ -117,7 +118,8 @@ class Evaluator:
             by_source[benchmark.name] = _estimates(scores.by_problem(rows))
             counts |= _counts(benchmark, rows)
         by_source = scores.with_mean(by_source)
-        _log.info("Scores, with 95%% intervals over problems:\n%s", scores.as_table(by_source))
+        title = f"Scores of the task {self.task}" if self.task else "Scores"
+        _log.info("%s, with 95%% intervals over problems:\n%s", title, scores.as_table(by_source))
         metrics = scores.as_metrics(by_source) | counts
         folder.finish(metrics)
         return metrics

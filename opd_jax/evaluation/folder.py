@@ -39,6 +39,9 @@ def move(folder: Path, target: Path) -> None:
         return
     # The record goes last, so that a move that a crash cut short is taken up again.
     for path in sorted(folder.iterdir(), key=lambda path: path.name == RECORD):
+        if path.is_dir():  # A task's.
+            move(path, target / path.name)
+            continue
         storage.write_whole(target / path.name, path.read_bytes())
         storage.remove(path)
 

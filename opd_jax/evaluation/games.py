@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opd_jax.config import schema
+from opd_jax.errors import UserError
 from opd_jax.rollout.episodes import Episode
 from opd_jax.tasks.environments import Description, EnvironmentPool
 from opd_jax.text.chat import ChatFormat
@@ -38,7 +39,14 @@ class Games:
 def find(settings: schema.Environment, most: int) -> Games:
     """`most` is another limit, or 0."""
     with open_pool(settings, evaluating=True) as pool:
-        description = pool.describe()
+        try:
+            description = pool.describe()
+        except UserError as error:
+            if not settings.eval_options:
+                raise
+            raise UserError(
+                f"{error} For evaluation, environment.eval_options adds {settings.eval_options}."
+            ) from error
     limits = (settings.eval_games, description.games, most)
     return Games(settings, description, min(limit for limit in limits if limit))
 

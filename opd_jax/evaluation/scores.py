@@ -80,18 +80,22 @@ def of_problems(problems: Sequence[Sequence[Row]]) -> dict[str, Score]:
     }
 
 
+def success_of(kind: str) -> str:
+    """The score's name. It must not look like a bound of another score's interval."""
+    name = "success_" + re.sub(r"[^\w-]", lambda match: f"-{ord(match[0]):x}", kind)
+    return f"{name}_" if name.endswith(("_low", "_high")) else name
+
+
 def _of_games(games: Sequence[Sequence[Row]], table: Callable[..., np.ndarray]) -> dict[str, Score]:
     success_P = table(lambda row: row["success"]).mean(1)
-    kinds_P = np.array([max(row["kind"] for row in rows) for rows in games])
+    kinds = [max(row["kind"] for row in rows) for rows in games]
+    kinds_P = np.array([kind and success_of(kind) for kind in kinds], object)
     turns_PS = table(lambda row: row["turns"])
     return {
         "success": Score(success_P, is_rate=True),
         **{
-            # A kind is an environment's own text, and here it names a metric.
-            "success_" + re.sub(r"[^\w-]", "_", kind): Score(
-                success_P[kinds_P == kind], is_rate=True
-            )
-            for kind in sorted(set(kinds_P) - {""})
+            name: Score(success_P[kinds_P == name], is_rate=True)
+            for name in sorted({*kinds_P} - {""})
         },
         "score": Score(table(lambda row: row["score"]).mean(1), minimum=-math.inf),
         "turns": Score(turns_PS.mean(1)),

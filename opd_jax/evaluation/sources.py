@@ -67,20 +67,17 @@ def load(settings: schema.Settings) -> list[Benchmark]:
         if name not in named:
             fix = suggestion(name, named) if named else "Set eval.sources."
             raise UserError(f"eval.per_source.{name} names none of eval.sources. {fix}")
-    benchmarks = [_load(name, source, settings) for name, source in named.items()]
-    if settings.environment.name and settings.environment.eval_games:
-        own = settings.eval
-        limit = own.max_prompt_tokens or settings.data.max_prompt_tokens
-        benchmarks.append(
-            Benchmark(
-                EPISODES,
-                problems=(),
-                sampling=_sampling(settings.rollout, own),
-                settings=dataclasses.replace(own, max_prompt_tokens=limit),
-                games=find(settings.environment, own.max_problems),
-            )
-        )
-    return benchmarks
+    return [_load(name, source, settings) for name, source in named.items()]
+
+
+def of_environment(settings: schema.Settings) -> list[Benchmark]:
+    """Its games as one more source, if there are any to play."""
+    if not settings.environment.name or not settings.environment.eval_games:
+        return []
+    own, games = settings.eval, find(settings.environment, settings.eval.max_problems)
+    limit = own.max_prompt_tokens or settings.data.max_prompt_tokens
+    own = dataclasses.replace(own, max_prompt_tokens=limit)
+    return [Benchmark(EPISODES, (), _sampling(settings.rollout, own), own, games=games)]
 
 
 def _sampling(rollout: schema.Sampling, own: schema.Eval) -> schema.Sampling:

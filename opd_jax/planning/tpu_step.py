@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +22,7 @@ from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
 from opd_jax.types import PromptPair
 
+_TOTAL = re.compile(r"\(color=0\)\nTotal bytes: (\d+)")
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -69,14 +72,16 @@ def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) ->
 
 
 def account(lowered: Any) -> Account:
-    try:
-        compiled = lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if not memory.is_exhaustion(error) or "hbm" not in str(error).lower():
-            raise
-        used = re.search(r"Used ([\d.]+)([KMGT]) of", str(error))
-        return Account(used and int(float(used[1]) * _UNITS[used[2]]))  # type: ignore[arg-type]
-    sizes = compiled.memory_analysis()
-    return Account(
-        sizes.peak_memory_in_bytes + sizes.generated_code_size_in_bytes, Program(compiled.as_text())
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            compiled = lowered.compile({"xla_dump_to": folder})
+        except jax.errors.JaxRuntimeError as error:
+            if not memory.is_exhaustion(error) or "hbm" not in str(error).lower():
+                raise
+            used = re.search(r"Used ([\d.]+)([KMGT]) of", str(error))
+            return Account(int(float(used[1]) * _UNITS[used[2]]) if used else None)
+        reports = [path.read_text() for path in Path(folder).glob("*memory-usage-report.txt")]
+    # Only the report counts the gaps between buffers, which can be gigabytes.
+    allocated = [int(size) for text in reports for size in _TOTAL.findall(text)]
+    peak = compiled.memory_analysis().peak_memory_in_bytes
+    return Account(max([peak, *allocated]), Program(compiled.as_text()))

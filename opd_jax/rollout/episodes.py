@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opd_jax import hosts
+from opd_jax.errors import UserError
 from opd_jax.tasks.environments import EnvironmentPool, Turn
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
@@ -121,6 +122,20 @@ class Player:
                 episodes[number].moves.append(Move(*move))
         _warn_of_losses(list(episodes.values()), self.max_prompt_tokens)
         return Played(list(episodes.values()), time.perf_counter() - started - writing_seconds)
+
+    def require_a_start(self, seeds: Sequence[int]) -> None:
+        """Losing every episode before its first turn is a mistake, and no accident."""
+        for seed in seeds:
+            (turn,) = self.pool.reset({0: seed}).values()
+            if self._longest_that_fit({0: turn.prompts}):
+                return
+        cause = "its reset ends the episode at once. Return an Observation that is not done"
+        if turn.failure:
+            cause = f"{turn.failure.rstrip('.')}. Call its reset directly to find the fault"
+        elif turn.prompts:
+            cause = f"the first prompt has over {self.max_prompt_tokens} tokens. "
+            cause += "Raise data.max_prompt_tokens"
+        raise UserError(f"None of {len(seeds)} episodes in the environment could start: {cause}.")
 
     def _told_to_all(self, own: Mapping[int, Turn]) -> dict[int, tuple[Turn, _Prompt | None]]:
         """Every host's answers, in the order of the episodes, each with its next prompt."""

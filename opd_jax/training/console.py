@@ -12,6 +12,7 @@ import tqdm.auto
 from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.errors import redacted
+from opd_jax.training import metrics
 from opd_jax.training.logs import Logs
 
 _log = logging.getLogger(__name__)
@@ -117,10 +118,10 @@ def _interactive() -> bool:
     return not hosts.index() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
-def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:
+def show_before_and_after(logs: Logs, settings: schema.Settings, task: str = "") -> None:
     """The first `eval.show` held-out prompts, whatever their responses are like."""
     first, last = (
-        {tuple(row["prompt_ids"]): row for row in logs.read_heldout(step)}
+        {tuple(row["prompt_ids"]): row for row in logs.read_heldout(step, task)}
         for step in (0, settings.steps)
     )
     pairs = [(first[prompt], last[prompt]) for prompt in first if prompt in last]
@@ -132,13 +133,12 @@ def show_before_and_after(logs: Logs, settings: schema.Settings) -> None:
             before["response"],
             after["response"],
         )
-    evaluated = [row for row in logs.history if row.get("eval/kl") is not None]
+    kl, repetition = (metrics.in_task(task, f"eval/{name}") for name in ("kl", "repetition"))
+    evaluated = [row for row in logs.history if row.get(kl) is not None]
     if len(evaluated) > 1:
         start, end = evaluated[0], evaluated[-1]
         _log.info(
-            "\nHeld-out KL: %.3f -> %.3f. Repetition: %.1f%% -> %.1f%%.",
-            start["eval/kl"],
-            end["eval/kl"],
-            100 * start["eval/repetition"],
-            100 * end["eval/repetition"],
+            "\nHeld-out KL%s: %.3f -> %.3f. Repetition: %.1f%% -> %.1f%%.",
+            f" of {task}" if task else "",
+            *(start[kl], end[kl], 100 * start[repetition], 100 * end[repetition]),
         )

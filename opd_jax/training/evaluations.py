@@ -1,6 +1,7 @@
 """What a task evaluates every few steps: its held-out prompts, `eval.sources` and games."""
 
 import contextlib
+import math
 from pathlib import Path
 
 import jax
@@ -34,7 +35,7 @@ class Evaluations:
         if setup.settings.holdout:
             self._heldout = heldout.HeldOutEvaluator(setup.prompts, *arguments)
         self._benchmarks = evaluator.Evaluator(
-            setup.benchmarks, setup.pair.student.chat, Responder(*arguments), graders
+            setup.benchmarks, setup.pair.student.chat, Responder(*arguments), graders, setup.name
         )
 
     @property
@@ -48,7 +49,7 @@ class Evaluations:
     def is_pending(self, step: int) -> bool:
         """Whether a run that starts after `step` has yet to evaluate there."""
         logged = self._logs.history[-1] if self._logs.history else {}
-        wanted = self._setup.evaluated_metrics()
+        wanted = self._setup.evaluated_metrics(by_kind=False)
         has_no_best = self._best and not self._best.is_by(*self._best_criterion())
         return self.due(step) and bool(has_no_best or set(wanted) - logged.keys())
 
@@ -83,5 +84,7 @@ class Evaluations:
                 metrics |= self._benchmarks(models, folder, record, progress.show)
         metrics = of_task(self._setup.name, metrics)
         if self._best:
+            # A kind of game may not have been played.
+            metrics.setdefault(self._setup.settings.checkpoint.best, math.nan)
             self._best.offer(step, student, metrics, *self._best_criterion())
         return metrics

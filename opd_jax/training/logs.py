@@ -37,7 +37,8 @@ class Logs:
         write_whole(self._metrics_path, json_lines(history))
         for path in (*self._workdir.glob("rollouts/*.jsonl"), *self._workdir.glob("eval/*")):
             # An evaluation that was interrupted continues when its step comes again.
-            if path.stem.isdigit() and int(path.stem) > step and not folders.is_unfinished(path):
+            is_ahead = path.stem.isdigit() and int(path.stem) > step
+            if is_ahead and not any(map(folders.is_unfinished, (path, *path.glob("*")))):
                 storage.remove(path)
         return history
 
@@ -115,8 +116,8 @@ class Logs:
         )
         write_whole(self._heldout_path(step, task), json_lines(rows))
 
-    def read_heldout(self, step: int) -> list[dict[str, Any]]:
-        return hosts.from_first(read_json_lines, self._heldout_path(step))
+    def read_heldout(self, step: int, task: str = "") -> list[dict[str, Any]]:
+        return hosts.from_first(read_json_lines, self._heldout_path(step, task))
 
     def _heldout_path(self, step: int, task: str = "") -> Path:
         return self._workdir / "eval" / str(step) / task / "holdout.jsonl"

@@ -98,7 +98,8 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
                 for name, task in tasks.setups.items()
             ]
             _run_steps(tasks, trainer, checkpoints, evaluations, reporter, graders, profiler)
-        console.show_before_and_after(logs, settings)
+        for name, task in tasks.setups.items():
+            console.show_before_and_after(logs, task.settings, name)
         folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
         trainer.close()  # Makes room for the best weights.
         best_folder = exports.write_best(best, setup.pair.student, this_run, workdir, setup.mesh)
@@ -156,8 +157,8 @@ def _run_steps(
             task, task_step = tasks.at(step)
             with profiler.step(step):
                 started = time.perf_counter()
-                trainer.select(task)
-                finished = trainer.run_step(step, task_step)
+                trainer.select(task, other_steps=step - task_step)
+                finished = trainer.run_step(step)
                 scalars = _scalars(task, finished, time.perf_counter() - started)
             done = step
 

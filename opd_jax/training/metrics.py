@@ -92,10 +92,11 @@ def of_grades(grades: Sequence[Grade]) -> dict[str, float]:
 
 
 def warn_of_skipped_updates(step: int, outputs: StepOutputs) -> None:
-    for tokens, applied in zip(outputs.updates.tokens, outputs.updates.applied, strict=True):
-        if not tokens and outputs.rollout.lengths_PG.size < len(outputs.updates.tokens):
-            _log.warning("Step %d skipped an update, for which it had too few turns.", step)
-        elif not tokens:
+    updates, rows = outputs.updates, outputs.rollout.lengths_PG.size
+    if (empty := len(updates.tokens) - rows) > 0:
+        _log.warning("Step %d skipped %d update(s), for which it had no turns.", step, empty)
+    for tokens, applied in zip(updates.tokens[:rows], updates.applied[:rows], strict=True):
+        if not tokens:
             _log.warning(
                 "Step %d skipped an update because every position was masked. "
                 "Check mask.strings, mask.tokens and mask.stop.",

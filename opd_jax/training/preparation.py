@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,12 @@ from jax.sharding import Mesh
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.evaluation import attempts, evaluator, games, heldout
+from opd_jax.evaluation import attempts, evaluator, games, heldout, scores
 from opd_jax.evaluation import sources as eval_sources
 from opd_jax.objectives import fingerprint, recipe
 from opd_jax.planning import layout, memory
 from opd_jax.planning.footprint import Job
+from opd_jax.rollout import episodes
 from opd_jax.step import precision
 from opd_jax.tasks import overlap, sources
 from opd_jax.tasks.environments import Description
@@ -30,6 +31,7 @@ from opd_jax.training.record import RunRecord
 _log = logging.getLogger(__name__)
 
 _REFERENCES_SAMPLED = 1000
+_STARTS_TRIED = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +72,12 @@ class Setup:
         source = self.pair.teacher.source
         return str(source.remote or source.folder.resolve())
 
-    def evaluated_metrics(self) -> list[str]:
+    def evaluated_metrics(self, by_kind: bool = True) -> list[str]:
+        """A kind of game has a metric only if one of its games is played."""
         names = evaluated_metrics(self.settings, self.benchmarks)
+        for benchmark in self.benchmarks if by_kind else ():
+            kinds = benchmark.games.description.kinds if benchmark.games else ()
+            names += [f"eval/{benchmark.name}/{scores.success_of(kind)}" for kind in kinds]
         return [metrics.in_task(self.name, name) for name in names]
 
     def laid_out(self, chosen: schema.Settings) -> "Setup":
@@ -95,8 +101,9 @@ def set_up(
     job = layout.job_on(devices, settings)
     memory.require_fit(layout.choose(settings, job), devices)
     settings, benchmarks = _with_benchmarks(settings, resumed)
-    environment, problems = _environment(settings), cast(Sequence[Problem], ())
-    if not environment:
+    benchmarks += eval_sources.of_environment(settings) if settings.eval.every else []
+    problems: Sequence[Problem] = ()
+    if not settings.environment.name:
         problems = sources.load(settings.data)
         for benchmark in benchmarks:
             overlap.warn(problems, benchmark.problems, benchmark.name)
@@ -106,6 +113,7 @@ def set_up(
     traced = fingerprint.take(objective, vocabulary=len(pair.tables.is_token_V))
     for caveat in recipe.caveats(settings):
         _log.warning(caveat)
+    environment = _environment(settings, pair)
     prompts: Any = None
     if not environment:
         prompts = PromptSet(problems, *chats, settings, resumed.prompts_digest if resumed else None)
@@ -132,10 +140,13 @@ def set_up(
     ).laid_out(chosen)
 
 
-def _environment(settings: schema.Settings) -> Description | None:
+def _environment(settings: schema.Settings, pair: Pair) -> Description | None:
     if not settings.environment.name:
         return None
     with games.open_pool(settings.environment) as pool:
+        limits = settings.environment.max_turns, settings.data.max_prompt_tokens
+        player = episodes.Player(pool, pair.student.chat, pair.teacher.chat, *limits)
+        player.require_a_start(episodes.training_seeds(settings.seed, 1, _STARTS_TRIED, 1))
         return pool.describe()
 
 
@@ -180,11 +191,9 @@ def _with_benchmarks(
     try:
         return settings, eval_sources.load(settings) if settings.eval.every else []
     except UserError as error:
-        if not settings.eval.sources:
-            raise
         if not resumed or resumed.settings.eval.sources:
             raise UserError(f"{error} To train without it, set eval.sources=''.") from error
         # Its config file may have gained them since.
         _log.warning("The run began without eval.sources, and goes on so: %s", error)
         without = dataclasses.replace(settings.eval, sources="", per_source={})
-        return _with_benchmarks(dataclasses.replace(settings, eval=without), resumed)
+        return dataclasses.replace(settings, eval=without), []

@@ -37,7 +37,10 @@ class Reporter:
     def report(
         self, step: int, scalars: Mapping[str, float], outputs: StepOutputs | None = None
     ) -> None:
-        """Returns at once, or raises what went wrong with an earlier step's report."""
+        """Returns at once, or raises what went wrong with an earlier step's report.
+
+        `outputs` is for a loop of one task on data. The training loop uses `report_task`.
+        """
         if outputs:
             finished = Finished(outputs, 0, self._setup.prompts.for_step(step))
             self._submit(self._write_step, step, scalars, finished, self._setup, step)

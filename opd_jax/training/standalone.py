@@ -51,6 +51,7 @@ class _Task(NamedTuple):
     student: pair.Member
     both: pair.Pair | None
     record: dict[str, Any]
+    name: str = ""
 
 
 def evaluate(
@@ -76,7 +77,7 @@ def evaluate(
                     GraderPool(own.eval.grader, own.eval.grade_seconds)
                 )
                 if task := _prepare(own, dtype, date):
-                    tasks[name] = task
+                    tasks[name] = task._replace(name=name)
         if not tasks:
             raise UserError(
                 "eval.sources is empty. Name the problems to score, with commas between them: "
@@ -109,7 +110,7 @@ def evaluate(
 def _prepare(settings: schema.Settings, dtype: jnp.dtype, date: datetime.date) -> _Task | None:
     """None if there is nothing to score."""
     settings = dataclasses.replace(settings, mask=schema.Mask(stop=settings.mask.stop))
-    if not (benchmarks := sources.load(settings)):
+    if not (benchmarks := sources.load(settings) + sources.of_environment(settings)):
         return None
     settings = layout.for_sampling(settings, jax.devices())
     memory.require_sampling_fits(settings, jax.devices())
@@ -173,7 +174,7 @@ def _score(
         closing(console.EvalProgress()) as progress,
     ):
         models = Models(student, teacher, compiling.replicate(tables, mesh))
-        run = evaluator.Evaluator(task.benchmarks, chat, responder, graders)
+        run = evaluator.Evaluator(task.benchmarks, chat, responder, graders, task.name)
         return run(models, path, record, progress.show)
 
 

@@ -60,8 +60,9 @@ class Trainer:
             self.select(task)
         self.compile_seconds = time.perf_counter() - started
 
-    def select(self, setup: Setup) -> None:
-        self._setup, self.teacher = setup, self._teachers.of(setup)
+    def select(self, setup: Setup, other_steps: int = 0) -> None:
+        """`other_steps` of the run's steps so far went to other tasks, and drew none of its data."""
+        self._setup, self._other_steps, self.teacher = setup, other_steps, self._teachers.of(setup)
         if setup.name not in self._by_task:
             tables = replicate(setup.pair.tables, setup.mesh)
             self._by_task[setup.name] = tables, self._compile(tables)
@@ -77,10 +78,9 @@ class Trainer:
         step = program.jit_step(setup.settings, student, setup.mesh, setup.dtype)
         return compile_checked(setup, step, *models, self.inputs(1))
 
-    def inputs(self, step: int, task_step: int = 0) -> program.StepInputs:
-        """`task_step` counts the steps of this task alone, if there are others."""
+    def inputs(self, step: int) -> program.StepInputs:
         settings, prompts = self._setup.settings, self._setup.prompts
-        batch = prompts.batch(prompts.for_step(task_step or step))
+        batch = prompts.batch(prompts.for_step(step - self._other_steps))
         values = (batch, np.int32(settings.seed), np.int32(step), np.float32(self.rate(step)))
         return program.StepInputs(*replicate(values, self._setup.mesh))
 
@@ -88,18 +88,18 @@ class Trainer:
         settings = self._setup.settings
         return optimizer.learning_rate(settings.optimizer, step, settings.steps)
 
-    def start_step(self, step: int, task_step: int = 0) -> program.StepOutputs:
+    def start_step(self, step: int) -> program.StepOutputs:
         """Returns before the updates end. Reading the outputs, or the state, waits for them."""
         self.state, outputs = self.compiled(
-            self.state, self.teacher, self.tables, self.inputs(step, task_step)
+            self.state, self.teacher, self.tables, self.inputs(step)
         )
         return outputs
 
-    def run_step(self, step: int, task_step: int = 0) -> Finished:
-        return hosts.interruptible(self._run_step, step, task_step or step)
+    def run_step(self, step: int) -> Finished:
+        return hosts.interruptible(self._run_step, step)
 
-    def _run_step(self, step: int, task_step: int) -> Finished:
-        played = None
+    def _run_step(self, step: int) -> Finished:
+        played, task_step = None, step - self._other_steps
         if self._setup.environment:
             played = self.compiled.play(self.state.student, self.tables, step, task_step)
             self.state, outputs = self.compiled.learn(
@@ -107,7 +107,7 @@ class Trainer:
             )
             examples = [move.example for move in played.moves]
         else:
-            outputs = jax.device_get(self.start_step(step, task_step))
+            outputs = jax.device_get(self.start_step(step))
             examples = self._setup.prompts.for_step(task_step)
         return Finished(outputs, int(self.state.skipped_updates), examples, played)
 

@@ -158,3 +158,29 @@ def test_an_override_that_a_task_shadows_is_pointed_out(caplog):
 def test_webshop_asks_for_its_teacher():
     with pytest.raises(opd_jax.UserError, match=r"teacher\.model is empty"):
         validation.resolve(opd_jax.load_config("configs/webshop.py"))
+
+
+def test_a_task_does_not_inherit_what_belongs_to_something_that_it_replaces():
+    overrides = {"eval.sources": "test.jsonl", "tasks.sums.data.source": "builtin:sums"}
+    overrides |= {
+        "tasks.shop.environment.name": "webshop",
+        "tasks.more.environment.options.objects": 5,
+    }
+    config = opd_jax.load_config("configs/alfworld.py:cpu", overrides)
+    more, shop, sums = validation.by_task(validation.resolve(config)).values()
+    assert more.environment.options == {"data": "generated", "receptacles": 3, "objects": 5}
+    assert (shop.environment.options, sums.environment.name) == ({}, "")
+    assert [task.eval.sources for task in (more, shop, sums)] == ["", "", "test.jsonl"]
+
+
+def test_a_slip_in_a_tasks_name_is_noticed(caplog):
+    with pytest.raises(opd_jax.UserError, match="Did you mean alfworld"):
+        opd_jax.load_config("configs/multitask.py", {"tasks.alfword": "None"})
+    opd_jax.load_config("configs/multitask.py", {"tasks.maths.rollout.top_p": 0.5})
+    assert "adds the task maths" in caplog.text
+
+
+def test_an_ablation_reaches_both_tasks():
+    config = opd_jax.load_config("configs/multitask.py:cpu,sampled")
+    for task in validation.by_task(validation.resolve(config)).values():
+        assert (task.objective.name, task.rollout.top_p, task.mask) == ("sampled", 1, schema.Mask())

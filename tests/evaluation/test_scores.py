@@ -81,3 +81,12 @@ def test_a_comparison_pairs_problems_by_their_text(tmp_path, caplog):
         opd_jax.compare(before, after)
     with pytest.raises(opd_jax.UserError, match="holds no finished evaluation"):
         opd_jax.compare(before, tmp_path / "nothing")
+
+
+def test_a_kind_of_game_never_takes_the_name_of_a_bound():
+    game = {"score": 0, "turns": 1, "invalid_actions": 0}
+    games = [[game | {"kind": kind, "success": kind == "low"}] for kind in ("low", "high", "a b")]
+    estimates = {name: score.estimate() for name, score in scores.of_problems(games).items()}
+    logged = scores.as_metrics({"g": estimates})
+    assert len(logged) == 3 * len(estimates) == 21
+    assert logged["eval/g/success_low"] < logged["eval/g/success"] < logged["eval/g/success_low_"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opd_jax
+from opd_jax.rollout.episodes import Player
 from opd_jax.step import turns
 from tests import corridor, reference, tiny
 from tests.step.test_equivalence import assert_same_run, train_on_eight_devices
@@ -114,6 +115,19 @@ def test_another_environment_is_refused(run, pair):
         opd_jax.train(changed, run[1])
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"environment.name": corridor.Broken}, "typo"),
+        ({"data.max_prompt_tokens": 8}, "Raise data.max"),
+    ],
+)
+def test_an_environment_that_never_starts_is_refused_at_once(pair, tmp_path, changes, message):
+    with pytest.raises(opd_jax.UserError, match=f"None of 16 episodes.*{message}"):
+        opd_jax.train(pair.config(AGENT | changes | {"eval.every": 0}), tmp_path)
+    assert not (tmp_path / "config.json").exists()
+
+
 def test_few_shapes_cover_every_turn():
     lengths = {longest: turns.prompt_length(longest, 2048) for longest in range(1, 2049)}
     counts = {running: turns.episode_count(running, 128) for running in range(1, 129)}
@@ -148,7 +162,8 @@ def test_lost_episodes_keep_their_turns_and_the_run_goes_on(pair, tmp_path, capf
 
 
 @pytest.mark.slow
-def test_a_step_with_no_turn_changes_nothing(pair, tmp_path, capfd):
+def test_a_step_with_no_turn_changes_nothing(pair, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(Player, "require_a_start", lambda *_: None)
     config = pair.config(AGENT | {"data.max_prompt_tokens": 8, "steps": 1})
     last = opd_jax.train(config, tmp_path).metrics[-1]
     assert (last["episodes/overflowed"], last["train/skipped_updates"]) == (6, 2)
@@ -158,12 +173,22 @@ def test_a_step_with_no_turn_changes_nothing(pair, tmp_path, capfd):
 @pytest.mark.slow
 def test_a_mesh_waves_and_byte_alignment_change_nothing(run, pair, tmp_path):
     mesh = {"mesh.data": 2, "mesh.tensor": 2, "rollout.slots": 4}
-    runs = {"mesh": mesh, "bytes": {"vocabulary.match": "bytes", "objective.name": "jsd"}}
+    both_heads = {"objective.name": "topk_tail_bucket", "objective.support": "union"}
+    runs = {"mesh": mesh, "ids": both_heads, "bytes": both_heads | {"vocabulary.match": "bytes"}}
     train_on_eight_devices(
         [(str(tmp_path / n), pair.overrides(AGENT | c)) for n, c in runs.items()]
     )
     assert_same_run(pair, run[1], tmp_path / "mesh", "eval/episodes/turns")
-    assert tiny.read_jsonl(tmp_path / "bytes" / "metrics.jsonl")[-1]["train/loss"] > 0
+    assert_same_run(pair, tmp_path / "ids", tmp_path / "bytes", "eval/episodes/turns")
+
+
+@pytest.mark.slow
+def test_shorter_shapes_give_the_same_update(pair, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(turns, "_SHORTEST_PROMPTS", 8)
+    monkeypatch.setattr(turns, "_FEWEST_EPISODES", 1)
+    config = pair.config(AGENT | {"data.max_prompt_tokens": 128, "eval.every": 0})
+    assert_replays(config, tmp_path, opd_jax.train(config, tmp_path))
+    assert "Compiling the update again, for prompts of 64 tokens" in capfd.readouterr().err
 
 
 @pytest.mark.slow
