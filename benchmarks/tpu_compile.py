@@ -23,16 +23,16 @@ def main() -> None:
     settings = validation.resolve(opd_jax.load_config(options.config, overrides))
 
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
     devices = slices.of_shape(options.topology)[: options.chips]
     limit = devices[0].device_memory_bytes_limit
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, limit)
     settings = layout.choose(settings, job)
-    account = tpu_step.lower(settings, job, devices)[-1].compile().memory_analysis()
+    needed = tpu_step.account(tpu_step.lower(settings, job, devices)[-1]).bytes_per_chip
     print(
         f"{options.config} on {len(devices)} x {devices[0].device_kind}, "
         f"{layout.overrides(settings, job)}: "
-        f"{account.argument_size_in_bytes / 1e9:.1f} GB of arguments a chip, "
-        f"{account.peak_memory_in_bytes / 1e9:.1f} GB at the peak"
+        + (f"{needed / 1e9:.1f} GB a chip at the peak" if needed else "out of memory")
     )
 
 

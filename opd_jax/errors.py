@@ -30,6 +30,8 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
         return 0
     except UserError as error:
         code, message = 2, f"error: {error}"
+        if is_outage(error):  # The launchers do not restart after a 2.
+            code, message = 1, f"{message} This looks like a server's outage, so try again first."
     except Stopped as error:
         code, message = 143, str(error)
     except KeyboardInterrupt:
@@ -41,6 +43,16 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
         sys.stdout.flush()
         os._exit(code)
     return code
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a server that was overloaded or failing is among the causes."""
+    if error is None:
+        return False
+    response = getattr(error, "response", None)
+    statuses = getattr(response, "status_code", None), getattr(error, "code", None)
+    is_busy = any(status in (408, 429, 500, 502, 503, 504) for status in statuses)
+    return is_busy or is_outage(error.__cause__)
 
 
 def redacted(text: str) -> str:

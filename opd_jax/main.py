@@ -97,6 +97,8 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
 
     # On a TPU machine too, it leaves the chips to whatever is using them.
     jax.config.update("jax_platforms", "cpu")
+    # A cached program would come without the compiler's report.
+    jax.config.update("jax_enable_compilation_cache", False)
     from opd_jax.planning import plan, plan_text, slices
     from opd_jax.training import console
 

@@ -43,7 +43,8 @@ class PagedDecoder:
                     paged_cache.widen(new_BNSH).swapaxes(0, 1)[:, None],
                     (0, layer, 0, 0, 0),
                 )
-                old = jax.lax.dynamic_slice(stored, corner, new.shape)
+                stored, new = _pin(stored), _pin(new)
+                old = _pin(jax.lax.dynamic_slice(stored, corner, new.shape))
                 new = jnp.where(load_B[:, None, None], new, old)
                 return _pin(jax.lax.dynamic_update_slice(stored, new, corner))
 
@@ -60,6 +61,7 @@ class PagedDecoder:
             carry: tuple[jax.Array, KeysValues], inputs: tuple[Layer, jax.Array]
         ) -> tuple[tuple[jax.Array, KeysValues], None]:
             (hidden_BTD, cache), (layer, index) = carry, inputs
+            cache = jax.tree.map(_pin, cache)
 
             def attend(
                 queries: jax.Array, keys: jax.Array, values: jax.Array

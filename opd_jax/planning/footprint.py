@@ -35,6 +35,8 @@ class Job:
     devices: int
     bytes_per_device: float
     slices: int = 1
+    # The widest tensor parallelism to choose.
+    most_tensor: int = 8
     # Other tasks', which stay on the devices.
     idle_teachers: tuple[Architecture, ...] = ()
 
@@ -111,14 +113,20 @@ def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
     model, rollout, training = job.student, settings.rollout, job.mesh_sizes(settings)
     sizes = sharding.decoding_sizes(training, rollout.tensor)
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
-    tokens = sampler.slot_count(rollout, rollout.rows, shards) // shards
-    tokens *= job.prompt_tokens + rollout.max_new_tokens
+    slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
+    length = job.prompt_tokens + rollout.max_new_tokens
+    padding = 1.0
+    if job.platform == "tpu" and job.compute_bytes == 2 and settings.mesh.attention != "plain":
+        from opd_jax.ops import paged_cache  # Pallas takes a second to import.
+
+        padding = math.prod(paged_cache.shape(1, 1, 1, length, model.head_width))
+        padding /= length * model.head_width
     prompts = rollout.rows if settings.environment.name else rollout.prompts
     prompt_tokens = _prompt_tokens(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
     return {
         "weights for decoding": job.compute_bytes * weights_per_device(model, sizes, resident=True),
-        "cache": _cache_bytes(model, job, tokens, tensor),
+        "cache": padding * _cache_bytes(model, job, slots * length, tensor),
         "prompts": _cache_bytes(model, job, 2 * prompt_tokens, training["tensor"]),
         "weights in transit": job.compute_bytes * moving * model.width,
     }

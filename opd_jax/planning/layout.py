@@ -1,24 +1,24 @@
 """Chooses the mesh, the wave size and the micro-batch that a config leaves open."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from opd_jax import sharding
+from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.planning import footprint, memory, shapes
 from opd_jax.planning.footprint import Job
 from opd_jax.step import microbatches, precision, turns
 
 # The share of a device's memory that an estimate may fill.
-_USABLE = 0.9
+USABLE = 0.9
 # Enough positions on an accelerator for their products to outweigh gathering the weights.
 _MICROBATCH_TOKENS = 8192
 # Below this many bytes of weights a chip, a further split costs more in exchanges than it saves.
 _LEAST_DECODING_BYTES = 1e9
-_MOST_TENSOR = 8
 
 
 class Layout(NamedTuple):
@@ -49,6 +49,7 @@ def job_on(
     prompt_tokens: int = 0,
     bytes_per_device: float | None = None,
 ) -> Job:
+    """Every host calls it, and gets the same job, so that all choose the same layout."""
     return Job(
         student=shapes.of_model(settings.student.model),
         teacher=shapes.of_model(settings.teacher.model),
@@ -56,9 +57,16 @@ def job_on(
         compute_bytes=precision.compute_dtype(settings.precision, devices[0]).itemsize,
         platform=devices[0].platform,
         devices=len(devices),
-        bytes_per_device=bytes_per_device or memory.bytes_per_device(devices),
+        bytes_per_device=bytes_per_device
+        or min(hosts.all_gather(memory.bytes_per_device(devices))),
         slices=sharding.slice_count(devices),
+        most_tensor=min(Job.most_tensor, _closely_linked(devices)),
     )
+
+
+def _closely_linked(devices: Sequence[jax.Device]) -> int:
+    """The size of a TPU slice, or of a GPU machine. A token cannot wait for a slower network."""
+    return min(collections.Counter(getattr(d, "slice_index", 0) for d in devices).values())
 
 
 def opened(settings: schema.Settings) -> schema.Settings:
@@ -79,7 +87,7 @@ def overrides(settings: schema.Settings, job: Job) -> dict[str, int | bool]:
 
 
 def is_likely_to_fit(settings: schema.Settings, job: Job) -> bool:
-    return footprint.estimate(settings, job).peak <= _USABLE * job.bytes_per_device
+    return footprint.estimate(settings, job).peak <= USABLE * job.bytes_per_device
 
 
 def choose(settings: schema.Settings, job: Job) -> schema.Settings:
@@ -158,10 +166,10 @@ def _microbatches(settings: schema.Settings, job: Job) -> list[int]:
     return list(_halvings(max(_MICROBATCH_TOKENS, length), length))
 
 
-def _degrees(devices: int, *heads: int) -> list[int]:
+def _degrees(job: Job, devices: int, *heads: int) -> list[int]:
     """The tensor degrees that leave whole key-value heads on each device."""
     counts = (devices, *heads)
-    return [n for n in range(1, _MOST_TENSOR + 1) if all(count % n == 0 for count in counts)]
+    return [n for n in range(1, job.most_tensor + 1) if all(count % n == 0 for count in counts)]
 
 
 def _starting_at(first: int, degrees: list[int]) -> list[int]:
@@ -175,7 +183,7 @@ def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
     within_slice = job.devices // job.slices
     rows = turns.capacity(settings) if settings.environment.name else settings.rollout.rows
     rows //= settings.train.updates_per_rollout
-    degrees = _degrees(within_slice, job.student.kv_heads, job.teacher.kv_heads)
+    degrees = _degrees(job, within_slice, job.student.kv_heads, job.teacher.kv_heads)
     return [
         dataclasses.replace(settings.mesh, tensor=tensor)
         for tensor in _starting_at(1 if job.platform == "cpu" else -(-job.devices // rows), degrees)
@@ -186,8 +194,10 @@ def _decoding_tensors(settings: schema.Settings, job: Job, sizes: dict[str, int]
     """Every token reads a chip's share of the weights, so a large model is split widely."""
     if settings.rollout.tensor:
         return [settings.rollout.tensor]
-    degrees = _degrees(sizes["fsdp"] * sizes["tensor"], job.student.kv_heads)
+    degrees = _degrees(job, sizes["fsdp"] * sizes["tensor"], job.student.kv_heads)
     whole = footprint.weights_per_device(job.student, dict.fromkeys(sharding.AXES, 1))
     worthwhile = [n for n in degrees if job.compute_bytes * whole / n >= _LEAST_DECODING_BYTES]
-    first = max([sizes["tensor"], *(() if job.platform == "cpu" else worthwhile)])
-    return [first, *(degree for degree in degrees if degree > first)]
+    as_in_training = [n for n in degrees if n <= sizes["tensor"]]
+    first = max(as_in_training + ([] if job.platform == "cpu" else worthwhile))
+    # Last, a mesh's own degree that is wider than all of those: it splits the weights further.
+    return _starting_at(first, degrees) + [sizes["tensor"]] * (sizes["tensor"] > degrees[-1])

@@ -1,9 +1,9 @@
 """Whether a config fits a TPU slice, by the compiler's account, and what would if it does not."""
 
 import dataclasses
-import itertools
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 # A proposal is compiled before it is made, and each compilation can take minutes.
 _MOST_ATTEMPTS = 3
+# After the compiler has refused a layout, the next must be estimated at this share of it or less.
+_SHRINK = 0.8
 
 Tasks = Mapping[str, schema.Settings]
 
@@ -33,7 +35,7 @@ def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
         jobs = layout.with_idle_teachers(jobs, {name: t.teacher.model for name, t in tasks.items()})
     chosen = layout.choose_together(tasks, jobs)
     plan = _assess_all(chosen, jobs, target)
-    plan["proposal"] = None if plan["fits"] else _proposal(tasks, plan["layout"], jobs, target)
+    plan["proposal"] = None if plan["fits"] else _proposal(tasks, chosen, jobs, target)
     return plan
 
 
@@ -121,23 +123,25 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
 
 
 def _proposal(
-    asked: Tasks, failed: Mapping[str, Any], jobs: Mapping[str, Job], target: slices.Slice
+    asked: Tasks, refused: Tasks, jobs: Mapping[str, Job], target: slices.Slice
 ) -> dict[str, Any] | None:
-    untried = (
-        (tasks, resized, place)
-        for tasks, resized, place in _alternatives(asked, jobs, target)
-        if place != target or _overrides(tasks, resized) != failed
-    )
-    for alternative in itertools.islice(untried, _MOST_ATTEMPTS):
+    budget, place = math.inf, target
+    for _ in range(_MOST_ATTEMPTS):
+        estimate = max(footprint.estimate(task, jobs[name]).peak for name, task in refused.items())
+        if all(layout.is_likely_to_fit(task, jobs[name]) for name, task in refused.items()):
+            budget = _SHRINK * estimate / layout.USABLE
+        if not (alternative := _alternative(asked, jobs, place, budget)):
+            break
+        refused, jobs, place = alternative
         if (plan := _assess_all(*alternative))["fits"]:
             return {key: plan[key] for key in ("topology", "layout", "bytes_per_chip")}
     return None
 
 
-def _alternatives(
-    asked: Tasks, jobs: Mapping[str, Job], target: slices.Slice
-) -> Iterator[tuple[Tasks, dict[str, Job], slices.Slice]]:
-    """Layouts that are estimated to fit: on this slice, and then on ever larger ones."""
+def _alternative(
+    asked: Tasks, jobs: Mapping[str, Job], target: slices.Slice, budget: float = math.inf
+) -> tuple[Tasks, dict[str, Job], slices.Slice] | None:
+    """A layout that is estimated to fit `budget`: on this slice, or else on the smallest larger."""
     free = {name: layout.opened(task) for name, task in asked.items()}
     rematerialised = {
         name: dataclasses.replace(task, train=dataclasses.replace(task.train, remat=True))
@@ -145,10 +149,15 @@ def _alternatives(
     }
     for place in (target, *target.larger()):
         resized = {
-            name: dataclasses.replace(job, devices=place.chips) for name, job in jobs.items()
+            name: dataclasses.replace(job, devices=place.chips, most_tensor=Job.most_tensor)
+            for name, job in jobs.items()
+        }
+        limited = {
+            name: dataclasses.replace(job, bytes_per_device=min(budget, job.bytes_per_device))
+            for name, job in resized.items()
         }
         for tasks in (free, rematerialised):
-            tasks = layout.choose_together(tasks, resized)
-            if all(layout.is_likely_to_fit(task, resized[name]) for name, task in tasks.items()):
-                yield tasks, resized, place
-                break
+            tasks = layout.choose_together(tasks, limited)
+            if all(layout.is_likely_to_fit(task, limited[name]) for name, task in tasks.items()):
+                return tasks, resized, place
+    return None

@@ -28,8 +28,8 @@ def _advice(plan: Mapping[str, Any]) -> list[str]:
         return []
     if not (proposal := plan["proposal"]):
         return [
-            "No layout was found that fits a slice of this family. Use smaller models, or lower "
-            "rollout.max_new_tokens or data.max_prompt_tokens."
+            "A short search found no layout that fits a slice of this family. Use smaller "
+            "models, or lower rollout.max_new_tokens or data.max_prompt_tokens."
         ]
     size = _gigabytes(proposal["bytes_per_chip"])
     if proposal["topology"] == plan["topology"]:

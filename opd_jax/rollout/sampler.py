@@ -122,7 +122,7 @@ def _decode(
         return jax.random.fold_in(row_key, position)
 
     def refill(pool: _Pool) -> _Pool:
-        free_B = pool.row_B == rows
+        free_B = _everywhere(pool.row_B == rows)
         row_B = pool.next_row + jnp.cumsum(free_B) - 1
         row_B = jnp.where(row_B < wanted_rows, row_B, rows)
         return pool._replace(

@@ -67,6 +67,8 @@ def run_child(serve: Callable[[Connection], None]) -> None:
     descriptor, parent = map(int, sys.argv[1:])
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A scheduler may signal the whole job. The parent then still needs answers, to save its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     os.set_inheritable(descriptor, False)
     if os.getppid() == parent:
         with contextlib.suppress(EOFError, ConnectionError):

@@ -20,12 +20,17 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from opd_jax import hosts, storage
-from opd_jax.errors import first_line
+from opd_jax.errors import first_line, is_outage
 from opd_jax.planning import memory
 
 # In a bucket, Orbax writes this file last. On a disk, it renames the folder.
 _COMMITTED = "commit_success.txt"
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|removed)")
+# TensorStore's codes, the system's words, and gcsfs's for a refusal.
+_NO_ACCESS = re.compile(
+    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
+    "|Input/output error|Forbidden"
+)
 # How long a job that has failed waits for a checkpoint, which may need a host that is gone.
 _FAILING_SECONDS = 5.0
 
@@ -98,7 +103,8 @@ class CheckpointFolder:
             if missing := [name for name in args.item if not isinstance(arrays[name], jax.Array)]:
                 problem = f"{missing[0]} is missing"
         except Exception as error:
-            if memory.is_exhaustion(error):
+            # A checkpoint that is out of reach is not damaged, and must not be given up.
+            if memory.is_exhaustion(error) or _is_out_of_reach(error):
                 raise
             problem = first_line(error)
         if problems := [text for text in hosts.all_gather(problem) if text]:
@@ -181,6 +187,14 @@ class CheckpointFolder:
             path.rename(renamed)
             if rename_to == "removed":
                 storage.remove(renamed)
+
+
+def _is_out_of_reach(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_access = isinstance(error, PermissionError | ConnectionError | TimeoutError)
+    is_access |= getattr(error, "code", None) in (401, 403) or is_outage(error)
+    return is_access or bool(_NO_ACCESS.search(str(error))) or _is_out_of_reach(error.__cause__)
 
 
 def _is_not_about_space(record: logging.LogRecord) -> bool:

@@ -32,7 +32,8 @@ def use_persistent_cache() -> None:
         compilation_cache.reset_cache()
     elif (chosen := jax.config.jax_compilation_cache_dir) is not None:  # type: ignore[attr-defined]
         storage.locate(chosen)  # For a bucket, this sets up the client that JAX will use.
-    else:
+    elif jax.process_count() == 1 or jax.default_backend() == "tpu":
+        # GPU hosts tune their kernels together, and would wait for one that had the program cached.
         caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         compilation_cache.set_cache_dir(str(caches / "opd_jax" / "compiled"))
         compilation_cache.reset_cache()  # An earlier compilation may have settled on no cache.

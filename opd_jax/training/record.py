@@ -111,10 +111,10 @@ def write(workdir: Path, record: RunRecord) -> None:
     fields = dict(vars(record))
     content = {
         "format_version": FORMAT_VERSION,
-        "config": fields.pop("settings").as_plain_data(),
+        "config": json.loads(redacted(json.dumps(fields.pop("settings").as_plain_data()))),
         "versions": _versions(),
     }
-    text = redacted(json.dumps(content | fields, indent=2))
+    text = json.dumps(content | fields, indent=2)
     storage.write_whole(workdir / "config.json", text + "\n")
 
 

@@ -61,7 +61,7 @@ class Trainer:
         self.compile_seconds = time.perf_counter() - started
 
     def select(self, setup: Setup, other_steps: int = 0) -> None:
-        """`other_steps` of the run's steps so far went to other tasks, and drew none of its data."""
+        """`other_steps` of the run's steps so far went to other tasks, and drew other data."""
         self._setup, self._other_steps, self.teacher = setup, other_steps, self._teachers.of(setup)
         if setup.name not in self._by_task:
             tables = replicate(setup.pair.tables, setup.mesh)

@@ -11,7 +11,7 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import architecture
-from opd_jax.planning import chips, layout, memory, plan, roofline, shapes, slices
+from opd_jax.planning import chips, footprint, layout, memory, plan, roofline, shapes, slices
 from opd_jax.planning.footprint import Job
 from tests import tiny
 
@@ -39,6 +39,7 @@ def test_the_recipe_gets_the_layouts_that_the_compiler_has_confirmed():
 
 def test_what_the_user_sets_stays():
     assert chosen(8, V6E, **{"mesh.fsdp": 8, "rollout.slots": 128})[:3] == [1, 8, 1]
+    assert chosen(16, V6E, **{"mesh.tensor": 8})[:4] == [1, 2, 8, 4]
     assert chosen(16, V6E, **{"rollout.tensor": 1, "rollout.slots": 32})[3:] == [1, 32]
 
 
@@ -52,8 +53,26 @@ def test_the_data_axis_spans_the_slices():
 
 def test_the_first_alternative_to_a_small_slice_is_the_smallest_that_fits():
     settings, job = recipe_on(4, V6E)
-    _, _, place = next(plan._alternatives({"": settings}, {"": job}, slices.parse("v6e-4")))
+    _, _, place = plan._alternative({"": settings}, {"": job}, slices.parse("v6e-4"))
     assert str(place) == "v6e-8"
+
+
+def test_after_the_compiler_refuses_a_likely_layout_a_smaller_one_is_tried(monkeypatch):
+    def assess(tasks, jobs, place):
+        slots = layout.overrides(tasks[""], jobs[""])["rollout.slots"]
+        return {"fits": slots <= 64, "topology": str(place), "layout": slots, "bytes_per_chip": 1}
+
+    monkeypatch.setattr(plan, "_assess_all", assess)
+    settings, job = recipe_on(16, V6E)
+    refused = {"": layout.choose(settings, job)}
+    proposal = plan._proposal({"": settings}, refused, {"": job}, slices.parse("v6e-16"))
+    assert (proposal["topology"], proposal["layout"]) == ("v6e-16", 64)
+
+
+def test_narrow_heads_count_at_the_width_that_the_paged_cache_gives_them():
+    settings, job = recipe_on(1, V6E, **{"student.model": "Qwen/Qwen2.5-0.5B-Instruct"})
+    cache = footprint.estimate(settings, job).phases["rollout"]["cache"]
+    assert cache == 128 * 18_432 * 24 * 2 * 128 * 2 * 2
 
 
 def test_train_takes_waves_when_memory_is_short_and_writes_a_profile(pair, tmp_path, monkeypatch):

@@ -88,6 +88,13 @@ def test_the_step_compiles_with_no_weight_gathered_for_a_token_and_no_whole_logi
 
 @needs_compiler
 @pytest.mark.slow
+def test_a_degree_that_does_not_divide_the_heads_leaves_the_cache_in_place(tmp_path):
+    result, _ = plan(tmp_path, "v6e-4", SMALL | {"rollout.tensor": 4})
+    assert max(exchanged_while_decoding(result)) < SMALLEST_MATRIX / 8
+
+
+@needs_compiler
+@pytest.mark.slow
 def test_those_checks_can_fail(tmp_path):
     faults = (
         "from opd_jax import sharding; from opd_jax.ops import head\n"

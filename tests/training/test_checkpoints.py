@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from gcsfs.retry import HttpError
 
 from opd_jax.config import schema
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, exit_code
 from opd_jax.training.checkpoints import Checkpoints
 from opd_jax.training.session import session
 
@@ -89,3 +90,22 @@ def test_the_layout_is_that_of_orbaxs_manager(tmp_path):
     with ocp.CheckpointManager(tmp_path / "checkpoints") as manager:
         restored = manager.restore(manager.latest_step(), args=ocp.args.PyTreeRestore(state(1)))
     np.testing.assert_array_equal(restored["w"], state(2)["w"])
+
+
+def test_a_checkpoint_that_is_out_of_reach_is_not_given_up(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, 1, 2)
+
+    def refuse(*_, **__):
+        raise ValueError("UNAUTHENTICATED: Error opening manifest.ocdbt")
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", refuse)
+    with pytest.raises(ValueError, match=r"^UNAUTHENTICATED"):
+        checkpoints.restore_latest(SHAPES)
+
+
+@pytest.mark.parametrize(("status", "code"), [(503, 1), (429, 1), (404, 2)])
+def test_an_outage_does_not_exit_as_a_mistake_which_would_end_the_restarts(status, code):
+    def command():
+        raise UserError("Cannot use the bucket.") from HttpError({"code": status})
+
+    assert exit_code(command, "") == code
