@@ -1,6 +1,7 @@
 """Finds out whether this process is one of several, and connects it to the others."""
 
 import os
+import re
 from typing import Any
 
 import jax
@@ -31,6 +32,9 @@ def join() -> tuple[int, int, Any]:
         if _owns_its_gpus():
             for platform in ("cuda", "rocm"):
                 jax.config.update(f"jax_{platform}_visible_devices", "all")
+    elif not jax.distributed.is_initialized() and (devices := _simulated_cpu_devices()) > 1:
+        # Within a process they may overlap, but each holds a thread, and too few would deadlock.
+        os.environ.setdefault("PJRT_NPROC", str(max(8 * devices, os.cpu_count() or 1)))
     # Now, since a runtime may set signal handlers as it starts.
     processes, state = jax.process_count(), distributed.global_state
     if state.client and state.num_processes > 1:
@@ -63,6 +67,11 @@ def detect() -> dict[str, Any] | None:
             "or none to run on this one."
         )
     return None
+
+
+def _simulated_cpu_devices() -> int:
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return max(jax.config.jax_num_cpu_devices, int(flag[1]) if flag else 1)  # type: ignore[attr-defined]
 
 
 def _is_cpu_only() -> bool:

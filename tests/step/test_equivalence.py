@@ -24,9 +24,9 @@ BOTH_HEADS = RECIPE | {
 }
 TRAIN_EACH = """
 import json, sys, jax, opd_jax
-assert jax.device_count() == 8
 for workdir, overrides in json.loads(sys.argv[1]):
     opd_jax.train(opd_jax.load_config(overrides=overrides), workdir)
+assert jax.device_count() == 8
 """
 
 

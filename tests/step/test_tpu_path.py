@@ -39,7 +39,8 @@ print(json.dumps([array.tolist() for array in traced.lower().compile()(*argument
 def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
     prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
     job = json.dumps([str(pair.student), prompts, tiny.TOKENS, tiny.STOP_IDS])
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    # Each collective that waits holds a thread.
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"}
     output = subprocess.check_output([sys.executable, "-c", SAMPLE, job], env=environment)
     ids, lengths, _, logprobs, _ = map(np.array, json.loads(output))
     assert len(set(lengths.ravel())) > 1
