@@ -27,7 +27,7 @@ setup(
         "fsspec>=2024.2",
         "gcsfs",
         "huggingface_hub",
-        "jax>=0.10.2",
+        "jax>=0.10.2,<0.12.2",  # flax 0.12.12 cannot be imported beside jax 0.12.2.
         "jinja2",
         "math-verify>=0.9",
         # The grader calls these two of math-verify's parts directly.
