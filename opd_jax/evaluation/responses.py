@@ -52,8 +52,7 @@ class Responder:
     def __init__(
         self, settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype, aligner: ByteAligner | None
     ) -> None:
-        self._seed, self._mesh, self._dtype, self._aligner = settings.seed, mesh, dtype, aligner
-        self._settings = settings
+        self._settings, self._mesh, self._dtype, self._aligner = settings, mesh, dtype, aligner
         self._samplers: dict[schema.Sampling, Any] = {}
         self._turn_writers: dict[tuple[schema.Sampling, int], TurnWriter] = {}
         compare = functools.partial(_compare, settings=settings, dtype=dtype)
@@ -97,7 +96,7 @@ class Responder:
             self._samplers[sampling] = program.jit_replicated(sample, self._mesh)
         student, teacher, tables = models
         with jax.set_mesh(self._mesh):
-            arguments = student, tables, batch.student, self._seed, stream, first
+            arguments = student, tables, batch.student, self._settings.seed, stream, first
             rollout = jax.device_get(self._samplers[sampling](*arguments))
             kl_PG = compared_PG = np.zeros_like(rollout.lengths_PG)
             alignment = None

@@ -111,7 +111,7 @@ class Decoder(nnx.Module):
             def attend(
                 queries: jax.Array, keys: jax.Array, values: jax.Array
             ) -> tuple[jax.Array, KeysValues | None]:
-                own = KeysValues(_by_row(keys), _by_row(values))
+                own = KeysValues(by_row_and_head(keys), by_row_and_head(values))
                 if cache_P is None:
                     return attention.attend_causally(queries, keys, values, start_B), own
                 keys, values = (
@@ -132,7 +132,7 @@ class Decoder(nnx.Module):
         )
 
 
-def _by_row(array_BNSH: jax.Array) -> jax.Array:
+def by_row_and_head(array_BNSH: jax.Array) -> jax.Array:
     return sharding.constrain(array_BNSH, "rows", "heads")
 
 

@@ -8,16 +8,12 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.models import weights
-from opd_jax.models.decoder import Decoder, KeysValues, Prefix
+from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
 from opd_jax.ops import attention, head
 
 # One entry a layer, [slots, N, S, H]. A slot holds its prompt and then its response, with no gap.
 Cache = list[KeysValues]
-
-
-def _pin(array_BNSH: jax.Array) -> jax.Array:
-    return sharding.constrain(array_BNSH, "rows", "heads")
 
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
@@ -57,7 +53,7 @@ class TokenDecoder:
 
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)
-        empty = _pin(jnp.zeros(shape, self.dtype))
+        empty = by_row_and_head(jnp.zeros(shape, self.dtype))
         return [KeysValues(empty, empty) for _ in self.layers]
 
     def load_prompts(
@@ -76,8 +72,8 @@ class TokenDecoder:
             stored: KeysValues, queries: jax.Array, keys: jax.Array, values: jax.Array
         ) -> tuple[jax.Array, KeysValues]:
             write = jax.vmap(lambda slot, new, position: slot.at[:, position].set(new[:, 0]))
-            keys = _pin(write(stored.keys, keys, positions_B))
-            values = _pin(write(stored.values, values, positions_B))
+            keys = by_row_and_head(write(stored.keys, keys, positions_B))
+            values = by_row_and_head(write(stored.values, values, positions_B))
             return attention.attend(queries, keys, values, visible_BTS), KeysValues(keys, values)
 
         hidden_BTD = sharding.constrain(self.embeddings_VD[ids_B, None], "rows")
@@ -95,7 +91,9 @@ def load_prompts(cache: Cache, prefix: Prefix, prompt_B: jax.Array, load_B: jax.
         start_BNSH = stored_BNSH[:, :, : prompts_PNSH.shape[2]]
         new_BNSH = sharding.take_rows(prompts_PNSH, prompt_B, "heads")
         start_BNSH = jnp.where(load_B[:, None, None, None], new_BNSH, start_BNSH)
-        return _pin(jax.lax.dynamic_update_slice_in_dim(stored_BNSH, start_BNSH, 0, axis=2))
+        return by_row_and_head(
+            jax.lax.dynamic_update_slice_in_dim(stored_BNSH, start_BNSH, 0, axis=2)
+        )
 
     keys_LP, values_LP = prefix.cache_LP
     return [

@@ -54,6 +54,13 @@ def abstract(architecture: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -
     return map_with_axes(placed, Decoder(architecture))
 
 
+def free(tree: Any) -> None:
+    """Gives its arrays' memory back now, whatever still refers to them."""
+    for array in jax.tree.leaves(tree):
+        if not array.is_deleted():
+            array.delete()
+
+
 def hugging_face_names(name: str, layers: int) -> list[str]:
     """The tensors that make up one of our weights: one for each layer, if it is stacked."""
     if name.startswith("layers."):

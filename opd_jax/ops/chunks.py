@@ -13,11 +13,17 @@ def even_size(total: int, limit: int) -> int:
     return -(-total // parts)
 
 
+def padded(array: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
+    """Filled at the end of `axis`, up to a multiple."""
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, padding, constant_values=value)
+
+
 def split_time(array_BT: jax.Array, size: int) -> jax.Array:
     """[B, T, ...] to [chunks, B, size, ...], padded with zeros."""
-    rows, length, *rest = array_BT.shape
-    padded = jnp.pad(array_BT, [(0, 0), (0, -length % size)] + [(0, 0)] * len(rest))
-    return padded.reshape(rows, -1, size, *rest).swapaxes(0, 1)
+    rows, _, *rest = array_BT.shape
+    return padded(array_BT, 1, size).reshape(rows, -1, size, *rest).swapaxes(0, 1)
 
 
 def join_time(chunks: jax.Array, length: int) -> jax.Array:

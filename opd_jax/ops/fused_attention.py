@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from opd_jax import sharding
+from opd_jax.ops import chunks
 
 _LANES = 128
 
@@ -14,12 +15,6 @@ _LANES = 128
 def block_size(length: int) -> int:
     """The largest block that pads `length` by at most an eighth."""
     return next((size for size in (1024, 512, 256) if -length % size <= length / 8), _LANES)
-
-
-def _pad(array: jax.Array, axis: int, multiple: int, value: int = 0) -> jax.Array:
-    padding = [(0, 0)] * array.ndim
-    padding[axis] = (0, -array.shape[axis] % multiple)
-    return jnp.pad(array, padding, constant_values=value)
 
 
 def splash(
@@ -37,11 +32,11 @@ def splash(
     is_real_BS = (index_S < prefix_lengths_B[:, None]) | (index_S >= offset)
 
     scaled_BTQH = (queries_BTQH.astype(jnp.float32) * width**-0.5).astype(queries_BTQH.dtype)
-    queries_BQTH = _pad(scaled_BTQH.swapaxes(1, 2), 2, query_block)
-    keys_BNSH, values_BNSH = (_pad(x, 2, key_block) for x in (keys_BNSH, values_BNSH))
+    queries_BQTH = chunks.padded(scaled_BTQH.swapaxes(1, 2), 2, query_block)
+    keys_BNSH, values_BNSH = (chunks.padded(x, 2, key_block) for x in (keys_BNSH, values_BNSH))
     segments = splash_attention.SegmentIds(
         q=jnp.ones((rows, queries_BQTH.shape[2]), jnp.int32),
-        kv=_pad(is_real_BS.astype(jnp.int32), 1, key_block, value=1),
+        kv=chunks.padded(is_real_BS.astype(jnp.int32), 1, key_block, value=1),
     )
     mask = splash_attention.CausalMask((queries_BQTH.shape[2], keys_BNSH.shape[2]), offset)
     # A block of scores this wide fits the on-chip memory of every generation.
@@ -92,7 +87,7 @@ def cudnn(
     if offset:
         arrays = [jax.vmap(close_up)(array, prefix_lengths_B) for array in arrays]
     # Some versions of cuDNN take only multiples of 64.
-    queries, keys, values = (_pad(array, 1, 64) for array in arrays)
+    queries, keys, values = (chunks.padded(array, 1, 64) for array in arrays)
     mixed_BSQH = jax.nn.dot_product_attention(
         queries, keys, values, is_causal=True, implementation=implementation
     )

@@ -8,6 +8,7 @@ from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
 from opd_jax import sharding
+from opd_jax.ops import chunks
 
 AXES = ("heads", None, "rows")
 
@@ -21,7 +22,7 @@ def shape(layers: int, slots: int, kv_heads: int, length: int, width: int) -> tu
 
 
 def widen(array_H: jax.Array) -> jax.Array:
-    return jnp.pad(array_H, [(0, 0)] * (array_H.ndim - 1) + [(0, -array_H.shape[-1] % _LANES)])
+    return chunks.padded(array_H, -1, _LANES)
 
 
 def write_and_attend(

@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
+from opd_jax.ops import chunks
 
 BLOCK = 128
 
 
 def in_blocks(values_V: jax.Array, fill: float) -> jax.Array:
     """[..., V] to [..., blocks, BLOCK]."""
-    padding = [(0, 0)] * (values_V.ndim - 1) + [(0, -values_V.shape[-1] % BLOCK)]
-    padded = jnp.pad(values_V, padding, constant_values=fill)
-    return padded.reshape(*values_V.shape[:-1], -1, BLOCK)
+    return chunks.padded(values_V, -1, BLOCK, fill).reshape(*values_V.shape[:-1], -1, BLOCK)
 
 
 def _direct_top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

@@ -27,7 +27,7 @@ def split(tree_R: Tree, length: int, tokens: int) -> Tree:
     size = shards * rows_per_shard(rows, length, tokens, shards)
 
     def split_array(array_R: jax.Array) -> jax.Array:
-        padded = jnp.pad(array_R, [(0, -rows % size)] + [(0, 0)] * (array_R.ndim - 1))
+        padded = chunks.padded(array_R, 0, size)
         return sharding.constrain(padded.reshape(-1, size, *array_R.shape[1:]), None, "rows")
 
     return jax.tree.map(split_array, tree_R)

@@ -21,7 +21,7 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator, sources
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.models import importing
+from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.planning import layout, memory
 from opd_jax.step import precision
@@ -150,7 +150,7 @@ def _loaded(member: pair.Member | None, mesh: Mesh, dtype: jnp.dtype) -> Iterato
     try:
         yield model
     finally:
-        jax.tree.map(lambda array: array.delete(), model)
+        weights.free(model)
 
 
 def _score(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from opd_jax.models import importing
+from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.training.preparation import Setup
 
@@ -44,7 +44,5 @@ def _copied(model: Decoder, memory: str) -> Decoder:
 
 
 def _free(models: dict[str, Decoder]) -> None:
-    for array in jax.tree.leaves(models):
-        if not array.is_deleted():
-            array.delete()
+    weights.free(models)
     models.clear()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from opd_jax import hosts
-from opd_jax.models import importing
+from opd_jax.models import importing, weights
 from opd_jax.rollout.episodes import Played
 from opd_jax.step import optimizer, program
 from opd_jax.tasks.examples import Example
@@ -117,6 +117,4 @@ class Trainer:
             if isinstance(compiled, AgentStep):
                 compiled.close()
         self._teachers.close()
-        for array in jax.tree.leaves(self.state):
-            if not array.is_deleted():
-                array.delete()
+        weights.free(self.state)
