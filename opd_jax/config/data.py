@@ -19,3 +19,5 @@ class Data:
     english_only: bool = False
     drop_duplicates: bool = False
     skip_broken_rows: bool = False
+    privileged_key: str = ""
+    response_key: str = ""

@@ -30,6 +30,14 @@ OBJECTIVES = (
     "reverse_kl",
     "forward_kl",
     "jsd",
+    "sft",
+    "grpo",
+)
+LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+REWRITE_TEMPLATE = (
+    "{problem}\n\nHere is a draft of a response, which may contain mistakes:\n\n{draft}\n\n"
+    "Write the response again from the start. Keep what is right and correct what is wrong. "
+    "Do not mention the draft."
 )
 
 
@@ -62,6 +70,27 @@ class Model:
     system_prompt: str = ""
     template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     strip_think: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Teacher(Model):
+    weights: Literal["own", "initial", "live", "ema"] = "own"
+    ema_decay: Decay = 0.99
+    template: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    rank: CountOrZero = 0
+    alpha: Positive = 32.0
+    targets: tuple[str, ...] = LORA_TARGETS
+
+
+@dataclasses.dataclass(frozen=True)
+class Responses:
+    writer: Literal["student", "teacher", "data", "rewrite"] = "student"
+    student_share: Fraction = 0.0
+    rewrite_template: str = REWRITE_TEMPLATE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +143,11 @@ class Objective:
     student_temperature: NonNegative = 0.0
     teacher_temperature: NonNegative = 0.0
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    weight: Positive = 1.0
+    reward_weight: NonNegative = 0.0
+    reward_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    anchor_share: Fraction = 0.0
+    anchor_temperature: Positive = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,12 +251,13 @@ class Task:
     weight: Positive = 1.0
     data: Data = dataclasses.field(default_factory=Data)
     environment: Environment = dataclasses.field(default_factory=Environment)
-    teacher: Model = dataclasses.field(default_factory=Model)
+    teacher: Teacher = dataclasses.field(default_factory=Teacher)
     rollout: Sampling = Sampling()
     mask: Mask = Mask()
     vocabulary: Vocabulary = Vocabulary()
     train: Train = Train()
     eval: Eval = dataclasses.field(default_factory=Eval)
+    responses: Responses = Responses()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,7 +266,7 @@ class Settings:
     steps: Count = 400
     origin: str = ""
     student: Model = dataclasses.field(default_factory=Model)
-    teacher: Model = dataclasses.field(default_factory=Model)
+    teacher: Teacher = dataclasses.field(default_factory=Teacher)
     precision: Precision = Precision()
     data: Data = dataclasses.field(default_factory=Data)
     rollout: Sampling = Sampling()
@@ -249,6 +284,12 @@ class Settings:
     environment: Environment = dataclasses.field(default_factory=Environment)
     # By name, the keys of `Task` that each sets. `validation.by_task` turns them into settings.
     tasks: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    lora: Lora = Lora()
+    responses: Responses = Responses()
+
+    def __post_init__(self) -> None:
+        if type(self.teacher) is Model:
+            object.__setattr__(self, "teacher", Teacher(**vars(self.teacher)))
 
     @property
     def holdout(self) -> int:

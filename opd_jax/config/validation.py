@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 
 from ml_collections import ConfigDict
 
-from opd_jax.config import schema
+from opd_jax.config import methods, schema
 from opd_jax.errors import UserError, suggestion
 
 PLACEHOLDERS = ("{problem}", "{prompt}", "{question}")
@@ -46,17 +46,19 @@ def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) 
         raise UserError("student.model is empty. Set it to a hub name or a model's folder.")
     for name, task in by_task(settings).items():
         with about_task(name):
-            if needs_teacher and not task.teacher.model:
-                raise UserError("teacher.model is empty. Set it to a hub name or a model's folder.")
+            if needs_teacher:
+                methods.check(task)
             _check_combinations(task)
-    return settings
+    methods.check_together(list(by_task(settings).values()))
+    return settings if settings.tasks else methods.with_self_as_teacher(settings)
 
 
 def by_task(settings: schema.Settings) -> dict[str, schema.Settings]:
     """Each task's whole settings, in the order of their names. Without `tasks`, one named ""."""
-
-    tasks = sorted(settings.tasks.items())
-    return {name: _with_own(settings, own) for name, own in tasks} or {"": settings}
+    tasks = {name: _with_own(settings, own) for name, own in sorted(settings.tasks.items())}
+    return {
+        name: methods.with_self_as_teacher(task) for name, task in (tasks or {"": settings}).items()
+    }
 
 
 def _with_own(shared: schema.Settings, own: Mapping[str, Any]) -> schema.Settings:
@@ -191,6 +193,8 @@ def _check_combinations(settings: schema.Settings) -> None:
             raise UserError(
                 f"{section}.template has no place for the problem's text. Add {{problem}} to it."
             )
+    if settings.teacher.template and not any(p in settings.teacher.template for p in PLACEHOLDERS):
+        raise UserError("teacher.template has no place for the problem. Add {problem} to it.")
     if settings.mask.first_only and not settings.mask.tokens:
         raise UserError(
             "mask.first_only applies to mask.tokens, which is empty. List the tokens there; "

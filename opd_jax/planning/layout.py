@@ -52,7 +52,7 @@ def job_on(
     """Every host calls it, and gets the same job, so that all choose the same layout."""
     return Job(
         student=shapes.of_model(settings.student.model),
-        teacher=shapes.of_model(settings.teacher.model),
+        teacher=shapes.of_model(settings.teacher.model or settings.student.model),
         prompt_tokens=prompt_tokens,
         compute_bytes=precision.compute_dtype(settings.precision, devices[0]).itemsize,
         platform=devices[0].platform,
@@ -128,7 +128,7 @@ def with_idle_teachers(jobs: Mapping[str, Job], teachers: Mapping[str, str]) -> 
 
 def for_sampling(settings: schema.Settings, devices: Sequence[jax.Device]) -> schema.Settings:
     """Chooses decoding's tensor degree alone, where nothing is trained."""
-    job = job_on(devices, dataclasses.replace(settings, teacher=settings.student))
+    job = job_on(devices, dataclasses.replace(settings, teacher=schema.Teacher()))
     tensor = _decoding_tensors(settings, job, job.mesh_sizes(settings))[0]
     return of(settings)._replace(decoding_tensor=tensor).applied(settings)
 

@@ -1,0 +1,131 @@
+"""Which choices of writer, teacher and objective go together."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from opd_jax.config import schema
+from opd_jax.errors import UserError, suggestion
+
+# The needs of an objective that the student meets alone.
+STUDENT_NEEDS = frozenset({"likelihood", "advantage", "position"})
+_BUILT_IN_NEEDS = {"sft": {"likelihood"}, "grpo": {"advantage"}}
+
+
+def with_self_as_teacher(settings: schema.Settings) -> schema.Settings:
+    """A student that teaches itself has its own chat settings, where the teacher's are unset."""
+    student, teacher = settings.student, settings.teacher
+    if teacher.weights == "own":
+        return settings
+    teacher = dataclasses.replace(
+        teacher,
+        model=teacher.model or student.model,
+        system_prompt=teacher.system_prompt or student.system_prompt,
+        template_kwargs=student.template_kwargs | teacher.template_kwargs,
+        strip_think=teacher.strip_think or student.strip_think,
+    )
+    return dataclasses.replace(settings, teacher=teacher)
+
+
+def is_student_at_start(settings: schema.Settings) -> bool:
+    """Whether the teacher has the weights that the student began with."""
+    teacher = settings.teacher
+    return teacher.weights in ("own", "initial") and teacher.model == settings.student.model
+
+
+def _needs(objective: schema.Objective) -> set[str] | None:
+    """None for a saved config's custom objective, which is only a name."""
+    if not isinstance(objective.name, str):
+        return set(getattr(objective.name, "needs", {"support"}))
+    is_custom = objective.name.startswith(schema.CUSTOM)
+    return None if is_custom else _BUILT_IN_NEEDS.get(objective.name, {"support"})
+
+
+def check(settings: schema.Settings) -> None:
+    """For a task that is to be trained."""
+    needs = _needs(settings.objective) or set()
+    _check_teacher(settings, is_scored=bool(needs - STUDENT_NEEDS))
+    _check_writer(settings)
+    if "advantage" in needs or settings.objective.reward_weight:
+        _check_rewards(settings)
+    if settings.lora.rank and not settings.lora.targets:
+        raise UserError(f"lora.targets is empty. Choose from: {', '.join(schema.LORA_TARGETS)}.")
+    for target in sorted(set(settings.lora.targets) - set(schema.LORA_TARGETS)):
+        raise UserError(f"lora.targets names {target}. {suggestion(target, schema.LORA_TARGETS)}")
+
+
+def check_together(tasks: Sequence[schema.Settings]) -> None:
+    averages = {task.teacher.weights == "ema" and task.teacher.ema_decay + 1 for task in tasks}
+    if len(averages) > 1:
+        raise UserError(
+            "Tasks share one student, and so one moving average. Set teacher.weights=ema and "
+            "teacher.ema_decay for all tasks or for none."
+        )
+
+
+def _check_teacher(settings: schema.Settings, is_scored: bool) -> None:
+    teacher, key = settings.teacher, settings.data.privileged_key
+    if not teacher.model and (is_scored or settings.responses.writer in ("teacher", "rewrite")):
+        raise UserError(
+            "teacher.model is empty. Set it to a hub name or a model's folder, or let the student "
+            "teach itself with teacher.weights."
+        )
+    if teacher.weights != "own" and teacher.model != settings.student.model:
+        raise UserError(
+            f"teacher.weights={teacher.weights} makes the student its own teacher, but "
+            f"teacher.model is {teacher.model}. Set teacher.model='', or teacher.weights=own."
+        )
+    if "{privileged}" in teacher.template and not key:
+        raise UserError(
+            "teacher.template has {privileged}, and nothing fills it. Set data.privileged_key to "
+            "the column that only the teacher may read."
+        )
+    if key and settings.environment.name:
+        raise UserError(
+            "data.privileged_key names a column, and an environment has none. Leave it empty, and "
+            "tell the teacher more through teacher.system_prompt or teacher.template."
+        )
+    if key and "{privileged}" not in teacher.template:
+        raise UserError(
+            "data.privileged_key is set, but the teacher would not see that column. Give it a "
+            "place, as in teacher.template='{problem} A correct solution is: {privileged}'."
+        )
+
+
+def _check_writer(settings: schema.Settings) -> None:
+    responses = settings.responses
+    if responses.writer == "student" and responses.student_share:
+        raise UserError(
+            "responses.student_share mixes the student's responses with another writer's. "
+            "Set responses.writer to teacher, data or rewrite."
+        )
+    if responses.writer != "student" and settings.environment.name:
+        raise UserError(
+            f"responses.writer is {responses.writer}, but in an environment the student acts. "
+            "Set responses.writer=student for it."
+        )
+    if responses.writer != "data" and settings.data.response_key:
+        raise UserError(
+            f"data.response_key is set, but responses.writer is {responses.writer}, so the column "
+            "would go unread. Set responses.writer=data."
+        )
+    if responses.writer == "data" and settings.rollout.group_size > 1:
+        raise UserError(
+            "With responses.writer=data a row has one response. Set rollout.group_size=1 and "
+            f"rollout.prompts={settings.rollout.rows}."
+        )
+    for place in ("{problem}", "{draft}"):
+        if place not in responses.rewrite_template:
+            raise UserError(f"responses.rewrite_template has no {place}. Add it.")
+
+
+def _check_rewards(settings: schema.Settings) -> None:
+    if settings.rollout.group_size < 2 or not settings.rollout.temperature:
+        raise UserError(
+            "Rewards are compared between different responses to one prompt. Set "
+            "rollout.group_size to 2 or more, and rollout.temperature above 0."
+        )
+    if settings.responses.writer != "student":
+        raise UserError(
+            "A reward's gradient holds only for the student's own responses. Set "
+            "responses.writer=student, or train on the others in a stage of their own."
+        )
