@@ -36,11 +36,13 @@ def tokenise(
     """With a `channel`, all hosts call this at once, and each tokenises only its share."""
     if not problems:
         return []
-    conversations = [problem.messages for problem in problems]
-    own = list(channel.share(conversations)) if channel else conversations
-    encoded = list(zip(student.encode(own), teacher.encode(own), strict=True)) if own else []
+    own = list(channel.share(problems)) if channel else problems
+    conversations, privileged = [p.messages for p in own], [p.privileged for p in own]
+    encoded = list(
+        zip(student.encode(conversations), teacher.encode(conversations, privileged), strict=True)
+    )
     if channel and channel.hosts > 1:
-        asked = [[problem.messages, problem.answer] for problem in problems]
+        asked = [[p.messages, p.answer, p.privileged, p.response] for p in problems]
         read = hashlib.sha256(json.dumps(asked, sort_keys=True, default=str).encode()).hexdigest()
         digests, shares = zip(*channel.all_gather([read, encoded]), strict=True)
         if differing := [host for host, theirs in enumerate(digests) if theirs != digests[0]]:
@@ -59,6 +61,8 @@ def digest(examples: Iterable[Example]) -> str:
     hashed = hashlib.sha256()
     for example in examples:
         hashed.update(json.dumps([example.student_ids, example.teacher_ids]).encode())
+        if (columns := [example.problem.privileged, example.problem.response]) != [None, None]:
+            hashed.update(json.dumps(columns).encode())
     return hashed.hexdigest()
 
 

@@ -46,7 +46,7 @@ class LazyOrder:
         alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
         # Every host walks the same rows in the same order, so they can share the tokenising.
         self._tokenise = functools.partial(alone, channel=hosts.Channel.new("prompts"))
-        self._lengths = PromptLengths(table, self._tokenise, self._limit)
+        self._lengths = PromptLengths(table, self._tokenise, self._limit, teacher.wrapping)
         self.longest = self._lengths.longest()
         self.heldout, rows = self._hold_out(settings.holdout)
         self.training = _TokenisedRows(table, rows, alone)
@@ -83,6 +83,7 @@ class LazyOrder:
     def digest(self) -> str:
         """Of every prompt's text, and of some prompts' tokens to tell tokenizers apart."""
         hashed = hashlib.sha256(np.asarray(self._table.prompt_keys, "<u8").tobytes())
+        hashed.update(self._table.columns_digest())
         sample = tokenised.digest([*self.heldout, *self.training[:_ROWS_IN_DIGEST]])
         hashed.update(json.dumps([sample, self._table.template, self.longest]).encode())
         return DIGEST_PREFIX + hashed.hexdigest()

@@ -19,6 +19,10 @@ class Problem:
     answer: str | None = None
     # The last user message as it was before any template, once one has been applied.
     untemplated: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    # Text that only the teacher may read.
+    privileged: str | None = None
+    # A response that the data brings, to be trained on.
+    response: str | None = None
 
     @classmethod
     def from_text(cls, text: str, answer: str | None = None) -> "Problem":
@@ -37,7 +41,7 @@ class Problem:
         last = last_user_turn(messages)
         text = messages[last]["content"]
         messages[last] = messages[last] | {"content": _PLACEHOLDER.sub(lambda _: text, template)}
-        return Problem(tuple(messages), self.answer, self.text)
+        return dataclasses.replace(self, messages=tuple(messages), untemplated=self.text)
 
 
 def last_user_turn(messages: Sequence[Message]) -> int:

@@ -18,6 +18,8 @@ from opd_jax.tasks.problem import Message, Problem, last_user_turn
 SMALL = 20_000
 
 _TEXT, _MESSAGES = b"T", b"M"
+# What may follow the prompt in a record.
+_ANSWER, _COLUMNS = b"=", b"+"
 _encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
@@ -40,6 +42,11 @@ class ProblemTable(Sequence[Problem]):
         # For each problem: a hash of its messages, their size, and the `text_key` of its text.
         self.prompt_keys, self.prompt_bytes = array.array("Q"), array.array("Q")
         self.text_keys = array.array("Q")
+        # These two stay empty without their column: the privileged text's size, and a hash of
+        # the messages with their response.
+        self.privileged_bytes, self.response_keys = array.array("Q"), array.array("Q")
+        self._columns_hash = xxhash.xxh3_128()
+        self._has_columns = False
         self._offsets = array.array("Q", [0])
         self._file = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
         self._lock = threading.Lock()
@@ -51,30 +58,51 @@ class ProblemTable(Sequence[Problem]):
             return problems
         table = cls()
         for problem in problems:
-            table.add(problem.messages, problem.answer)
+            table.add(problem.messages, problem.answer, None, problem.privileged, problem.response)
         return table
 
     def add(
-        self, messages: Sequence[Message], answer: str | None, unless_in: set[int] | None = None
+        self,
+        messages: Sequence[Message],
+        answer: str | None,
+        unless_in: set[int] | None = None,
+        privileged: str | None = None,
+        response: str | None = None,
     ) -> bool:
-        """Whether it was added. `unless_in` holds the prompts so far, and gains this one."""
+        """Whether it was added. `unless_in` holds each prompt and response so far, and grows."""
         if len(messages) == 1 and len(messages[0]) == 2:
             text = messages[0]["content"]
             prompt = _TEXT + text.encode()
         else:
             text = messages[last_user_turn(messages)]["content"]
             prompt = _MESSAGES + _encode_json(messages).encode()
-        record = prompt if answer is None else b"%b=%b" % (prompt, answer.encode())
+        if has_columns := privileged is not None or response is not None:
+            rest = _COLUMNS + _encode_json([answer, privileged, response]).encode()
+        else:
+            rest = b"" if answer is None else _ANSWER + answer.encode()
         key = xxhash.xxh3_64_intdigest(prompt)
+        pair_key = key if response is None else xxhash.xxh3_64_intdigest(response.encode(), key)
         if unless_in is not None:
-            if key in unless_in:
+            if pair_key in unless_in:
                 return False
-            unless_in.add(key)
-        self._offsets.append(self._offsets[-1] + self._file.write(record))
+            unless_in.add(pair_key)
+        self._offsets.append(self._offsets[-1] + self._file.write(prompt + rest))
+        if has_columns:
+            self._has_columns = True
+            self._columns_hash.update(_encode_json([len(self), privileged, response]).encode())
+        if privileged is not None or self.privileged_bytes:
+            self.privileged_bytes.extend([0] * (len(self) - len(self.privileged_bytes)))
+            self.privileged_bytes.append(len((privileged or "").encode()))
+        if response is not None:
+            self.response_keys.append(pair_key)
         self.prompt_keys.append(key)
         self.prompt_bytes.append(len(prompt))
         self.text_keys.append(text_key(text))
         return True
+
+    def columns_digest(self) -> bytes:
+        """Of all privileged texts and responses. Empty if there are none."""
+        return self._columns_hash.digest() if self._has_columns else b""
 
     def __len__(self) -> int:
         return len(self.prompt_keys)
@@ -92,7 +120,11 @@ class ProblemTable(Sequence[Problem]):
             record = self._file.read(self._offsets[row + 1] - self._offsets[row])
         size = self.prompt_bytes[row]
         prompt = record[1:size].decode()
-        answer = record[size + 1 :].decode() if len(record) > size else None
-        if record.startswith(_TEXT):
-            return Problem.from_text(prompt, answer).with_template(self.template)
-        return Problem(tuple(json.loads(prompt)), answer).with_template(self.template)
+        kind, rest = record[size : size + 1], record[size + 1 :].decode()
+        answer, privileged, response = (
+            json.loads(rest) if kind == _COLUMNS else (rest if kind else None, None, None)
+        )
+        is_text = record.startswith(_TEXT)
+        messages = [{"role": "user", "content": prompt}] if is_text else json.loads(prompt)
+        problem = Problem(tuple(messages), answer, privileged=privileged, response=response)
+        return problem.with_template(self.template)

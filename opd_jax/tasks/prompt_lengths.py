@@ -1,12 +1,15 @@
 """Knows which of a large table's prompts fit the limit, and tokenises few of them to find out."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opd_jax.config.validation import PLACEHOLDERS
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.problem_table import ProblemTable
+from opd_jax.text.chat import PRIVILEGED
 
 Tokenise = Callable[[Sequence[Problem]], list[Example]]
 
@@ -19,15 +22,26 @@ _EDGE_TOKENS = 4
 class PromptLengths:
     """A token covers at least one byte, so a prompt's size bounds its length."""
 
-    def __init__(self, table: ProblemTable, tokenise: Tokenise, limit: int) -> None:
+    def __init__(
+        self, table: ProblemTable, tokenise: Tokenise, limit: int, teacher_template: str = ""
+    ) -> None:
         self._table, self._tokenise, self._limit = table, tokenise, limit
         sizes_N = np.asarray(table.prompt_bytes).astype(np.int64)
         frame = Problem.from_text("?").with_template(table.template)
         # A template may write the problem more than once.
         copies = len(Problem.from_text("??").with_template(table.template).messages[0]["content"])
         copies -= len(frame.messages[0]["content"])
+        if table.privileged_bytes:
+            frame = dataclasses.replace(frame, privileged="?")
         # For the student and the teacher.
         self._bounds_N2 = sizes_N[:, None] * copies + tokenise([frame])[0].lengths + _EDGE_TOKENS
+        if teacher_template:
+            repeats = sum(map(teacher_template.count, PLACEHOLDERS)) - 1
+            hints = teacher_template.count(PRIVILEGED)
+            hint_sizes_N = np.asarray(table.privileged_bytes or [0]).astype(np.int64)
+            added_N = sizes_N * copies * repeats + hint_sizes_N * hints
+            self._bounds_N2[:, 1] += added_N + _EDGE_TOKENS * (repeats + hints)
+            sizes_N = sizes_N + added_N
         self._measured_N = np.zeros(len(table), bool)
 
         largest = np.argsort(-sizes_N, kind="stable")[:_LARGEST_PROMPTS]

@@ -11,10 +11,9 @@ import numpy as np
 from opd_jax.config.data import Data
 from opd_jax.errors import UserError
 from opd_jax.tasks import instructions
-from opd_jax.tasks.problem import Message
 from opd_jax.tasks.problem_table import ProblemTable
 from opd_jax.tasks.reading import conversations, rows
-from opd_jax.tasks.reading.layout import Layout
+from opd_jax.tasks.reading.layout import Entry, Layout
 from opd_jax.tasks.reading.rows import BadRow, PlacedRow
 
 _log = logging.getLogger(__name__)
@@ -40,8 +39,8 @@ class Selection:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                for messages, answer in self._layout.problems(row):
-                    self._add(messages, answer)
+                for entry in self._layout.problems(row):
+                    self._add(entry)
             except BadRow as error:
                 complaint = f"{place} {number}: {error}"
                 if not self._settings.skip_broken_rows:
@@ -49,12 +48,13 @@ class Selection:
                 self.skipped[error.cause] += 1
                 self._first_broken = self._first_broken or f" The first broken one: {complaint}"
 
-    def _add(self, messages: list[Message], answer: str | None) -> None:
+    def _add(self, entry: Entry) -> None:
+        messages, answer, privileged, response = entry
         if self._instructions:
             messages = instructions.strip_messages(messages, self._instructions)
             if not conversations.has_question(messages):
                 raise BadRow("the prompt is an instruction alone. Remove the row.", "no prompt")
-        size = 0
+        size = len(privileged or "") + len(response or "")
         for message in messages:
             text = message["content"]
             size += len(text)
@@ -64,7 +64,7 @@ class Selection:
         if size > rows.MAX_ROW_CHARACTERS:
             raise BadRow(f"{rows.TOO_LARGE}. Shorten it or remove it.")
         try:
-            if not self.table.add(messages, answer, self._seen):
+            if not self.table.add(messages, answer, self._seen, privileged, response):
                 self.skipped["duplicate"] += 1
         except UnicodeEncodeError:
             raise BadRow("a \\u escape is half of a character. Complete it or remove it.") from None
@@ -101,7 +101,9 @@ class Selection:
 
     def _warn_of_likely_mistakes(self) -> None:
         source, section = self._settings.source, self._layout.section
-        repeats = len(self.table) - len(np.unique(self.table.prompt_keys))
+        repeats = len(self.table) - len(
+            np.unique(self.table.response_keys or self.table.prompt_keys)
+        )
         if repeats > _MANY_DUPLICATES * len(self.table):
             _log.warning(
                 "%s of the %s prompts of %s are duplicates. Set %s.drop_duplicates=True to keep "

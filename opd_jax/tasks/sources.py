@@ -21,14 +21,16 @@ def load(
     *,
     default_split: str = "train",
     skipped: collections.Counter[str] | None = None,
+    responses: bool = False,
 ) -> Sequence[Problem]:
     """The source's problems, each inside the template: a list, unless there are very many.
 
     Messages call the source `setting`, and take other keys to be in the same section.
     `default_split` is read if an `hf:` or `tfds:` source has several and names none.
     `skipped` gains the number of rows that were left out, by cause.
+    With `responses`, a row that has no response is broken.
     """
-    layout = Layout(settings, setting)
+    layout = Layout(settings, setting, responses)
     selection = Selection(settings, layout)
     selection.take(_rows(settings.source, layout, default_split))
     selection.report()

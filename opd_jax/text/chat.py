@@ -11,10 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import schema
+from opd_jax.config.validation import PLACEHOLDERS
 from opd_jax.errors import UserError, first_line
 
 Messages = Sequence[Mapping[str, Any]]
 
+PRIVILEGED = "{privileged}"
+
+_PLACES = re.compile("|".join(map(re.escape, (*PLACEHOLDERS, PRIVILEGED))))
+_LEADING_THINK = re.compile(r"\A\s*<think>\n?")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 _OPEN_THINK = re.compile(r"<think>\s*\Z")
 
@@ -67,16 +72,72 @@ class ChatFormat:
             if name == "enable_thinking" and not isinstance(value, bool):
                 raise UserError(f"{key} is {value!r}, but it must be True or False.")
 
-    def encode(self, conversations: Sequence[Messages]) -> list[list[int]]:
+    @property
+    def wrapping(self) -> str:
+        """`teacher.template`. A student has none, so it never reads privileged text."""
+        return self.settings.template if isinstance(self.settings, schema.Teacher) else ""
+
+    def templated(self, messages: Messages, privileged: str | None = None) -> list[dict[str, Any]]:
+        """The last user message inside `wrapping`, unless that lacks its privileged text."""
+        wrapped, template = [dict(message) for message in messages], self.wrapping
+        asked = [message for message in wrapped if message["role"] == "user"]
+        if template and asked and (privileged is not None or PRIVILEGED not in template):
+            texts = dict.fromkeys(PLACEHOLDERS, asked[-1]["content"]) | {PRIVILEGED: privileged}
+            asked[-1]["content"] = _PLACES.sub(lambda place: str(texts[place[0]]), template)
+        return wrapped
+
+    def encode(
+        self, conversations: Sequence[Messages], privileged: Sequence[str | None] | None = None
+    ) -> list[list[int]]:
+        """`privileged` has an entry for each conversation."""
+        if self.wrapping:
+            pairs = zip(conversations, privileged or [None] * len(conversations), strict=True)
+            conversations = [self.templated(messages, text) for messages, text in pairs]
+        return self.encode_as_is(conversations)
+
+    def encode_as_is(self, conversations: Sequence[Messages]) -> list[list[int]]:
         texts = [self._render(messages) for messages in conversations]
         if self.settings.strip_think:
             texts = [_OPEN_THINK.sub("", text) for text in texts]
         # A template writes its own special tokens: adding them here would double the BOS.
-        plain = not self.tokenizer.chat_template
+        return self._ids(texts, add_special_tokens=not self.tokenizer.chat_template)
+
+    def encode_responses(self, texts: Sequence[str], stop_ids: Sequence[int]) -> list[list[int]]:
+        """The ids that this model would sample to write each text and stop."""
+        stops = [int(stop) for stop in stop_ids]
+        closing = ([i for i in self._after_a_reply if i in stops] or stops)[:1]
+        written = tuple(filter(None, (self.decode([stop]) for stop in stops)))
+        texts = [text.rstrip() if text.rstrip().endswith(written) else text for text in texts]
+        if self.opens_think:
+            texts = [_LEADING_THINK.sub("", text) for text in texts]
+        encoded = self._ids(texts)
+        for ids in encoded:
+            while ids and ids[-1] in stops:
+                ids.pop()
+        return [ids + closing for ids in encoded]
+
+    def response_text(self, ids: Sequence[int], truncated: bool) -> str:
+        """Undoes `encode_responses`. Only a `truncated` response does not end in a stop token."""
+        text = self.decode([int(i) for i in (ids if truncated else ids[:-1])])
+        return f"<think>\n{text}" if self.opens_think else text
+
+    def _ids(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        if not texts:
+            return []
         encoded = self.tokenizer(
-            texts, add_special_tokens=plain, return_attention_mask=False, verbose=False
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
         return encoded["input_ids"]
+
+    @functools.cached_property
+    def _after_a_reply(self) -> list[int]:
+        """What the template writes after an assistant's text, in a conversation that goes on."""
+        reply, question = "An answer", {"role": "user", "content": "Hello."}
+        try:
+            text = self._render([question, {"role": "assistant", "content": reply}, question])
+        except UserError:
+            return []  # This template takes a single turn.
+        return self._ids([text.partition(reply)[2].partition(question["content"])[0]])[0]
 
     @functools.cached_property
     def opens_think(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns a row's prompt into chat messages, from text, `role`/`content` or ShareGPT's form."""
 
+import itertools
 import re
 from typing import Any
 
@@ -30,7 +31,7 @@ def plain_question(prompt: Any) -> str:
 
 def messages_of(prompt: Any, key: str) -> list[Message]:
     if isinstance(prompt, str):
-        prompt = _list_or_text(prompt, key)
+        prompt = list_or_text(prompt, key)
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list):
@@ -63,6 +64,14 @@ def without_reply(messages: list[Message]) -> tuple[list[Message], str]:
     return messages[:end], "\n".join(m["content"] for m in messages[end:] if is_reply(m))
 
 
+def reply_to(prompt: list[Message], messages: list[Message]) -> str:
+    """The assistant's turn that starts `messages`, or that follows their copy of the prompt."""
+    asked, rest = ([m for m in part if _role(m) != "system"] for part in (prompt, messages))
+    if _turns(rest[: len(asked)]) == _turns(asked):
+        rest = rest[len(asked) :]
+    return "\n".join(message["content"] for message in itertools.takewhile(is_reply, rest))
+
+
 def has_question(messages: list[Message]) -> bool:
     for message in messages:  # noqa: SIM110 - Twice as fast as any(), and it runs for every row.
         if message["role"] == "user" and message["content"].strip():
@@ -70,7 +79,7 @@ def has_question(messages: list[Message]) -> bool:
     return False
 
 
-def _list_or_text(text: str, key: str) -> Any:
+def list_or_text(text: str, key: str) -> Any:
     """Messages that were saved as text. Taken for a question, they would show their reply."""
     if not (start := _OBJECTS.match(text)):
         return text
@@ -94,6 +103,10 @@ def _asks_about_a_list(text: str) -> bool:
     first, rest = text[: end.end()], text[end.end() :]
     has_words = any(map(str.isalpha, rest))
     return has_words and not _SPEAKER.search(rest) and isinstance(unpacked(first), list)
+
+
+def _turns(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(_role(message), message["content"].strip()) for message in messages]
 
 
 def _role(message: Message) -> str:

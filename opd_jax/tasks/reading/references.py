@@ -24,7 +24,7 @@ def final_answer(reference: Any, *, worked: bool = False) -> str | None:
     boxes are several parts, and it stays whole.
     """
     if not isinstance(reference, str):
-        return _spelled(reference)
+        return spelled(reference)
     text = reference.strip()
     if ("#" in text or ":" in text) and (marked := _LAST_LINE.search(text.rpartition("\n")[2])):
         text = marked[1]
@@ -42,7 +42,7 @@ def _until_closed(text: str, start: int) -> str:
     return ""
 
 
-def _spelled(value: Any) -> str | None:
+def spelled(value: Any) -> str | None:
     if isinstance(value, TypedNumber):
         return value.text
     if isinstance(value, float):
