@@ -2,21 +2,18 @@
 
 import dataclasses
 import inspect
-import logging
 import re
 import runpy
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from opd_jax.config import overrides as overriding
-from opd_jax.config import schema
+from opd_jax.config import reach, schema
 from opd_jax.errors import UserError, first_line, suggestion
-
-_log = logging.getLogger(__name__)
 
 DEFAULT = "configs/demo.py"
 
@@ -35,41 +32,13 @@ def load_config(
     for key, value in dotted_items(_call_get_config(path, preset).to_dict()):
         overriding.assign(config, key, value)
     config.origin = str(spec)
-    in_file = set(config.tasks or ())
+    in_file = config.to_dict()
     for key, value in (overrides or {}).items():
-        _check_task_name(key, value, in_file, config.tasks or ())
+        reach.check_name(key, value, in_file, config.to_dict())
         overriding.apply(config, key, value)
     for key in overrides or {}:
-        _warn_if_shadowed(config, key)
+        reach.warn_if_shadowed(key, config.to_dict())
     return config
-
-
-def _check_task_name(key: str, value: Any, in_file: Collection[str], now: Collection[str]) -> None:
-    """A slip in a task's name would make a new task."""
-    section, name, *rest = [*key.split("."), ""]
-    if section != "tasks" or not name or name in now:
-        return
-    hint = suggestion(name, in_file) if in_file else "The config has no tasks."
-    if rest == [""] and value in (None, "None"):
-        raise UserError(f"There is no task {name} to remove. {hint}")
-    if in_file:
-        _log.warning(
-            "%s adds the task %s to the config's own: %s.", key, name, ", ".join(sorted(in_file))
-        )
-
-
-def _warn_if_shadowed(config: ConfigDict, key: str) -> None:
-    section, _, name = key.partition(".")
-    tasks = config.tasks.to_dict() if isinstance(config.tasks, ConfigDict) else {}
-    for task, own in tasks.items():
-        if (
-            isinstance(own, dict)
-            and isinstance(own.get(section), dict)
-            and name.partition(".")[0] in own[section]
-        ):
-            _log.warning(
-                "%s does not reach the task %s, which sets tasks.%s.%s.", key, task, task, key
-            )
 
 
 def split(spec: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import re
 import typing
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,11 @@ from ml_collections import ConfigDict
 
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, first_line
+
+
+@dataclasses.dataclass(frozen=True)
+class _StageKeys(schema.Stage, schema.Settings):
+    """All that can follow `stages.NAME.`"""
 
 
 def apply(config: ConfigDict, key: str, value: Any) -> None:
@@ -23,7 +29,7 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         if isinstance(config, ConfigDict):
-            if section not in config:  # Under tasks or eval.per_source.
+            if section not in config:  # Under stages, tasks or eval.per_source.
                 config[section] = ConfigDict(type_safe=False)
             config = config[section]
     if not isinstance(config, ConfigDict):
@@ -38,9 +44,12 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
 def type_of(key: str) -> Any:
     kind: Any = schema.Settings
     prefix = ""
-    for name in key.split("."):
-        if prefix + name != key and (prefix == "tasks." or prefix.endswith("eval.per_source.")):
-            kind, prefix = schema.Task if prefix == "tasks." else schema.Eval, f"{prefix}{name}."
+    if stage := re.match(r"stages\.[^.]+\.", key):
+        kind, prefix = _StageKeys, stage[0]
+    tasks = f"{prefix}tasks."
+    for name in key.removeprefix(prefix).split("."):
+        if prefix + name != key and (prefix == tasks or prefix.endswith("eval.per_source.")):
+            kind, prefix = schema.Task if prefix == tasks else schema.Eval, f"{prefix}{name}."
             continue
         if typing.get_origin(kind) is dict and prefix + name == key:
             return Any

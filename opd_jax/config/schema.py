@@ -261,6 +261,14 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
+class Stage:
+    """The keys that `stages.NAME` has beside those of `Settings`."""
+
+    order: float | None = None
+    command: Literal["train", "write"] = "train"
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     seed: CountOrZero = 0
     steps: Count = 400
@@ -286,6 +294,8 @@ class Settings:
     tasks: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     lora: Lora = Lora()
     responses: Responses = Responses()
+    # By name, the keys that each sets. `stages.resolve` turns them into plain configs.
+    stages: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if type(self.teacher) is Model:
@@ -295,6 +305,11 @@ class Settings:
     def holdout(self) -> int:
         """How many problems are kept out of training."""
         return self.data.holdout if self.eval.every and not self.environment.name else 0
+
+    @property
+    def has_prompt_per_row(self) -> bool:
+        """Whether an update's responses share no prompts."""
+        return bool(self.environment.name) or self.responses.writer in ("data", "rewrite")
 
     @property
     def student_temperature(self) -> float:

@@ -40,8 +40,13 @@ def unknown_key(prefix: str, name: str, section: Any) -> UserError:
 
 
 def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) -> schema.Settings:
-    """Checks every key and value. Settings that `config` leaves out take their defaults."""
+    """Checks every key and value. Settings that `config` leaves out take their defaults.
+
+    With `stages` it gives the shared settings, and `stages.resolve` checks each stage's.
+    """
     settings: schema.Settings = checked("", config, schema.Settings)
+    if settings.stages:
+        return settings
     if not settings.student.model:
         raise UserError("student.model is empty. Set it to a hub name or a model's folder.")
     for name, task in by_task(settings).items():
@@ -112,6 +117,8 @@ def checked(key: str, value: Any, kind: Any) -> Any:
         return _checked_section(key, value, kind)
     if key == "tasks" and isinstance(value, Mapping):
         return {name: _checked_task(name, own) for name, own in value.items() if own is not None}
+    if key == "stages" and isinstance(value, Mapping):
+        return {name: own for name, own in value.items() if own is not None}
 
     form, arguments = typing.get_origin(kind), typing.get_args(kind)
     if form in (typing.Union, UnionType):  # Always with None.

@@ -1,0 +1,209 @@
+"""Turns a config with `stages` into a plain config for each stage. docs/stages.md explains them."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from opd_jax.config import schema, validation
+from opd_jax.errors import UserError, suggestion
+
+# `stage:NAME` stands for an earlier stage's export or data file.
+OUTPUT_OF = "stage:"
+# As a stage's student.model: the stage trains the shared teacher.
+SHARED_TEACHER = "shared:teacher"
+
+# The keys that take an output, and the command that makes it.
+_MADE_BY = {"student.model": "train", "teacher.model": "train", "data.source": "write"}
+# They describe the shared source's rows, and have had their effect on a written file.
+_OF_A_SOURCE = ("prompt_key", "answer_key", "response_key", "every_turn", "strip_instruction")
+
+Values = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    command: str
+    # Every setting, in nested dictionaries, with `stage:NAME` still in them.
+    values: Values
+
+    def references(self) -> dict[str, str]:
+        """The stage that each key takes its value from."""
+        return {
+            key: section[field].removeprefix(OUTPUT_OF)
+            for key, section, field in _places(self.values)
+            if section[field].startswith(OUTPUT_OF)
+        }
+
+    def config(self, output_of: Callable[[str], Any]) -> Values:
+        """A plain config, in which each `stage:NAME` is `output_of(NAME)`."""
+        values = plain(self.values)
+        for _, section, field in _places(values):
+            if section[field].startswith(OUTPUT_OF):
+                section[field] = str(output_of(section[field].removeprefix(OUTPUT_OF)))
+        return values
+
+    def paths(self) -> dict[str, str]:
+        return {key: section[field] for key, section, field in _places(self.values)}
+
+
+Stages = Mapping[str, Stage]
+
+
+def resolve(settings: schema.Settings) -> dict[str, Stage]:
+    """The stages in their order, with all their settings and references checked."""
+    stages = merge(settings)
+    for stage in stages.values():
+        with about_stage(stage.name):
+            _check_references(stage, stages)
+            check = stage.config(lambda name: OUTPUT_OF + name)
+            validation.resolve(check, needs_teacher=stage.command == "train")
+    return stages
+
+
+def merge(settings: schema.Settings) -> dict[str, Stage]:
+    """The stages in their order, with only the types of their settings checked."""
+    by_order: dict[float, Stage] = {}
+    shared = plain(dataclasses.replace(settings, stages={}))
+    for name, own in settings.stages.items():
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
+            raise UserError(
+                f"The stage {name!r} names a folder. Use lower-case letters, digits and _."
+            )
+        head, changes = _split(name, own)
+        if head.order is None:
+            raise UserError(
+                f"The stage {name} has no place among the others. Set stages.{name}.order to a "
+                "number: the lowest runs first."
+            )
+        if head.order in by_order:
+            raise UserError(
+                f"The stages {by_order[head.order].name} and {name} both have the order "
+                f"{head.order:g}. Give each its own number."
+            )
+        with about_stage(name):
+            validation.checked("", changes, schema.Settings)
+            values = _overlaid(_inherited(shared, changes), changes)
+            if values["student"]["model"] == SHARED_TEACHER:
+                values["student"]["model"] = shared["teacher"]["model"]
+            values = plain(validation.checked("", values, schema.Settings))
+        by_order[head.order] = Stage(name, head.command, values)
+    stages = {stage.name: stage for _, stage in sorted(by_order.items())}
+    if not any(stage.command == "train" for stage in stages.values()):
+        raise UserError("No stage trains. Add one, or use the write command without stages.")
+    return stages
+
+
+def last_trained(stages: Stages) -> Stage:
+    """The stage whose student is the run's result."""
+    return [stage for stage in stages.values() if stage.command == "train"][-1]
+
+
+def first_hand(stages: Stages, name: str) -> str:
+    """The model or source that a stage's output descends from, and so has the shapes of."""
+    stage = stages[name]
+    section, field = ("student", "model") if stage.command == "train" else ("data", "source")
+    value: str = stage.values[section][field]
+    if value.startswith(OUTPUT_OF):
+        return first_hand(stages, value.removeprefix(OUTPUT_OF))
+    return value
+
+
+@contextlib.contextmanager
+def about_stage(name: str) -> Iterator[None]:
+    """Says which stage a mistake is in."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            f"In the stage {name}: {error} (Its own keys start with stages.{name}.)"
+        ) from error
+
+
+def plain(value: Any) -> Any:
+    """A copy as nested dictionaries. Unlike `asdict`, it leaves a user's own functions whole."""
+    if dataclasses.is_dataclass(value) and not callable(value):
+        value = vars(value)
+    return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _split(name: str, own: Any) -> tuple[schema.Stage, Values]:
+    """The keys that only a stage has, and the settings that it changes."""
+    if not isinstance(own, Mapping):
+        raise UserError(f"stages.{name} is {own!r}, but it must be a dictionary, or None.")
+    if "stages" in own:
+        raise UserError(f"The stage {name} has stages of its own. List them all under stages.")
+    keys = validation.field_types(schema.Stage)
+    head = {key: value for key, value in own.items() if key in keys}
+    changes = {key: value for key, value in own.items() if key not in keys}
+    return validation.checked(f"stages.{name}", head, schema.Stage), changes
+
+
+def _inherited(shared: Values, changes: Values) -> Values:
+    """A stage inherits what it does not set, unless that belongs to something that it replaces."""
+    values, defaults = plain(shared), plain(schema.Settings())
+
+    def new(section: str, key: str) -> Any:
+        return changes.get(section, {}).get(key, shared[section][key])
+
+    def reset(section: str, *keys: str) -> None:
+        values[section] |= {key: defaults[section][key] for key in keys}
+
+    if new("student", "model") == SHARED_TEACHER:
+        if not shared["teacher"]["model"]:
+            raise UserError(f"student.model is {SHARED_TEACHER}, and that is empty. Set it.")
+        values["student"] = {key: shared["teacher"][key] for key in shared["student"]}
+        values["teacher"] = defaults["teacher"]
+    if new("objective", "name") != shared["objective"]["name"]:
+        reset("objective", "options")
+    if new("eval", "sources") != shared["eval"]["sources"]:
+        reset("eval", "per_source")
+    has_own_data = new("data", "source") != shared["data"]["source"]
+    if has_own_data or new("environment", "name") != shared["environment"]["name"]:
+        reset("environment", "name", "options", "eval_options")
+    if str(new("data", "source")).startswith(OUTPUT_OF):
+        reset("data", *_OF_A_SOURCE)
+    return values
+
+
+def _overlaid(values: Values, changes: Mapping[str, Any]) -> Values:
+    return values | {
+        key: _overlaid(values[key], change)
+        if isinstance(values.get(key), dict) and isinstance(change, Mapping)
+        else change
+        for key, change in changes.items()
+    }
+
+
+def _places(values: Values) -> Iterator[tuple[str, Values, str]]:
+    """Each key that can take an output, with the dictionary that holds it and its name there."""
+    owners = {"": values} | {f"tasks.{name}.": own for name, own in values["tasks"].items()}
+    for prefix, owner in owners.items():
+        for key in _MADE_BY:
+            section, field = key.split(".")
+            if field in owner.get(section, {}):
+                yield prefix + key, owner[section], field
+
+
+def _check_references(stage: Stage, stages: Stages) -> None:
+    earlier = list(stages)[: list(stages).index(stage.name)]
+    for key, name in stage.references().items():
+        lead, command = f"{key} is {OUTPUT_OF}{name}", _MADE_BY[".".join(key.split(".")[-2:])]
+        if name not in stages:
+            hint = suggestion(name, earlier) if earlier else ""
+            raise UserError(f"{lead}, and there is no such stage. Set it to another value. {hint}")
+        if name not in earlier:
+            raise UserError(
+                f"{lead}, which does not run before this one. Change its order, or that value."
+            )
+        if stages[name].command != command:
+            made = "a data file" if command == "train" else "a model"
+            raise UserError(f"{lead}, which makes {made}. Name a stage whose command is {command}.")
+    for key, value in stage.paths().items():
+        if value.startswith("shared:"):
+            raise UserError(
+                f"{key} is {value}. Only a stage's student.model can be {SHARED_TEACHER}; any "
+                "other key is inherited if the stage leaves it out."
+            )
