@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from opd_jax.objectives.dense import token_loss
     from opd_jax.tasks.environments import Observation, Situation
     from opd_jax.tasks.grading import Attempt
+    from opd_jax.training.generation import generate
     from opd_jax.training.loop import TrainResult, train
     from opd_jax.training.standalone import EvalResult, evaluate
+    from opd_jax.training.writing import WriteResult, write_responses
 
 __all__ = [
     "Attempt",
@@ -24,13 +26,16 @@ __all__ = [
     "Stopped",
     "TrainResult",
     "UserError",
+    "WriteResult",
     "compare",
     "default_config",
     "evaluate",
+    "generate",
     "load_config",
     "objective",
     "token_loss",
     "train",
+    "write_responses",
 ]
 __version__ = "0.1.0"
 
@@ -49,6 +54,9 @@ _HOMES = {
     "evaluate": "opd_jax.training.standalone",
     "TrainResult": "opd_jax.training.loop",
     "train": "opd_jax.training.loop",
+    "WriteResult": "opd_jax.training.writing",
+    "write_responses": "opd_jax.training.writing",
+    "generate": "opd_jax.training.generation",
 }
 
 

@@ -27,9 +27,10 @@ def _parser() -> argparse.ArgumentParser:
         "command",
         nargs="?",
         default="train",
-        choices=("train", "export", "eval", "compare", "plan"),
+        choices=("train", "export", "eval", "write", "compare", "plan"),
         help="train (the default; resumes if it can); export the workdir's latest checkpoint; "
-        "eval student.model on eval.sources; compare two evaluations; or plan for a TPU slice",
+        "eval student.model on eval.sources; write the teacher's responses to a data file; "
+        "compare two evaluations; or plan for a TPU slice",
     )
     parser.add_argument(
         "evaluations", nargs="*", metavar="FOLDER", help="for compare: the earlier, then the later"
@@ -81,6 +82,10 @@ def _run(arguments: Sequence[str]) -> None:
         loop.train(config, options.workdir)
     elif options.command == "plan":
         _plan(settings, options.topology, workdirs.locate(options.workdir, settings.origin))
+    elif options.command == "write":
+        from opd_jax.training import writing
+
+        writing.write_responses(config, options.workdir)
     elif options.command == "eval":
         from opd_jax.training import standalone
 

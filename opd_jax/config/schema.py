@@ -16,6 +16,7 @@ from opd_jax.config.ranges import (
     SupportSize,
 )
 from opd_jax.config.ranges import Range as Range
+from opd_jax.config.write import Write
 
 # How a saved config names a user's own function, which it cannot hold.
 CUSTOM = "custom:"
@@ -296,6 +297,7 @@ class Settings:
     responses: Responses = Responses()
     # By name, the keys that each sets. `stages.resolve` turns them into plain configs.
     stages: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    write: Write = dataclasses.field(default_factory=Write)
 
     def __post_init__(self) -> None:
         if type(self.teacher) is Model:

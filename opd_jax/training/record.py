@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
-_FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export"}
+_FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "environment.name"}
@@ -75,6 +75,13 @@ def read(workdir: Path) -> RunRecord | None:
         saved = json.loads(text)
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(f"{workdir} was written by a newer opd_jax. Upgrade to open it.")
+        if "stages" in saved:
+            if not saved["stages"]["begun"]:
+                return None
+            raise UserError(
+                f"{workdir} holds a run in stages, and this is not one. {ELSEWHERE} "
+                f"Each stage is a run of its own, in {workdir / 'stages'}."
+            )
         saved["settings"] = validation.resolve(saved["config"])
         record = RunRecord(
             **{f.name: saved[f.name] for f in dataclasses.fields(RunRecord) if f.name in saved}

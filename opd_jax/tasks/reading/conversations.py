@@ -79,6 +79,15 @@ def has_question(messages: list[Message]) -> bool:
     return False
 
 
+def starts_as_objects(text: str) -> bool:
+    """Other text is never taken for messages."""
+    return bool(_OBJECTS.match(text))
+
+
+def names_a_speaker(text: str) -> bool:
+    return starts_as_objects(text) and bool(_SPEAKER.search(text))
+
+
 def list_or_text(text: str, key: str) -> Any:
     """Messages that were saved as text. Taken for a question, they would show their reply."""
     if not (start := _OBJECTS.match(text)):

@@ -3,14 +3,15 @@
 from typing import Any
 
 from opd_jax.tasks.problem import Message
-from opd_jax.tasks.reading import cells, conversations
+from opd_jax.tasks.reading import conversations
 from opd_jax.tasks.reading.references import spelled
 
 
 def responses(value: Any, key: str, prompt: list[Message]) -> list[str]:
     """From text, a list of texts (a response each), or messages that may repeat the prompt."""
-    if isinstance(value, str):
-        value = cells.texts(value) or conversations.list_or_text(value, key)
+    # A response may well be JSON, so only a list that names a speaker is taken for messages.
+    if isinstance(value, str) and conversations.names_a_speaker(value):
+        value = conversations.list_or_text(value, key)
     if isinstance(value, dict) and "content" in value:
         value = [{"role": "assistant"} | value]
     if _is_conversation(value):

@@ -1,0 +1,54 @@
+"""One model that writes responses, with nothing to train and no second model."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from opd_jax.config import schema
+from opd_jax.evaluation.responses import Models, Responder, Response
+from opd_jax.models import importing, weights
+from opd_jax.planning import layout, memory
+from opd_jax.step import precision
+from opd_jax.tasks.examples import Example
+from opd_jax.tasks.prompt_set import pad
+from opd_jax.text import masks, vocabulary
+from opd_jax.training import compiling, pair, preparation
+from opd_jax.types import PromptPair
+
+# Evaluations have the one above, and the held-out prompts count from 0.
+_STREAM = 2**31 - 2
+
+# Takes up to `rollout.prompts` examples, the length to pad them to, and the first one's number.
+Respond = Callable[[Sequence[Example], int, int], list[Response]]
+
+
+@contextlib.contextmanager
+def loaded(member: pair.Member, settings: schema.Settings) -> Iterator[Respond]:
+    """`member` answers each example's `student_ids`. Its weights are freed on leaving."""
+    settings = dataclasses.replace(
+        settings,
+        student=schema.Model(member.source.name),
+        rollout=dataclasses.replace(settings.rollout, ignore_stop=False),
+        lora=schema.Lora(),
+    )
+    settings = layout.for_sampling(settings, jax.devices())
+    memory.require_sampling_fits(settings, jax.devices())
+    mesh = preparation.make_mesh(settings)
+    dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
+    tokens = vocabulary.token_bytes(member.chat.tokenizer)
+    tables = compiling.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
+    responder = Responder(settings, mesh, dtype, None)
+    model = importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
+
+    def respond(examples: Sequence[Example], width: int, first: int) -> list[Response]:
+        prompts = [example.student_ids for example in examples]
+        padded = pad(prompts + prompts[:1] * (settings.rollout.prompts - len(prompts)), width)
+        models, batch = Models(model, None, tables), PromptPair(padded, padded)
+        return responder(models, examples, batch, settings.rollout, _STREAM, first)
+
+    try:
+        yield respond
+    finally:
+        weights.free(model)

@@ -1,0 +1,248 @@
+"""The `write` command: the teacher answers `data.source`, and its good responses become data."""
+
+import dataclasses
+import datetime
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from opd_jax import hosts
+from opd_jax.config import methods, schema, validation
+from opd_jax.errors import UserError
+from opd_jax.evaluation import evaluator
+from opd_jax.ops import chunks
+from opd_jax.step import precision
+from opd_jax.tasks import sources
+from opd_jax.tasks.examples import Example
+from opd_jax.tasks.grading import GraderPool
+from opd_jax.tasks.problem import Problem
+from opd_jax.tasks.problem_table import ProblemTable
+from opd_jax.training import author, console, pair, preparation, write_folder
+from opd_jax.training import record as records
+from opd_jax.training import workdir as workdirs
+from opd_jax.training.session import session
+from opd_jax.training.write_filters import REASONS, Filters
+from opd_jax.training.write_folder import Rows, WriteFolder
+
+_log = logging.getLogger(__name__)
+
+_TOKENISED_AT_ONCE = 2048
+_PROMPTS_IN_DIGEST = 16
+_SAMPLING_KEYS = ("group_size", "max_new_tokens", "temperature", "top_p", "top_k")
+_COUNTS = ("problems", "problems_kept", "responses", "graded", "kept")
+
+
+@dataclasses.dataclass(frozen=True)
+class WriteResult:
+    # The data file of the responses that were kept.
+    path: Path
+    metrics: dict[str, float]
+
+
+def write_responses(
+    config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = None
+) -> WriteResult:
+    """The teacher writes `rollout.group_size` responses a problem, and `write.*` filters them.
+
+    The same call continues after an interruption, and with other filters it samples nothing again.
+    Raises `UserError` for mistakes in the config, the data, the model or the workdir.
+    """
+    settings = _checked(config)
+    workdir = workdirs.locate(workdir, settings.origin)
+    with session(workdir), GraderPool(settings.eval.grader, settings.eval.grade_seconds) as graders:
+        records.require_hosts_settings_agree(settings)
+        problems = sources.load(settings.data)
+        with workdirs.locked(workdir):
+            folder = WriteFolder(workdir)
+            teacher = _open_teacher(settings.teacher, folder.record)
+            samples = _Samples(settings, problems, teacher, folder)
+            filters = Filters(settings, problems, samples.count, teacher.chat)
+            inputs, identity = samples.inputs(), filters.identity()
+            records.require_hosts_agree(inputs | identity)
+            folder.require_same(inputs)
+            if not (metrics := folder.metrics_for(identity)):
+                date = teacher.chat.date.isoformat()
+                record = {"model": settings.teacher.model, "date": date, "inputs": inputs}
+                folder.save_record(record)
+                metrics = _fill(folder, samples, filters, graders)
+                folder.save_record(record | {"filters": identity, "metrics": metrics})
+        _report(metrics, folder, settings)
+        return WriteResult(folder.kept, metrics)
+
+
+def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
+    settings = validation.resolve(config, needs_teacher=False)
+    if settings.tasks:
+        raise UserError(
+            f"write takes one teacher and one data.source, and this config has tasks "
+            f"({', '.join(settings.tasks)}). Run it for each with a config without tasks."
+        )
+    if settings.environment.name:
+        raise UserError(
+            "write answers the problems of data.source, and does not play an environment. "
+            "Leave environment.name empty."
+        )
+    # How the student will train on the responses is no matter yet.
+    data = dataclasses.replace(settings.data, response_key="")
+    methods.check(schema.Settings(student=settings.student, teacher=settings.teacher, data=data))
+    return settings
+
+
+def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:
+    """At the hub's commit and on the date of the samples so far."""
+    is_same = record.get("model") == settings.model
+    revision = record["inputs"].get("the teacher's weights") if is_same else None
+    date = record.get("date") or hosts.from_first(datetime.date.today().isoformat)
+    teacher = pair.open_member("teacher", settings, revision, datetime.date.fromisoformat(date))
+    if not teacher.chat.tokenizer.chat_template:
+        _log.info("The teacher has no chat template, so its prompts are plain text.")
+    pair.checked_tokens(teacher)
+    return teacher
+
+
+@dataclasses.dataclass
+class _Samples:
+    """The teacher's responses, a batch at a time: those that were saved, and then new ones."""
+
+    settings: schema.Settings
+    problems: Sequence[Problem]
+    teacher: pair.Member
+    folder: WriteFolder
+
+    @functools.cached_property
+    def count(self) -> int:
+        return min(self.settings.write.max_problems or len(self.problems), len(self.problems))
+
+    def inputs(self) -> dict[str, Any]:
+        """All that decides the samples. A key with a space is a digest's, and messages quote it."""
+        own, table = self.settings, ProblemTable.of(self.problems)
+        prompts = np.asarray(table.prompt_keys, "<u8").tobytes() + table.columns_digest()
+        first = self._tokenised(self.problems[:_PROMPTS_IN_DIGEST])
+        chat_keys = ("system_prompt", "template", "template_kwargs", "strip_think")
+        return {
+            "seed": own.seed,
+            "precision.compute": str(precision.compute_dtype(own.precision, jax.devices()[0])),
+            **{f"rollout.{key}": getattr(own.rollout, key) for key in _SAMPLING_KEYS},
+            **{f"teacher.{key}": getattr(own.teacher, key) for key in chat_keys},
+            "data.template": own.data.template,
+            "data.max_prompt_tokens": own.data.max_prompt_tokens,
+            "the teacher's weights": self.teacher.source.revision(),
+            "the stop tokens": self.teacher.stop_ids,
+            "the problems": hashlib.sha256(prompts).hexdigest(),
+            "the prompts' tokens": evaluator.digest([example.student_ids for example in first]),
+        }
+
+    def batches(self) -> Generator[Rows, None, None]:
+        samples, sampled, start = self.settings.rollout.group_size, 0, 0
+        for rows in self.folder.saved_batches(samples):
+            if wanted := [row for row in rows if row["index"] < self.count]:
+                yield wanted
+            sampled, start = sampled + len(rows) // samples, rows[-1]["index"] + 1
+            if start >= self.count:
+                return
+        yield from self._new_batches(start, sampled)
+
+    def _new_batches(self, start: int, sampled: int) -> Iterator[Rows]:
+        """`sampled` numbers the problems for their randomness, whatever the batches' size."""
+        size = chunks.even_size(self.count, self.settings.rollout.prompts)
+        rollout = dataclasses.replace(self.settings.rollout, prompts=size)
+        fitting, limit = self._fitting(start, self.count), self.settings.data.max_prompt_tokens
+        batch = list(itertools.islice(fitting, size))
+        if not batch and sampled:
+            return
+        if not batch:
+            raise UserError(
+                f"Every prompt is longer than data.max_prompt_tokens = {limit}. Raise the limit."
+            )
+        first = self._fitting(0, min(self.count, _TOKENISED_AT_ONCE))
+        usual = max((len(example.student_ids) for _, example in first), default=limit)
+        preparation.warn_past_context(self.teacher, usual, rollout.max_new_tokens, "rollout")
+        if rollout.group_size > 1 and not rollout.temperature:
+            _log.warning("Greedy responses to a problem are alike. Set rollout.group_size=1.")
+        _log.info(
+            "%s writes from problem %d of %d", self.teacher.source.name, start + 1, self.count
+        )
+
+        settings = dataclasses.replace(self.settings, rollout=rollout)
+        with (
+            author.loaded(self.teacher, settings) as respond,
+            closing(console.EvalProgress()) as bar,
+        ):
+            while batch:
+                indices, examples = zip(*batch, strict=True)
+                bar.show("write", indices[0], self.count)
+                # A longer prompt than the first ones doubles the padding: few shapes compile.
+                doublings = ((max(len(e.student_ids) for e in examples) - 1) // usual).bit_length()
+                responses = respond(examples, min(usual << doublings, limit), sampled)
+                rows = [
+                    {
+                        "index": indices[place // rollout.group_size],
+                        "response_ids": response.ids,
+                        "truncated": response.truncated,
+                    }
+                    for place, response in enumerate(responses)
+                ]
+                self.folder.save_batch(sampled, rows)
+                yield rows
+                sampled, batch = sampled + len(batch), list(itertools.islice(fitting, size))
+
+    def _fitting(self, start: int, stop: int) -> Iterator[tuple[int, Example]]:
+        for first in range(start, stop, _TOKENISED_AT_ONCE):
+            examples = self._tokenised(self.problems[first : min(first + _TOKENISED_AT_ONCE, stop)])
+            for index, example in enumerate(examples, first):
+                if len(example.student_ids) <= self.settings.data.max_prompt_tokens:
+                    yield index, example
+
+    def _tokenised(self, problems: Sequence[Problem]) -> list[Example]:
+        privileged = [problem.privileged for problem in problems]
+        encoded = self.teacher.chat.encode([problem.messages for problem in problems], privileged)
+        return [Example(p, ids, ids) for p, ids in zip(problems, map(tuple, encoded), strict=True)]
+
+
+def _fill(
+    folder: WriteFolder, samples: _Samples, filters: Filters, graders: GraderPool
+) -> dict[str, float]:
+    """Writes both files. An earlier file of responses gives way only to one that has some."""
+    counts = filters.counts
+    with write_folder.replacing(folder.kept) as kept, closing(samples.batches()) as batches:
+        with write_folder.replacing(folder.dropped) as dropped:
+            for batch in filters(batches, graders):
+                write_folder.add_rows(kept, batch.kept)
+                write_folder.add_rows(dropped, batch.dropped)
+        if not counts["kept"]:
+            causes = [
+                f"{counts[f'dropped_{reason}']:,} {reason} ({fix})"
+                for reason, fix in REASONS.items()
+                if counts[f"dropped_{reason}"]
+            ]
+            raise UserError(
+                f"No response was kept: {'; '.join(causes)}. They are in {folder.dropped}. A change "
+                "to write.* filters them again. One to the sampling needs another --workdir."
+            )
+    names = (*_COUNTS, *(f"dropped_{reason}" for reason in REASONS))
+    metrics: dict[str, float] = {f"write/{name}": counts[name] for name in names}
+    return metrics | {"write/skipped": samples.count - counts["problems"]}
+
+
+def _report(metrics: Mapping[str, float], folder: WriteFolder, settings: schema.Settings) -> None:
+    counts = {name.removeprefix("write/"): count for name, count in metrics.items()}
+    if counts["skipped"]:
+        _log.warning(
+            "Skipped %d prompts that are longer than data.max_prompt_tokens = %d.",
+            *(counts["skipped"], settings.data.max_prompt_tokens),
+        )
+    dropped = [f"{n:,} {reason}" for reason in REASONS if (n := counts[f"dropped_{reason}"])]
+    _log.info(
+        "Kept %(kept)d of %(responses)d responses, to %(problems_kept)d of %(problems)d problems; "
+        "%(graded)d were graded. Dropped: %(dropped)s. The data is in %(path)s",
+        counts | {"dropped": ", ".join(dropped) or "none", "path": folder.kept},
+    )

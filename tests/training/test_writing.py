@@ -1,0 +1,269 @@
+"""The `write` command and `generate`. A scripted teacher stands in where the text must be known."""
+
+import contextlib
+import gc
+import json
+
+import jax
+import pytest
+import torch
+import transformers
+
+import opd_jax
+from opd_jax import UserError, main
+from opd_jax.evaluation.responses import Response
+from opd_jax.training import author, write_filters
+from tests import tiny
+
+ROWS = [{"prompt": f"{i} + 1?", "answer": i + 1, "hint": f"count on from {i}"} for i in range(7)]
+HINTED = {
+    "data.template": "Q: {problem}",
+    "data.privileged_key": "hint",
+    "teacher.template": "{problem} ({privileged})",
+    "teacher.system_prompt": "secret",
+}
+
+
+def greedy(folder, messages, new_tokens):
+    """The text that transformers writes, and whether it stopped."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ids = model.generate(
+        torch.tensor([prompt]),
+        do_sample=False,
+        max_new_tokens=new_tokens,
+        suppress_tokens=list(range(tiny.TOKENS, model.config.vocab_size)),
+    )[0, len(prompt) :].tolist()
+    stopped = ids[-1] in tiny.STOP_IDS
+    return tokenizer.decode(ids[:-1] if stopped else ids), stopped
+
+
+@pytest.fixture
+def config(pair, tmp_path):
+    source = str(tiny.write_jsonl(tmp_path / "sums.jsonl", ROWS))
+    return lambda changes=None: pair.config({"data.source": source} | (changes or {}))
+
+
+class Script:
+    """For each problem: right twice, wrong, cut off, looping, and empty."""
+
+    def __init__(self):
+        self.loads, self.numbers, self.fail_at = 0, [], None
+
+    @contextlib.contextmanager
+    def __call__(self, member, settings):
+        self.loads += 1
+
+        def respond(examples, width, first):
+            assert all(len(example.student_ids) <= width for example in examples)
+            if first == self.fail_at:
+                raise KeyboardInterrupt
+            self.numbers += range(first, first + len(examples))
+            responses = []
+            for example in examples:
+                right = f"\\boxed{{{example.problem.answer}}}"
+                texts = [
+                    right,
+                    f"So {right}",
+                    "\\boxed{99}",
+                    f"{right} or",
+                    "no, " * 40 + right,
+                    "",
+                ]
+                for text in texts:
+                    cut = text.endswith("or")
+                    ids = member.chat.tokenizer.encode(text) + [tiny.IM_END] * (not cut)
+                    responses.append(Response(example, ids, cut))
+            return responses
+
+        yield respond
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(author, "loaded", script := Script())
+    return script
+
+
+@pytest.fixture
+def write(config, script, tmp_path):
+    def write(changes=None, workdir=tmp_path / "run"):
+        return opd_jax.write_responses(config({"rollout.group_size": 6} | (changes or {})), workdir)
+
+    return write
+
+
+def test_the_teacher_writes_what_transformers_does_and_its_context_stays_out(
+    pair, config, tmp_path
+):
+    changes = {"rollout.temperature": 0.0, "rollout.group_size": 1, "write.drop_wrong": False}
+    result = opd_jax.write_responses(config(HINTED | changes), tmp_path)
+    kept, dropped = [], []
+    for row in ROWS:
+        asked = {"role": "user", "content": f"Q: {row['prompt']} ({row['hint']})"}
+        text, stopped = greedy(pair.teacher, [{"role": "system", "content": "secret"}, asked], 12)
+        row = row | {"answer": str(row["answer"]), "response": text}
+        (kept if stopped and text.strip() else dropped).append(row)
+    assert tiny.read_jsonl(result.path) == kept
+    written = tiny.read_jsonl(tmp_path / "responses_dropped.jsonl")
+    assert [row["response"] for row in written] == [row["response"] for row in dropped]
+
+
+def test_each_fault_is_dropped_for_its_reason(write, tmp_path):
+    result = write({"write.max_per_problem": 1})
+    assert [row["response"] for row in tiny.read_jsonl(result.path)] == [
+        f"\\boxed{{{row['answer']}}}" for row in ROWS
+    ]
+    reasons = ["surplus", "wrong", "unfinished", "looping", "empty"]
+    dropped = tiny.read_jsonl(tmp_path / "run/responses_dropped.jsonl")
+    assert [row["reason"] for row in dropped] == reasons * 7
+    assert {result.metrics[f"write/dropped_{reason}"] for reason in reasons} == {7}
+
+
+def test_other_filters_and_a_second_call_sample_nothing(write, script):
+    first = write()
+    assert write() == first and first.metrics["write/kept"] == 14
+    relaxed = {"write.drop_wrong": False, "write.drop_unfinished": False, "write.max_looping": 1.0}
+    assert len(tiny.read_jsonl(write(relaxed).path)) == 35
+    assert len(tiny.read_jsonl(write({"write.max_problems": 2}).path)) == 4
+    first.path.unlink()
+    assert write() == first and first.path.exists() and script.loads == 1
+
+
+def test_it_goes_on_after_an_interruption_and_for_more_problems(write, script, tmp_path):
+    write({"write.max_problems": 2})
+    script.fail_at = 5
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    script.fail_at = None
+    resumed = write({"rollout.prompts": 1})
+    assert script.numbers == list(range(7))
+    assert resumed.path.read_text() == write(workdir=tmp_path / "unbroken").path.read_text()
+
+
+def test_long_prompts_are_skipped_and_counted(write, tmp_path):
+    rows = [row | {"prompt": row["prompt"] + "?" * 99 * (i % 2)} for i, row in enumerate(ROWS)]
+    tiny.write_jsonl(tmp_path / "sums.jsonl", rows)
+    result = write({"data.max_prompt_tokens": 60, "write.max_per_problem": 1})
+    assert [row["answer"] for row in tiny.read_jsonl(result.path)] == ["1", "3", "5", "7"]
+    assert result.metrics["write/skipped"] == 3
+
+
+def test_other_inputs_and_a_users_own_file_are_not_overwritten(write, pair, tmp_path):
+    before = write().path.read_text()
+    for changes, message in [
+        ({"rollout.top_p": 0.5}, "rollout.top_p was 0.9 and is now 0.5"),
+        ({"teacher.model": "", "teacher.weights": "initial"}, "the teacher's weights differ"),
+        ({"data.source": str(pair.data)}, "the problems differ"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            write(changes)
+    assert (tmp_path / "run/responses.jsonl").read_text() == before
+    (tmp_path / "responses.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="write did not make"):
+        write(workdir=tmp_path)
+
+
+def test_keeping_none_names_the_filter_and_leaves_the_earlier_file(write, script, tmp_path):
+    before = write().path.read_text()
+    tiny.write_jsonl(tmp_path / "sums.jsonl", [row | {"answer": 50} for row in ROWS])
+    with pytest.raises(UserError, match=r"21 wrong .*write\.drop_wrong=False"):
+        write()
+    assert (tmp_path / "run/responses.jsonl").read_text() == before and script.loads == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"teacher.model": ""}, "teacher.model is empty"),
+        ({"teacher.template": "{problem} {privileged}"}, "data.privileged_key"),
+        ({"tasks.sums.weight": 1.0}, "has tasks"),
+        ({"data.max_prompt_tokens": 2}, "Every prompt is longer"),
+    ],
+)
+def test_mistakes_are_told_before_the_weights_load(write, script, changes, message):
+    with pytest.raises(UserError, match=message):
+        write(changes)
+    assert not script.loads
+
+
+def test_a_second_copy_is_no_loop_and_a_sixth_is():
+    passage = list(range(200))
+    assert write_filters.looping_share(passage * 2) == 0
+    assert write_filters.looping_share(passage * 6) == pytest.approx(4 / 6, abs=0.02)
+
+
+def test_generate_writes_what_transformers_does_and_frees_its_memory(pair):
+    turns = [("user", "hi"), ("assistant", "yes?"), ("user", "is 7 odd?")]
+    conversation = [{"role": role, "content": text} for role, text in turns]
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays())
+    texts = opd_jax.generate(
+        pair.student,
+        ["why", conversation, "2 + 2"],
+        system_prompt="s",
+        max_new_tokens=12,
+        batch_size=2,
+    )
+    assert sum(array.nbytes for array in jax.live_arrays()) - before < 10_000
+    asked = [
+        [{"role": "user", "content": "why"}],
+        conversation,
+        [{"role": "user", "content": "2 + 2"}],
+    ]
+    system = {"role": "system", "content": "s"}
+    assert texts == [greedy(pair.student, [system, *messages], 12)[0] for messages in asked]
+
+
+def test_generates_result_has_the_shape_of_its_prompts(pair, monkeypatch):
+    @contextlib.contextmanager
+    def echo(member, settings):
+        yield lambda examples, *_: [
+            Response(e, member.chat.tokenizer.encode(f"{e.problem.text}{i}"), True)
+            for e in examples
+            for i in range(settings.rollout.group_size)
+        ]
+
+    monkeypatch.setattr(author, "loaded", echo)
+    assert opd_jax.generate(pair.student, "a") == "a0"
+    assert opd_jax.generate(pair.student, [{"role": "user", "content": "a"}]) == "a0"
+    assert opd_jax.generate(pair.student, ["a", "b"], samples=2) == [["a0", "a1"], ["b0", "b1"]]
+    assert opd_jax.generate(pair.student, []) == []
+    for prompts, options, message in [
+        (["a", " "], {}, r"prompts\[1\] asks nothing"),
+        (3, {}, "must be text"),
+        ("a", {"top_p": 2}, "top_p is 2"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            opd_jax.generate(pair.student, prompts, **options)
+
+
+@pytest.mark.slow
+def test_the_batch_size_does_not_change_the_samples(pair, tmp_path):
+    first, second = (
+        opd_jax.write_responses(pair.config({"rollout.prompts": size}), tmp_path / str(size))
+        for size in (3, 5)
+    )
+    assert first.path.read_text() == second.path.read_text()
+    assert len({row["response"] for row in tiny.read_jsonl(first.path)}) > 12
+
+
+@pytest.mark.slow
+def test_a_student_trains_on_the_file_in_the_same_workdir(pair, tmp_path):
+    template = {"data.template": "Q: {problem}"}
+    assert main.main(["write", *pair.flags(template), f"--workdir={tmp_path}"]) == 0
+    written = tiny.read_jsonl(tmp_path / "responses.jsonl")
+    changes = template | {
+        "data.source": str(tmp_path / "responses.jsonl"),
+        "responses.writer": "data",
+        "rollout.group_size": 1,
+        "objective.name": "sft",
+    }
+    opd_jax.train(pair.config(changes), tmp_path)
+    opd_jax.train(pair.config(changes | {"steps": 3, "write.max_looping": 0.9}), tmp_path)
+    trained = tiny.read_jsonl(min((tmp_path / "rollouts").glob("*.jsonl")))
+    assert trained and all(json.dumps(row["prompt"]).count("Q: ") == 1 for row in trained)
+    for row in trained:
+        assert any(own["prompt"] in row["prompt"] for own in written)
+        assert any(row["response"][:1] == own["response"][:1] for own in written)
