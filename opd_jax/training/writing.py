@@ -225,8 +225,8 @@ def _fill(
                 if counts[f"dropped_{reason}"]
             ]
             raise UserError(
-                f"No response was kept: {'; '.join(causes)}. They are in {folder.dropped}. A change "
-                "to write.* filters them again. One to the sampling needs another --workdir."
+                f"No response was kept: {'; '.join(causes)}. They are in {folder.dropped}. "
+                "A change to write.* filters them again. Other sampling needs another --workdir."
             )
     names = (*_COUNTS, *(f"dropped_{reason}" for reason in REASONS))
     metrics: dict[str, float] = {f"write/{name}": counts[name] for name in names}
