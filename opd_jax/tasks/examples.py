@@ -38,9 +38,13 @@ def tokenise(
         return []
     own = list(channel.share(problems)) if channel else problems
     conversations, privileged = [p.messages for p in own], [p.privileged for p in own]
-    encoded = list(
-        zip(student.encode(conversations), teacher.encode(conversations, privileged), strict=True)
+    for_student = student.encode(conversations)
+    for_teacher = (
+        teacher.encode(conversations, privileged)
+        if any(text is not None for text in privileged)
+        else teacher.encode(conversations)
     )
+    encoded = list(zip(for_student, for_teacher, strict=True))
     if channel and channel.hosts > 1:
         asked = [[p.messages, p.answer, p.privileged, p.response] for p in problems]
         read = hashlib.sha256(json.dumps(asked, sort_keys=True, default=str).encode()).hexdigest()

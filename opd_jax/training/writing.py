@@ -81,6 +81,8 @@ def write_responses(
 
 def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
     settings = validation.resolve(config, needs_teacher=False)
+    if settings.stages:
+        raise UserError("This config has stages. Use train, which also runs those that write.")
     if settings.tasks:
         raise UserError(
             f"write takes one teacher and one data.source, and this config has tasks "

@@ -14,6 +14,8 @@ from opd_jax import UserError, main
 from opd_jax.evaluation.responses import Response
 from opd_jax.training import author, write_filters
 from tests import tiny
+from tests.training import clusters
+from tests.training.test_buckets import bucket as bucket
 
 ROWS = [{"prompt": f"{i} + 1?", "answer": i + 1, "hint": f"count on from {i}"} for i in range(7)]
 HINTED = {
@@ -142,6 +144,13 @@ def test_it_goes_on_after_an_interruption_and_for_more_problems(write, script, t
     assert resumed.path.read_text() == write(workdir=tmp_path / "unbroken").path.read_text()
 
 
+def test_a_bucket_gets_the_same_file_and_resumes(write, script, bucket, tmp_path):
+    write({"write.max_problems": 3}, "gs://bucket/run")
+    result = write(workdir="gs://bucket/run")
+    assert write(workdir="gs://bucket/run") == result and script.numbers == list(range(7))
+    assert result.path.read_text() == write().path.read_text()
+
+
 def test_long_prompts_are_skipped_and_counted(write, tmp_path):
     rows = [row | {"prompt": row["prompt"] + "?" * 99 * (i % 2)} for i, row in enumerate(ROWS)]
     tiny.write_jsonl(tmp_path / "sums.jsonl", rows)
@@ -267,3 +276,15 @@ def test_a_student_trains_on_the_file_in_the_same_workdir(pair, tmp_path):
     for row in trained:
         assert any(own["prompt"] in row["prompt"] for own in written)
         assert any(row["response"][:1] == own["response"][:1] for own in written)
+
+
+@pytest.mark.slow
+def test_two_hosts_continue_one_hosts_samples_and_write_its_file(pair, tmp_path):
+    alone = opd_jax.write_responses(pair.config(), tmp_path / "alone")
+    begun = opd_jax.write_responses(pair.config({"write.max_problems": 3}), tmp_path / "both")
+    command = ["-c", clusters.MAIN, "write", *pair.flags(), f"--workdir={tmp_path / 'both'}"]
+    with clusters.started(command, devices=1) as hosts:
+        for host in hosts:
+            host.ends_with(0)
+        assert "from problem 4 of 12" in hosts[0].said and "Kept " in hosts[0].said
+    assert begun.path.read_text() == alone.path.read_text()
