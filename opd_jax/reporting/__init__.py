@@ -1,0 +1,1 @@
+"""The `report` command: one HTML page from what runs have written. It only reads their files."""

@@ -1,0 +1,144 @@
+"""A chart for each metric, with a line for each track."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from opd_jax.reporting import catalogue, drawing, wording
+from opd_jax.reporting.catalogue import Entry
+from opd_jax.reporting.changes import HELD_OUT, Score
+from opd_jax.reporting.runs import Series, Track, is_number
+
+MOST_FOLDED = 100
+_REPETITION = "eval/repetition"
+# Points in a chart, over all its lines. Longer lines are drawn as means and ranges.
+_POINTS = 240
+_MARKED_POINTS = 25
+# Values that span this factor get a logarithmic axis.
+_WIDE_RANGE = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    reading: str
+    image: str
+    metric: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    evaluations: list[Chart]
+    groups: dict[str, list[Chart]]
+    # By the first part of their names.
+    folded: dict[str, list[Chart]]
+    # Each track's value, for metrics that never changed.
+    constants: dict[str, list[str]]
+    undrawn: list[str]
+    is_thinned: bool
+
+
+def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
+    logged = {name for track in tracks for name in track.metrics}
+    left = logged - {name + end for name in logged for end in ("_low", "_high")}
+    evaluations = []
+    for metric, score in {score.metric: score for score in scores}.items():
+        own = [other for other in scores if other.metric == metric]
+        left.discard(metric)
+        if any(len(other.track.metrics[metric]) > 1 for other in own):
+            evaluations.append(_chart(tracks, metric, _entry(score, own), own))
+    if any(len(track.metrics.get(_REPETITION, ())) > 1 for track in tracks):
+        left.remove(_REPETITION)
+        entry = Entry("Held-out repetition", "Read it with the KL, which loops lower too.", True)
+        evaluations.append(_chart(tracks, _REPETITION, entry))
+    groups = {
+        title: [_chart(tracks, name, entry) for name, entry in entries.items() if name in left]
+        for title, entries in catalogue.GROUPS.items()
+    }
+    left -= {name for entries in catalogue.GROUPS.values() for name in entries}
+    constants = {
+        name: [
+            wording.number(max(track.metrics[name].values())) if name in track.metrics else ""
+            for track in tracks
+        ]
+        for name in sorted(left)
+        if all(len({*track.metrics.get(name, {}).values()}) < 2 for track in tracks)
+    }
+    # Each source has a dozen scores, which should not crowd the rest out.
+    varying = sorted(left - constants.keys(), key=lambda name: (name.startswith("eval/"), name))
+    folded = collections.defaultdict(list)
+    for name in varying[:MOST_FOLDED]:
+        folded[name.partition("/")[0]].append(_chart(tracks, name, Entry(name)))
+    return Curves(
+        evaluations,
+        {title: charts for title, charts in groups.items() if charts},
+        dict(folded),
+        constants,
+        varying[MOST_FOLDED:],
+        any(len(track.steps) > _most_points(tracks) for track in tracks),
+    )
+
+
+def _entry(score: Score, own: Sequence[Score]) -> Entry:
+    if score.metric == HELD_OUT:
+        return Entry(score.title, "Nats a token from the teacher. Lower is closer.")
+    teacher = " The dashed line is the teacher." if any(other.teacher for other in own) else ""
+    return Entry(score.title, f"With 95% intervals.{teacher}", score.is_accuracy)
+
+
+def _most_points(tracks: Sequence[Track]) -> int:
+    return min(100, max(_POINTS // len(tracks), _MARKED_POINTS))
+
+
+def _chart(tracks: Sequence[Track], name: str, entry: Entry, scores: Sequence[Score] = ()) -> Chart:
+    axes, values = drawing.axes(), list[float]()
+    for track in (track for track in tracks if name in track.metrics):
+        _plot(axes, track, name, _most_points(tracks))
+        values += track.metrics[name].values()
+        for step in {alarm["step"] for alarm in track.alarms if is_number(alarm.get("step"))}:
+            colour = drawing.line(track.number)["color"] if len(tracks) > 1 else drawing.VERMILION
+            axes.axvline(step, color=colour, linewidth=0.9, linestyle=":")
+    for score in scores:
+        if score.teacher:
+            colour = drawing.line(score.track.number)["color"] if len(scores) > 1 else drawing.INK
+            axes.axhline(score.teacher.value, color=colour, linewidth=1, linestyle=(0, (5, 3)))
+    end = max(track.run.step for track in tracks) or 1
+    axes.set_xlim(-0.02 * end, 1.02 * end)
+    lowest, highest, reading = min(values), max(values), entry.reading
+    if entry.is_share and 0 <= lowest <= highest <= 1.001:
+        low, high = axes.get_ylim() if lowest != highest or scores else (-1, 2)
+        margin = 0.04 * min(high - low, 1)
+        axes.set_ylim(max(low, -margin), min(high, 1 + margin))
+        axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: f"{100 * y:.4g}%"))
+    elif lowest > 0 and highest > _WIDE_RANGE * lowest:
+        axes.set_yscale("log")
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: f"{y:g}"))
+        reading += " Logarithmic axis."
+    return Chart(entry.title, reading, drawing.image(axes), name)
+
+
+def _plot(axes: Axes, track: Track, name: str, most_points: int) -> None:
+    series, line = track.metrics[name], drawing.line(track.number)
+    steps, values = np.array(list(series)), np.array(list(series.values()), np.float64)
+    low, high = (_at(track.metrics.get(name + end, {}), series) for end in ("_low", "_high"))
+    if len(steps) > most_points:
+        # The band keeps a spike that the mean would hide.
+        starts = np.arange(0, len(steps), -(-len(steps) // most_points))
+        low = np.minimum.reduceat(np.fmin(low, values), starts)
+        high = np.maximum.reduceat(np.fmax(high, values), starts)
+        counts = np.diff(starts, append=len(steps))
+        steps, values = (np.add.reduceat(array, starts) / counts for array in (steps, values))
+    if len(steps) == 1:
+        axes.vlines(steps, low, high, color=line["color"], alpha=0.4, linewidth=3)
+    elif np.isfinite(low + high).any():
+        axes.fill_between(steps, low, high, color=line["color"], alpha=0.16, linewidth=0)
+    axes.plot(steps, values, marker="o" if len(series) <= _MARKED_POINTS else "", ms=3, **line)
+
+
+def _at(bounds: Series, steps: Series) -> np.ndarray:
+    return np.array([bounds.get(step, np.nan) for step in steps], np.float64)

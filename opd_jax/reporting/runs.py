@@ -1,0 +1,182 @@
+"""What a workdir holds, read without its lock and whichever version wrote it."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opd_jax import storage
+from opd_jax.errors import UserError
+
+# A metric's finite values, by step in ascending order.
+Series = dict[int, float]
+
+_RESULTS = ("metrics.jsonl", "config.json", "doctor.json")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """A workdir, or one stage of it."""
+
+    name: str
+    path: Path
+    record: dict[str, Any]
+    # By dotted key.
+    config: dict[str, Any]
+    rows: dict[int, dict[str, Any]]
+    alarms: list[dict[str, Any]]
+    findings: list[dict[str, Any]]
+
+    @property
+    def step(self) -> int:
+        return max(self.rows, default=0)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.config.get("steps", 0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Track:
+    """One task of one run: a line in each chart. Its metrics' names do not have the task."""
+
+    number: int
+    run: Run
+    task: str
+    metrics: dict[str, Series]
+    # The steps that trained this task.
+    steps: list[int]
+
+    @property
+    def name(self) -> str:
+        return f"{self.run.name}: {self.task}" if self.task else self.run.name
+
+    @property
+    def alarms(self) -> list[dict[str, Any]]:
+        return [row for row in self.run.alarms if row.get("task") in (None, "", self.task)]
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        config = self.run.config
+        return config.get(f"tasks.{self.task}.{key}", config.get(key, default))
+
+
+def read(workdirs: Sequence[Path]) -> list[Run]:
+    runs = []
+    for workdir, name in zip(workdirs, _names(workdirs), strict=True):
+        with storage.explaining_access(workdir):
+            runs += _read_workdir(workdir, name)
+    return runs
+
+
+def tracks(runs: Sequence[Run]) -> list[Track]:
+    found: list[Track] = []
+    for run in runs:
+        tasks = sorted({key.split(".")[1] for key in run.config if key.startswith("tasks.")})
+        found += [
+            _track(number, run, task, tasks)
+            for number, task in enumerate(tasks or [""], len(found))
+        ]
+    return found
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        return mapping(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _read_workdir(workdir: Path, name: str) -> list[Run]:
+    if ledger := mapping(read_json(workdir / "config.json").get("stages")):
+        return _read_stages(workdir, name, ledger)
+    if not any((workdir / file).exists() for file in _RESULTS):
+        inside = sorted(str(path.parent) for path in workdir.glob("*/metrics.jsonl"))
+        raise UserError(
+            f"{workdir} holds no run: it has none of {', '.join(_RESULTS)}. Give the --workdir "
+            f"that the run was started with{f', such as {inside[0]}' if inside else ''}."
+        )
+    return [_read_run(workdir, name)]
+
+
+def _read_stages(workdir: Path, name: str, ledger: Mapping[str, Any]) -> list[Run]:
+    """The training stages that have begun. The workdir's own doctor.json is about the last."""
+    begun = mapping(ledger.get("begun"))
+    runs = [
+        _read_run(workdir / "stages" / stage, f"{name}/{stage}")
+        for stage in ledger.get("order", ())
+        if mapping(begun.get(stage)).get("command") == "train"
+    ]
+    if not runs:
+        raise UserError(f"No training stage has begun in {workdir}. Run report again once one has.")
+    for run in runs:
+        if run.path.name == ledger.get("last_trained") and not run.findings:
+            run.findings.extend(_objects(read_json(workdir / "doctor.json").get("findings")))
+    return runs
+
+
+def _read_run(path: Path, name: str) -> Run:
+    record = read_json(path / "config.json")
+    rows: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+    for row in _objects(storage.read_json_lines(path / "metrics.jsonl")):
+        if isinstance(step := row.pop("step", None), int):
+            rows[step] |= row
+    return Run(
+        name,
+        path,
+        record,
+        dict(_flattened(mapping(record.get("config")))),
+        dict(sorted(rows.items())),
+        _objects(storage.read_json_lines(path / "alarms.jsonl")),
+        _objects(read_json(path / "doctor.json").get("findings")),
+    )
+
+
+def _objects(rows: Any) -> list[dict[str, Any]]:
+    return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
+
+
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _names(workdirs: Sequence[Path]) -> list[str]:
+    """As few of each path's last folders as tell them all apart."""
+    paths = [(path if storage.is_remote(path) else path.resolve()).parts for path in workdirs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(parts[-depth:]).lstrip(os.sep) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    raise UserError("A workdir is given twice. Name each one once.")
+
+
+def _track(number: int, run: Run, task: str, tasks: Sequence[str]) -> Track:
+    metrics: dict[str, Series] = collections.defaultdict(dict)
+    steps = []
+    for step, row in run.rows.items():
+        # A step's plain names belong to the task that it trained.
+        is_own = not task or f"train/{task}/loss" in row
+        if is_own and "train/loss" in row:
+            steps.append(step)
+        for name, value in row.items():
+            group, *rest = name.split("/", 2)
+            owner = rest[0] if len(rest) == 2 and rest[0] in tasks else None
+            if is_number(value) and (owner == task or (owner is None and is_own)):
+                metrics[f"{group}/{rest[1]}" if owner else name][step] = value
+    return Track(number, run, task, dict(metrics), steps)

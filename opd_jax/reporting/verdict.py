@@ -1,0 +1,229 @@
+"""What the numbers support, in words. A change counts only if its interval excludes zero."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opd_jax.reporting import wording
+from opd_jax.reporting.changes import HELD_OUT, Change, Score
+from opd_jax.reporting.runs import Track, mapping
+
+_SEVERITIES = ("error", "warning", "info")
+# Long healthy answers repeat a third of their 3-grams, so it is the rise that tells.
+_REPETITION_RISE = 0.2
+_MOSTLY_TRUNCATED = 0.5
+_RECENT_STEPS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Concern:
+    severity: str
+    origin: str
+    message: str
+    cause: str = ""
+    fix: str = ""
+    evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    track: Track
+    # good, neutral, warning or bad.
+    tone: str
+    headline: str
+    reasons: list[str]
+    concerns: list[Concern]
+
+
+def judge(track: Track, scores: Sequence[Score]) -> Verdict:
+    # One of five benchmarks moves by chance too often, so their mean decides.
+    parts = [part for score in scores for part in score.parts]
+    deciding = [score for score in scores if score not in parts]
+    concerns = [*_alarms(track), *_observations(track), *_findings(track)]
+    concerns.sort(key=lambda concern: _SEVERITIES.index(concern.severity))
+    tone, headline = _outcome(track, deciding)
+    if serious := sum(concern.severity != "info" for concern in concerns):
+        tone = "bad" if tone == "bad" else "warning"
+        headline += f" See the {wording.counted(serious, 'warning').removeprefix('1 ')}."
+    reasons = [_describe(score) for score in deciding]
+    reasons += [_describe(part) for part in parts if part.progress < 0]
+    if not any(score.change for score in deciding):
+        reasons += _without_evaluations(track, scores)
+    return Verdict(track, tone, headline, reasons, concerns)
+
+
+def compare(scores: Sequence[Sequence[Score]]) -> list[str]:
+    """Each track's last accuracy against that of the first other run with the same task."""
+    sentences, baselines = [], dict[tuple[str, str], Score]()
+    for own in scores:
+        parts = [part for score in own for part in score.parts]
+        for score in own:
+            base = baselines.setdefault((score.track.task, score.metric), score)
+            if base is not score and score not in parts and _can_rank(score, base):
+                sentences.append(_ranking(score, base))
+    return sentences
+
+
+def _can_rank(score: Score, base: Score) -> bool:
+    """A KL is a distance from one teacher."""
+    keys = ("teacher.model", "teacher.weights", "teacher.template", "teacher.system_prompt")
+    own, theirs = ([s.track.setting(key) or "own" for key in keys] for s in (score, base))
+    return score.is_accuracy or (own == theirs and not _has_moving_teacher(score.track))
+
+
+def _ranking(score: Score, base: Score) -> str:
+    own, theirs = (
+        f"{s.track.name} ({wording.score(s.at(s.last).value, s.is_accuracy)} at step {s.last:,})"
+        for s in (score, base)
+    )
+    if not (change := score.minus(base, base.last)):
+        return f"{score.title}: {own} and {theirs} cannot be compared on the same problems."
+    relation = {1: "higher than", -1: "lower than", 0: "within the noise of"}[change.sign]
+    return f"{score.title}: {own} is {relation} {theirs}: {_amount(change, score)}."
+
+
+def _outcome(track: Track, scores: Sequence[Score]) -> tuple[str, str]:
+    accuracy, closeness = (
+        {score.progress for score in scores if score.change and score.is_accuracy == wanted}
+        for wanted in (True, False)
+    )
+    if {1, -1} <= accuracy:
+        return "warning", "The student improved on one evaluation and got worse on another."
+    if -1 in accuracy:
+        return "bad", "The student got worse."
+    if 1 in accuracy:
+        return "good", "The student improved."
+    unshown = ", with no measurable change in accuracy." if accuracy else "."
+    if -1 in closeness:
+        return "bad", f"The student moved away from the teacher{unshown}"
+    if 1 in closeness:
+        return (
+            "neutral" if accuracy else "good",
+            f"The student moved closer to the teacher{unshown}",
+        )
+    if accuracy or closeness:
+        return "neutral", f"No measurable change{'' if track.run.is_finished else ' so far'}."
+    if not track.steps:
+        return "neutral", "No training step is logged."
+    if track.run.is_finished or not track.setting("eval.every"):
+        return "neutral", "The evaluations cannot say whether the student improved."
+    return "neutral", "Too early to tell."
+
+
+def _describe(score: Score) -> str:
+    before, after = (
+        wording.score(score.at(step).value, score.is_accuracy) for step in (score.first, score.last)
+    )
+    if score.first == score.last:
+        text = f"{score.title} is {after} at step {score.last:,}"
+        bounds = wording.interval(score.at(score.last), score.is_accuracy)
+        text += f" (95% interval {bounds})." if bounds else "."
+    else:
+        sign = score.change.sign if score.change else 0
+        verb = {1: "rose", -1: "fell", 0: "went"}[sign]
+        since = f" since step {score.first:,}" if score.first else ""
+        move = f"stayed at {after}" if before == after else f"{verb} from {before} to {after}"
+        text = f"{score.title} {move}{since}"
+        if not score.change:
+            text += ". The saved answers give no interval, so that may be noise."
+        else:
+            text += f"{'' if sign else ', within the noise'}: {_amount(score.change, score)}."
+    if score.first > min(score.track.metrics[score.metric]):
+        text += " Earlier evaluations had other problems or settings."
+    if score.teacher:
+        text += f" The teacher scores {score.teacher.value:.1%}"
+        if score.progress > 0 and score.gap_recovery is not None:
+            text += f", so the student recovered {score.gap_recovery:.0%} of the gap"
+        elif score.change and score.lacks_gap:
+            text += ", which is not clearly better than the student began"
+        text += "."
+    elif recovered := [p for p in score.parts if p.progress > 0 and p.gap_recovery is not None]:
+        shares = ", ".join(f"{part.gap_recovery:.0%} on {part.source}" for part in recovered)
+        text += f" Of the gap to the teacher, it recovered {shares}." * (score.progress > 0)
+    if score.metric == HELD_OUT and _has_moving_teacher(score.track):
+        text += " This teacher follows the student's weights, so the KL is no fixed yardstick."
+    return text
+
+
+def _has_moving_teacher(track: Track) -> bool:
+    return track.setting("teacher.weights") in ("live", "ema")
+
+
+def _amount(change: Change, score: Score) -> str:
+    unit = " points" if score.is_accuracy else ""
+    bounds = wording.interval(change, score.is_accuracy, is_difference=True) or "unbounded"
+    return f"{wording.difference(change.value, score.is_accuracy)}{unit} (95% interval {bounds})"
+
+
+def _without_evaluations(track: Track, scores: Sequence[Score]) -> Iterator[str]:
+    losses = list(track.metrics.get("train/loss", {}).values())
+    if (count := min(len(losses) // 2, _RECENT_STEPS)) > 1:
+        early, late = (
+            wording.number(statistics.fmean(x)) for x in (losses[:count], losses[-count:])
+        )
+        yield (
+            f"The training loss averaged {early} over the first {count} steps and {late} over the "
+            f"last {count}. It is measured on changing prompts, and loops lower it too."
+        )
+    if track.steps and not scores:
+        yield "Nothing was evaluated. Set eval.every, and name benchmarks in eval.sources."
+
+
+def _alarms(track: Track) -> Iterator[Concern]:
+    for alarm in track.alarms:
+        yield Concern(
+            "warning",
+            f"Alarm at step {alarm.get('step')}",
+            str(alarm.get("message") or alarm.get("kind")),
+            str(alarm.get("cause") or ""),
+            wording.flags(mapping(alarm.get("fix"))),
+        )
+
+
+def _findings(track: Track) -> Iterator[Concern]:
+    for finding in track.run.findings:
+        severity, evidence = finding.get("severity"), mapping(finding.get("evidence"))
+        if finding.get("task", evidence.get("task")) not in (None, "", track.task):
+            continue
+        fix = mapping(finding.get("fix"))
+        # doctor.json may be from before its advice was taken.
+        is_applied = fix and all(track.run.config.get(key, ...) == fix[key] for key in fix)
+        yield Concern(
+            "info" if is_applied else severity if severity in _SEVERITIES else "warning",
+            "Doctor",
+            str(finding.get("message") or finding.get("kind")),
+            "This run already has the settings that it suggests." if is_applied else "",
+            "" if is_applied else wording.flags(fix),
+            evidence,
+        )
+
+
+def _observations(track: Track) -> Iterator[Concern]:
+    """What casts doubt on the scores, in runs with or without alarms."""
+
+    def values(name: str) -> list[float]:
+        return list(track.metrics.get(name, {}).values())
+
+    if (repeated := values("eval/repetition")) and repeated[-1] > repeated[0] + _REPETITION_RISE:
+        yield Concern(
+            "warning",
+            "Repetition",
+            f"Repeated tokens rose from {repeated[0]:.0%} to {repeated[-1]:.0%} of held-out "
+            "responses. Loops lower the KL too, so read some responses before you trust it.",
+        )
+    if (skipped := values("train/skipped_updates")) and skipped[-1]:
+        yield Concern(
+            "warning" if skipped[-1] >= 0.1 * track.run.step else "info",
+            "Skipped updates",
+            f"The run skipped {wording.counted(int(skipped[-1]), 'update')}, for a gradient that "
+            "was not finite or for lack of unmasked tokens.",
+        )
+    cut = values("rollout/truncated")[-_RECENT_STEPS:]
+    if cut and (share := statistics.fmean(cut)) > _MOSTLY_TRUNCATED:
+        yield Concern(
+            "info",
+            "Length cap",
+            f"{share:.0%} of recent responses were cut at rollout.max_new_tokens. Those teach the "
+            "student nothing about when to stop.",
+        )

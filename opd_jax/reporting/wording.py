@@ -1,0 +1,68 @@
+"""Numbers, settings and other people's text as the page writes them."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from opd_jax.evaluation.statistics import Estimate
+
+# Controls but tab and newline, what reorders or breaks text unseen, and what UTF-8 cannot hold.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def visible(text: str) -> str:
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shortened(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def score(value: float, is_share: bool) -> str:
+    return f"{value:.1%}" if is_share else number(value)
+
+
+def difference(value: float, is_share: bool) -> str:
+    """Of shares, in percentage points."""
+    return formatted(100 * value, "+.1f") if is_share else formatted(value, "+.3g")
+
+
+def formatted(value: float, form: str) -> str:
+    return format(value, form).replace("-", "\N{MINUS SIGN}")
+
+
+def interval(estimate: Estimate, is_share: bool, is_difference: bool = False) -> str:
+    """Empty if it has no bounds."""
+    if not math.isfinite(estimate.low + estimate.high):
+        return ""
+    write = difference if is_difference else score
+    return f"{write(estimate.low, is_share)} to {write(estimate.high, is_share)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def flags(overrides: Mapping[str, Any]) -> str:
+    """To paste into a shell."""
+    texts = {
+        key: str(value) if value is None or isinstance(value, bool) else setting(value)
+        for key, value in overrides.items()
+    }
+    return " ".join(f"--config.{shlex.quote(key)}={shlex.quote(texts[key])}" for key in texts)
