@@ -17,7 +17,7 @@ setup(
     # configs/ ships inside the package: at the top level, its math.py could shadow Python's.
     packages=[*find_packages(include=["opd_jax", "opd_jax.*"]), "opd_jax.configs"],
     package_dir={"opd_jax": "opd_jax", "opd_jax.configs": "configs"},
-    package_data={"opd_jax": ["py.typed"]},
+    package_data={"opd_jax": ["py.typed"], "opd_jax.reporting": ["assets/*"]},
     entry_points={"console_scripts": ["opd = opd_jax.main:main"]},
     install_requires=[
         "cloudpickle",
@@ -63,6 +63,7 @@ setup(
             "hypothesis",
             "import-linter",
             "mypy",
+            "peft",
             "pytest",
             "pytest-xdist",
             "pyyaml",

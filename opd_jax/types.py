@@ -40,8 +40,10 @@ class Rollout(NamedTuple):
     truncated_PG: jax.Array
     # Both describe the student's distribution before top-p and top-k cut it. The log-probabilities
     # are as the loss sees them: at its temperature, with stop tokens merged if it merges them.
-    logprobs_PGT: jax.Array
-    entropy_PGT: jax.Array
+    # Both are None where another wrote the responses, until the student has read them.
+    logprobs_PGT: IfNeeded
+    entropy_PGT: IfNeeded
+    advantages_PG: IfNeeded = None
 
 
 class Alignment(NamedTuple):
@@ -84,6 +86,7 @@ class Targets(NamedTuple):
     span_logprobs_T: IfNeeded = None
     # For an objective that needs the teacher's logits beside the student's.
     hidden_TD: IfNeeded = None
+    anchor_hidden_TD: IfNeeded = None
 
     @property
     def text_logprobs_T(self) -> IfNeeded:

@@ -31,9 +31,8 @@ OBJECTIVES = (
     "reverse_kl",
     "forward_kl",
     "jsd",
-    "sft",
-    "grpo",
 )
+OBJECTIVES_WITHOUT_TEACHER = ("sft", "grpo")
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 REWRITE_TEMPLATE = (
     "{problem}\n\nHere is a draft of a response, which may contain mistakes:\n\n{draft}\n\n"
@@ -59,8 +58,9 @@ EnvironmentName = Annotated[
 ObjectiveName = Annotated[
     Any,
     Range(
-        lambda name: name in OBJECTIVES or _is_custom(name),
-        f"one of: {', '.join(OBJECTIVES)}; or a function made with opd_jax.objective",
+        lambda name: name in OBJECTIVES + OBJECTIVES_WITHOUT_TEACHER or _is_custom(name),
+        f"one of: {', '.join(OBJECTIVES + OBJECTIVES_WITHOUT_TEACHER)}; "
+        "or a function made with opd_jax.objective",
     ),
 ]
 

@@ -6,10 +6,14 @@ import marshal
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from opd_jax.config import schema
+from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import Attempt
 from opd_jax.tasks.problem import Problem, last_user_turn
 from opd_jax.text.chat import ChatFormat
+from opd_jax.types import Rollout
 
 Coverage = Literal["none", "with references", "all"]
 
@@ -43,6 +47,22 @@ def attempt(chat: ChatFormat, problem: Problem, ids: Sequence[int], truncated: b
         truncated=truncated,
         thinking=chat.opens_think,
     )
+
+
+def of_rollout(
+    chat: ChatFormat, examples: Sequence[Example], rollout: Rollout, covered: Coverage
+) -> dict[tuple[int, ...], Attempt]:
+    """By prompt and sample, for the problems that can be graded. The rollout is on the host."""
+    return {
+        row: attempt(
+            chat,
+            examples[row[0]].problem,
+            rollout.ids_PGT[row][:length].tolist(),
+            bool(rollout.truncated_PG[row]),
+        )
+        for row, length in np.ndenumerate(rollout.lengths_PG)
+        if is_covered(examples[row[0]].problem, covered)
+    }
 
 
 def grader_label(grader: Any) -> str:

@@ -1,21 +1,35 @@
 """The exact reverse KL between student and teacher, on the student's held-out responses."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.evaluation.repetition import repeated_tokens
 from opd_jax.evaluation.responses import Models, Responder, Response
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops import chunks
-from opd_jax.tasks.prompt_set import PromptSet
+from opd_jax.step import precision, program, reading
+from opd_jax.tasks.prompt_set import Example, PromptSet
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
+from opd_jax.types import Prompts, Rollout
 
 METRICS = ("eval/kl", "eval/repetition", "eval/length", "eval/truncated")
+ACCURACY, LOSS = "eval/accuracy", "eval/loss"
+
+
+def metric_names(settings: schema.Settings) -> list[str]:
+    if not settings.holdout:
+        return []
+    names = [name for name in METRICS if settings.teacher.model or name != "eval/kl"]
+    return names + [LOSS] * (settings.responses.writer == "data")
 
 
 def summarise(responses: list[Response]) -> dict[str, float]:
@@ -46,15 +60,54 @@ class HeldOutEvaluator:
         self._batch_size = chunks.even_size(len(prompts.heldout), most_prompts)
         self._sampling = dataclasses.replace(settings.rollout, group_size=settings.eval.samples)
         self._respond = Responder(settings, mesh, dtype, aligner)
+        self._mesh = mesh
+        read = functools.partial(_read, settings=settings, dtype=dtype)
+        self._read = program.jit_replicated(read, mesh)
 
     def __call__(
-        self, student: Decoder, teacher: Decoder, tables: masks.TokenTables
+        self, student: Decoder, teacher: Decoder | None, tables: masks.TokenTables
     ) -> list[Response]:
         models, responses = Models(student, teacher, tables), []
+        for start, count, examples in self._batches():
+            batch = self._prompts.batch(examples)
+            responses += self._respond(models, examples[:count], batch, self._sampling, start)
+        return responses
+
+    def loss(
+        self,
+        student: Decoder,
+        tables: masks.TokenTables,
+        as_rollout: Callable[[Sequence[Example]], Rollout],
+    ) -> float:
+        """The mean of `-log p` over the tokens of the data's own held-out responses."""
+        total = tokens = 0.0
+        for _, count, examples in self._batches():
+            arguments = student, self._prompts.batch(examples).student, as_rollout(examples), tables
+
+            def read(arguments: tuple[object, ...] = arguments) -> Rollout:
+                with jax.set_mesh(self._mesh):
+                    return jax.device_get(self._read(*arguments))
+
+            rollout = hosts.interruptible(read)
+            total -= float(rollout.logprobs_PGT[:count].sum())
+            tokens += float(rollout.lengths_PG[:count].sum())
+        return total / tokens
+
+    def _batches(self) -> Iterator[tuple[int, int, list[Example]]]:
+        """Where each starts, how many of its examples are not padding, and all of them."""
         for start in range(0, len(self._prompts.heldout), self._batch_size):
             examples = self._prompts.heldout[start : start + self._batch_size]
-            batch = self._prompts.batch(
-                examples + examples[:1] * (self._batch_size - len(examples))
-            )
-            responses += self._respond(models, examples, batch, self._sampling, stream=start)
-        return responses
+            yield start, len(examples), examples + examples[:1] * (self._batch_size - len(examples))
+
+
+def _read(
+    student: Decoder,
+    prompts: Prompts,
+    rollout: Rollout,
+    tables: masks.TokenTables,
+    *,
+    settings: schema.Settings,
+    dtype: jnp.dtype,
+) -> Rollout:
+    with precision.numerics(settings, dtype):
+        return reading.read(student, prompts, rollout, tables, settings, dtype)

@@ -17,7 +17,7 @@ Row = Mapping[str, Any]
 Estimates = dict[str, Estimate]
 
 MEAN = "mean"
-_ACCURACIES = ("pass@", "avg@", "success", "score")
+_ACCURACIES = ("pass@", "avg@", "success", "score", "accuracy")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Every host has every response, and grades its share of them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opd_jax import hosts
 from opd_jax.tasks.grading import Attempt, Grade, GraderPool
+
+Grades = dict[tuple[int, ...], Grade]
 
 
 class SharedGrades:
@@ -24,3 +26,11 @@ class SharedGrades:
         """All the grades, in order. Every host must ask for them."""
         own = [dataclasses.astuple(grade) for grade in self._own.result()]
         return [Grade(*grade) for grade in hosts.interleave(self._channel.all_gather(own))]
+
+
+def by_key(
+    graders: GraderPool, attempts: Mapping[tuple[int, ...], Attempt], channel: hosts.Channel
+) -> Grades:
+    """Waits for the grades."""
+    grades = SharedGrades(graders, list(attempts.values()), channel).result()
+    return dict(zip(attempts, grades, strict=True))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
 from opd_jax.ops import attention, head
@@ -17,14 +17,14 @@ Cache = list[KeysValues]
 
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
-    """One layer of the stack, cast and gathered over `fsdp`."""
+    """One layer of the stack, with its adapters merged, cast and gathered over `fsdp`."""
 
     def place(weight: jax.Array, stacked_axes: sharding.Axes) -> jax.Array:
         # Norms and biases are too small to be worth rounding.
         weight = weight.astype(dtype) if weight.ndim == 2 else weight
         return sharding.constrain(weight, *stacked_axes[1:], rules=sharding.RESIDENT)
 
-    return weights.map_with_axes(place, layer)
+    return weights.map_with_axes(place, lora.merged(layer))
 
 
 def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:

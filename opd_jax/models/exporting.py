@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from opd_jax import hosts, sharding, storage
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import WEIGHTS, WEIGHTS_INDEX, ModelSource
 
@@ -32,18 +32,22 @@ def export(
 ) -> None:
     """Replaces `folder` once the new export is complete. `source` gives the configs.
 
-    Every host calls it, and host 0 writes.
+    Adapters are merged. Every host calls it, and host 0 writes.
     """
     tensors = _tensors(model, dtype)
     if hosts.index():
         for _ in tensors:  # Host 0 needs this host's shards.
             pass
         return
-    with _uploading(folder) if storage.is_remote(folder) else _replacing(folder) as draft:
-        _write_weights(
-            tensors, _files(model, dtype), folder if storage.is_remote(folder) else draft
-        )
+    with drafting(folder) as draft:
+        files = _files(lora.base(model), dtype)
+        _write_weights(tensors, files, folder if storage.is_remote(folder) else draft)
         _write_configs(draft, source, tokenizer, stop_ids, dtype)
+
+
+def drafting(folder: Path, config: str = "config.json") -> contextlib.AbstractContextManager[Path]:
+    """A local folder to fill, which then takes the place of `folder`."""
+    return _uploading(folder, config) if storage.is_remote(folder) else _replacing(folder)
 
 
 @contextlib.contextmanager
@@ -69,14 +73,14 @@ def _replacing(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _uploading(folder: Path) -> Iterator[Path]:
-    """A bucket cannot swap folders. config.json goes first and comes last, so no mixture loads."""
-    for path in (folder / "config.json", *folder.glob("model*.safetensors*")):
+def _uploading(folder: Path, config: str) -> Iterator[Path]:
+    """A bucket cannot swap folders. The config goes first and comes last, so no mixture loads."""
+    for path in (folder / config, *folder.glob("model*.safetensors*")):
         storage.remove(path)
     with tempfile.TemporaryDirectory(prefix="opd_jax-export-") as name:
         draft = Path(name)
         yield draft
-        for path in sorted(draft.rglob("*"), key=lambda path: path.name == "config.json"):
+        for path in sorted(draft.rglob("*"), key=lambda path: path.name == config):
             if path.is_file():
                 storage.write_whole(folder / str(path.relative_to(draft)), path.read_bytes())
 
@@ -87,31 +91,43 @@ def _write_configs(
     tokenizer.save_pretrained(draft)
     config = source.read_json("config.json") | {"dtype": dtype, "torch_dtype": dtype}
     config.pop("auto_map", None)  # It names code that is not copied.
-    _write_json(draft / "config.json", config)
+    write_json(draft / "config.json", config)
     generation = source.read_json("generation_config.json")
     generation.pop("_from_model_config", None)
     if stop_ids:
         # The student has learnt to stop as the teacher does, so those tokens must end a response.
         generation["eos_token_id"] = list(stop_ids)
-    _write_json(draft / "generation_config.json", generation)
+    write_json(draft / "generation_config.json", generation)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     storage.write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
 def _tensors(model: Decoder, dtype: str) -> Iterator[np.ndarray]:
-    for name, weight in weights.by_name(model).items():
-        stacked = name.startswith("layers.")
-        if weight.is_fully_addressable:
-            host = np.ascontiguousarray(weight, jnp.dtype(dtype))
-            yield from host if stacked else [host]
-            continue
-        # A layer at a time: every device has to hold what is gathered.
-        for layer in range(len(weight)) if stacked else [None]:
-            yield np.ascontiguousarray(
-                hosts.interruptible(_gather, weight, layer), jnp.dtype(dtype)
-            )
+    adapters = lora.adapters(model)
+    for name, weight in weights.by_name(lora.base(model)).items():
+        parts = on_host(weight, name.startswith("layers."))
+        if name.endswith(".weight") and (adapter := adapters.get(name.removesuffix(".weight"))):
+            parts = _merged(parts, adapter)
+        yield from (np.ascontiguousarray(part, jnp.dtype(dtype)) for part in parts)
+
+
+def _merged(layers: Iterator[np.ndarray], adapter: lora.Adapted) -> Iterator[np.ndarray]:
+    """On the host, since a run with adapters may have no room for its model in float32."""
+    a, b = (on_host(part[...], is_stacked=True) for part in (adapter.lora_A, adapter.lora_B))
+    for weight_OD, a_RD, b_OR in zip(layers, a, b, strict=True):
+        yield weight_OD.astype(np.float32) + adapter.scale * b_OR @ a_RD
+
+
+def on_host(weight: Any, is_stacked: bool) -> Iterator[np.ndarray]:
+    """Each layer of a stacked weight, or the weight itself. Every host must read them all."""
+    if weight.is_fully_addressable:
+        yield from np.asarray(weight) if is_stacked else [np.asarray(weight)]
+        return
+    # A layer at a time: every device has to hold what is gathered.
+    for layer in range(len(weight)) if is_stacked else [None]:
+        yield hosts.interruptible(_gather, weight, layer)
 
 
 def _gather(weight: Any, layer: int | None) -> np.ndarray:
@@ -153,4 +169,4 @@ def _write_weights(
     if len(files) > 1:
         total_size = sum(sum(sizes.values()) for sizes in files)
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        _write_json(folder / WEIGHTS_INDEX, index)
+        write_json(folder / WEIGHTS_INDEX, index)

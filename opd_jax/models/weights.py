@@ -19,14 +19,14 @@ def _is_param(node: Any) -> bool:
     return isinstance(node, nnx.Param)
 
 
-def _name(path: Any) -> str:
+def name_of(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def by_name(tree: Any) -> dict[str, Any]:
     """The leaves of any tree that holds decoders, under names like `layers.mlp.up_proj.weight`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_param)
-    return {_name(path): jax.tree.leaves(node)[0] for path, node in nodes}
+    return {name_of(path): jax.tree.leaves(node)[0] for path, node in nodes}
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
@@ -46,12 +46,15 @@ def map_with_axes(function: Callable[[Any, sharding.Axes], Any], tree: Tree) -> 
 
 def abstract(architecture: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -> Decoder:
     """A decoder of shapes, each with its training sharding."""
+    return placed(Decoder(architecture), mesh, dtype)
 
-    def placed(weight: jax.ShapeDtypeStruct, axes: sharding.Axes) -> jax.ShapeDtypeStruct:
+
+def placed(shapes: Tree, mesh: Mesh, dtype: Any = jnp.float32) -> Tree:
+    def place_one(weight: jax.ShapeDtypeStruct, axes: sharding.Axes) -> jax.ShapeDtypeStruct:
         place = NamedSharding(mesh, sharding.partition(mesh, weight.shape, axes))
         return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=place)
 
-    return map_with_axes(placed, Decoder(architecture))
+    return map_with_axes(place_one, shapes)
 
 
 def free(tree: Any) -> None:

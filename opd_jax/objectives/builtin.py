@@ -61,13 +61,7 @@ def sampled(x: LossInputs, clip: float = 0.2, dual_clip: float = 3.0) -> tuple[j
 
     With one update a rollout and gamma = 0, that is `p(y) / sg p(y) sg r(y)`.
     """
-    if not (clip > 0 and dual_clip > 1):
-        raise UserError("Set objective.options.clip above 0, and dual_clip above 1.")
-    cost = x.return_to_go
-    ratio = jnp.where(
-        cost > 0, jnp.clip(x.ratio, 1 - clip, dual_clip), jnp.minimum(x.ratio, 1 + clip)
-    )
-    return ratio * cost, {"clipped": ratio != x.ratio}
+    return _clipped(x.return_to_go, x.ratio, clip, dual_clip)
 
 
 @objective("vocabulary")
@@ -92,6 +86,27 @@ def jsd(x: LossInputs, beta: float = 0.5) -> jax.Array:
         )
     log_m = jnp.logaddexp(math.log(beta) + x.log_q_all, math.log(1 - beta) + x.log_p_all)
     return never_negative(beta * kl(x.log_q_all, log_m) + (1 - beta) * kl(x.log_p_all, log_m))
+
+
+@objective("likelihood")
+def sft(x: LossInputs) -> jax.Array:
+    """`-log p(y)`."""
+    return -x.log_p_token
+
+
+@objective("advantage")
+def grpo(x: LossInputs, clip: float = 0.2, dual_clip: float = 3.0) -> tuple[jax.Array, Metrics]:
+    """PPO's clipped loss, with the response's advantage over its group at each of its tokens."""
+    return _clipped(-x.advantage, x.ratio, clip, dual_clip)
+
+
+def _clipped(
+    cost: jax.Array, ratio: jax.Array, clip: float, dual_clip: float
+) -> tuple[jax.Array, Metrics]:
+    if not (clip > 0 and dual_clip > 1):
+        raise UserError("Set objective.options.clip above 0, and dual_clip above 1.")
+    kept = jnp.where(cost > 0, jnp.clip(ratio, 1 - clip, dual_clip), jnp.minimum(ratio, 1 + clip))
+    return kept * cost, {"clipped": kept != ratio}
 
 
 def _frozen_ratio_kl(x: LossInputs) -> jax.Array:
@@ -122,5 +137,7 @@ BY_NAME = {
         reverse_kl,
         forward_kl,
         jsd,
+        sft,
+        grpo,
     )
 }

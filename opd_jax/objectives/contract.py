@@ -20,6 +20,8 @@ PROVIDES = {
     "sampled": ("token", "log_p_sampled", "log_q_sampled"),
     "returns": ("return_to_go", "ratio"),
     "position": ("position", "length"),
+    "likelihood": ("log_p_token",),
+    "advantage": ("advantage", "ratio"),
 }
 
 
@@ -58,6 +60,10 @@ class LossInputs:
     # "position": counted from 0, and the response's length.
     position: jax.Array
     length: jax.Array
+    # "likelihood": of the response's token, over the student's own vocabulary. It needs no teacher.
+    log_p_token: jax.Array
+    # "advantage": the response's reward against its group's. `ratio` comes with it.
+    advantage: jax.Array
 
     def __init__(self, **arrays: jax.Array) -> None:
         self.__dict__.update(arrays)

@@ -12,12 +12,14 @@ from opd_jax.objectives import inputs, recipe, supports
 from opd_jax.objectives.contract import LossFunction
 from opd_jax.ops.distribution import Distribution
 
+_NEEDS_OF_TOKENS = {"sampled", "returns", "likelihood", "advantage"}
+
 
 def token_loss(
     name: str | LossFunction,
     *,
     student_logits: jax.typing.ArrayLike,
-    teacher_logits: jax.typing.ArrayLike,
+    teacher_logits: jax.typing.ArrayLike | None = None,
     tokens: jax.typing.ArrayLike | None = None,
     k: int = 32,
     support: str = "teacher",
@@ -29,31 +31,51 @@ def token_loss(
     `name` is a built-in objective's, or a function made with `opd_jax.objective`; `options` go to
     it. `tokens` are the `[...]` sampled ids: one outside the vocabulary, such as a padding label,
     adds no term. Divide the logits by a temperature yourself. Positions count along the last axis.
+
+    `sft` and `grpo` need no `teacher_logits`. `grpo` takes `advantages=` that broadcast to `[...]`.
     """
     if not isinstance(k, int | np.integer) or k < 1:
         raise UserError(f"k is {k!r}, but it must be a whole number, at least 1.")
     choices = validation.checked("objective", {"support": support}, schema.Objective)
+    advantages = 0.0
+    if "advantage" in recipe.function_of(name).needs:
+        if "advantages" not in options:
+            raise UserError("This objective weighs each response. Pass advantages=.")
+        advantages = options.pop("advantages")
     settings = schema.Objective(
         name, int(k), support=choices.support, add_sampled=add_sampled, options=options
     )
     loss = recipe.from_settings(settings)
-    student_V, teacher_V = jnp.asarray(student_logits), jnp.asarray(teacher_logits)
+    if teacher_logits is None and loss.needs_teacher:
+        raise UserError(f"{loss.function.__name__} needs a teacher. Pass teacher_logits=.")
+    student_V = jnp.asarray(student_logits)
+    teacher_V = student_V if teacher_logits is None else jnp.asarray(teacher_logits)
     if student_V.shape != teacher_V.shape or not student_V.ndim:
         raise UserError(
             f"The student's logits have shape {student_V.shape} and the teacher's "
             f"{teacher_V.shape}. Give both as [..., V]; cut padded heads to the tokenizer's size."
         )
     shape = student_V.shape[:-1]
-    if tokens is None and (add_sampled or loss.needs & {"sampled", "returns"}):
+    if tokens is None and (add_sampled or loss.needs & _NEEDS_OF_TOKENS):
         raise UserError(f"{loss.function.__name__} needs the sampled ids here. Pass tokens=.")
     ids = jnp.zeros(shape, jnp.int32) if tokens is None else jnp.asarray(tokens)
     if ids.shape != shape or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise UserError(f"tokens is {ids.dtype}, {ids.shape}. Give integers of shape {shape}.")
-    return loss(loss_inputs(loss, student_V, teacher_V, ids))[0].reshape(shape)
+    try:
+        by_token = jnp.broadcast_to(jnp.asarray(advantages), shape)
+    except ValueError:
+        raise UserError(
+            f"advantages do not broadcast to {shape}. For one a response, add a last axis of 1."
+        ) from None
+    return loss(loss_inputs(loss, student_V, teacher_V, ids, by_token))[0].reshape(shape)
 
 
 def loss_inputs(
-    loss: recipe.Recipe, student_V: jax.Array, teacher_V: jax.Array, ids: jax.Array
+    loss: recipe.Recipe,
+    student_V: jax.Array,
+    teacher_V: jax.Array,
+    ids: jax.Array,
+    advantages: jax.Array | None = None,
 ) -> inputs.Arrays:
     """What `loss` needs, with all positions on one axis."""
     *shape, size = student_V.shape
@@ -81,6 +103,10 @@ def loss_inputs(
     if "returns" in loss.needs:
         log_p_M = sampled["log_p_sampled"]
         arrays |= inputs.of_returns(log_p_M, None, log_p_M - sampled["log_q_sampled"])
+    is_token_M = tokens_M < size
+    advantages_M = jnp.where(is_token_M, 0.0 if advantages is None else advantages.ravel(), 0)
+    log_p_M = jnp.where(is_token_M, summaries[0].sampled_logprobs_T, 0)
+    arrays = inputs.of_student(loss.needs, log_p_M, None, advantages_M) | arrays
     if "vocabulary" in loss.needs:
         arrays |= inputs.of_vocabulary(student, teacher, size)
     if "position" in loss.needs:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from opd_jax.objectives.divergences import renormalised
 from opd_jax.objectives.supports import Support
 from opd_jax.ops.distribution import LOGPROB_FLOOR, Distribution, floored
-from opd_jax.types import Targets
+from opd_jax.types import IfNeeded, Targets
 
 Arrays = dict[str, jax.Array]
 
@@ -67,9 +67,20 @@ def of_sampled(
 
 def of_returns(logprobs_M: jax.Array, old_M: jax.Array | None, returns_M: jax.Array) -> Arrays:
     """`old_M` is the tokens' log-probability when they were drawn, if it has moved since."""
+    return {"return_to_go": jax.lax.stop_gradient(returns_M), "ratio": _ratio(logprobs_M, old_M)}
+
+
+def of_student(
+    needs: frozenset[str], logprobs_M: jax.Array, old_M: jax.Array | None, advantages_M: IfNeeded
+) -> Arrays:
+    """The inputs for "likelihood" and "advantage"."""
+    arrays = {"log_p_token": floored(logprobs_M)} if "likelihood" in needs else {}
+    if "advantage" in needs:
+        arrays |= {"advantage": advantages_M, "ratio": _ratio(logprobs_M, old_M)}
+    return arrays
+
+
+def _ratio(logprobs_M: jax.Array, old_M: jax.Array | None) -> jax.Array:
     logprobs_M = floored(logprobs_M)
     log_ratio_M = logprobs_M - jax.lax.stop_gradient(logprobs_M if old_M is None else old_M)
-    return {
-        "return_to_go": jax.lax.stop_gradient(returns_M),
-        "ratio": jnp.exp(jnp.clip(log_ratio_M, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)),
-    }
+    return jnp.exp(jnp.clip(log_ratio_M, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))

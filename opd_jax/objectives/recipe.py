@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from opd_jax.config import schema
+from opd_jax.config import methods, schema
 from opd_jax.errors import UserError, suggestion
 from opd_jax.objectives import builtin
 from opd_jax.objectives.contract import LossFunction, LossInputs, Metrics
@@ -20,7 +20,11 @@ class Recipe:
 
     @property
     def needs(self) -> frozenset[str]:
-        return self.function.needs
+        return self.function.needs | ({"advantage"} if self.settings.reward_weight else set())
+
+    @property
+    def needs_teacher(self) -> bool:
+        return bool(self.needs - methods.STUDENT_NEEDS)
 
     @property
     def compares_tokens(self) -> bool:
@@ -35,11 +39,28 @@ class Recipe:
     @property
     def needs_both_heads(self) -> bool:
         """Whether the teacher's targets cannot be reduced to a few numbers ahead of the update."""
-        return "vocabulary" in self.needs or self.settings.support != "teacher"
+        is_anchored = self.settings.anchor_share > 0
+        return "vocabulary" in self.needs or self.settings.support != "teacher" or is_anchored
 
     def __call__(self, arrays_M: Mapping[str, jax.Array]) -> tuple[jax.Array, Metrics]:
         """Float32 losses and metrics, [M] each."""
+        return self.weighted(*self.alone(arrays_M), arrays_M)
+
+    def alone(self, arrays_M: Mapping[str, jax.Array]) -> tuple[jax.Array, Metrics]:
+        """The function's own, before `objective.weight` and the reward's term."""
         return jax.vmap(self._at_one_position)(dict(arrays_M))
+
+    def weighted(
+        self, losses_M: jax.Array, metrics_M: Metrics, arrays_M: Mapping[str, jax.Array]
+    ) -> tuple[jax.Array, Metrics]:
+        settings = self.settings
+        total_M = losses_M if settings.weight == 1 else settings.weight * losses_M
+        if not settings.reward_weight:
+            return total_M, metrics_M
+        reward = Recipe(builtin.grpo, schema.Objective(options=settings.reward_options))
+        reward_M, own_M = reward.alone(arrays_M)
+        parts_M = {"distillation": losses_M, "grpo": reward_M, "grpo_clipped": own_M["clipped"]}
+        return total_M + settings.reward_weight * reward_M, metrics_M | parts_M
 
     def _at_one_position(self, arrays: dict[str, jax.Array]) -> tuple[jax.Array, Metrics]:
         result = self.function(LossInputs(**arrays), **self.settings.options)
@@ -60,7 +81,7 @@ class Recipe:
 
 def from_settings(settings: schema.Objective) -> Recipe:
     """Refuses combinations that make no sense."""
-    function = _function(settings.name)
+    function = function_of(settings.name)
     name = function.__name__
     function.check_options(settings.options)
     if "support" not in function.needs and function.needs <= {"position", "normalisers", "tail"}:
@@ -84,10 +105,29 @@ def from_settings(settings: schema.Objective) -> Recipe:
             f"objective.gamma discounts the rewards of later sampled tokens, and {name} uses none. "
             "Set objective.gamma=0, or objective.name=sampled."
         )
+    _check_additions(function, settings)
     return Recipe(function, settings)
 
 
-def _function(name: object) -> LossFunction:
+def _check_additions(function: LossFunction, settings: schema.Objective) -> None:
+    name = function.__name__
+    for option in sorted(settings.reward_options.keys() - {"clip", "dual_clip"}):
+        raise UserError(f"objective.reward_options has no {option}. Choose clip or dual_clip.")
+    if settings.reward_weight and function is builtin.grpo:
+        raise UserError(
+            "objective.reward_weight adds grpo to a distillation objective, but objective.name is "
+            "grpo itself. Name the distillation objective there, or set the weight to 0."
+        )
+    if settings.anchor_share and (
+        "returns" in function.needs or function.needs <= methods.STUDENT_NEEDS
+    ):
+        raise UserError(
+            f"objective.anchor_share mixes two distributions into a target, and {name} compares "
+            "none. Choose forward_kl, reverse_kl, jsd or one of the topk objectives."
+        )
+
+
+def function_of(name: object) -> LossFunction:
     if isinstance(name, LossFunction):
         return name
     if callable(name):
@@ -118,6 +158,7 @@ def caveats(settings: schema.Settings) -> list[str]:
             rollout.temperature != settings.student_temperature
         ),
         "train.updates_per_rollout is above 1": settings.train.updates_per_rollout > 1,
+        "responses.writer is not the student": settings.responses.writer != "student",
     }
     if recipe.needs & {"sampled", "returns"} and any(causes.values()):
         found.append(
@@ -131,5 +172,35 @@ def caveats(settings: schema.Settings) -> list[str]:
         found.append(
             "objective.gamma=1 has the gradient of the sequence-level KL only with "
             "objective.reduction=sum: a mean divides by a length that was itself sampled."
+        )
+    return found + _caveats_of_method(recipe, settings)
+
+
+def _caveats_of_method(recipe: Recipe, settings: schema.Settings) -> list[str]:
+    found, mask, teacher, responses = [], settings.mask, settings.teacher, settings.responses
+    name = recipe.function.__name__
+    if not recipe.needs_teacher and (mask.strings or mask.tokens or mask.stop == "mask"):
+        found.append(
+            f"Masks hide a teacher's disagreement, and {name} has no teacher: they only keep the "
+            "student from learning those tokens. Set mask.strings=(), mask.tokens=() and "
+            "mask.stop=keep."
+        )
+    if recipe.function is builtin.sft and (
+        responses.writer == "student" or responses.student_share
+    ):
+        found.append(
+            "sft on the student's own responses only makes it surer of them. Set responses.writer "
+            "to data or teacher, with no responses.student_share."
+        )
+    sees_the_same = responses.writer != "rewrite" and all(
+        getattr(teacher, key) == value for key, value in vars(settings.student).items()
+    )
+    # Beside a reward, a frozen copy of the student is a KL penalty.
+    holds_back = teacher.weights != "live" and "advantage" in recipe.needs
+    is_idle = recipe.needs_teacher and sees_the_same and not teacher.template and not holds_back
+    if teacher.weights != "own" and is_idle:
+        found.append(
+            "The student teaches itself and the teacher sees nothing more, so there is nothing to "
+            "learn. Set teacher.system_prompt, or teacher.template with data.privileged_key."
         )
     return found

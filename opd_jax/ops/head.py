@@ -122,12 +122,12 @@ def support_logits(weight_VD: jax.Array, hidden_BTD: jax.Array, ids_BTK: jax.Arr
 
 
 @contextlib.contextmanager
-def summing_by_shard(weight_sum_VD: jax.Ref) -> Iterator[jax.Ref]:
+def summing_by_shard(weight_sum_VD: jax.Ref | None) -> Iterator[jax.Ref | None]:
     """A sum for `backward` with a part for each shard of rows, added to `weight_sum_VD` at the end.
 
     Otherwise the devices would exchange the head's whole gradient for every chunk.
     """
-    if (shards := sharding.row_shards()) == 1:
+    if (shards := sharding.row_shards()) == 1 or weight_sum_VD is None:
         yield weight_sum_VD
         return
     parts = jax.new_ref(_by_shard(jnp.zeros((shards, *weight_sum_VD.shape), weight_sum_VD.dtype)))
@@ -142,21 +142,22 @@ def _by_shard(parts: jax.Array) -> jax.Array:
 
 def backward(
     weight_VD: jax.Array,
-    weight_sum_VD: jax.Ref,
+    weight_sum_VD: jax.Ref | None,
     hidden_MD: jax.Array,
     cotangent_MK: jax.Array,
     ids_MK: jax.Array | None = None,
 ) -> jax.Array:
     """The backward pass of the products with rows `ids_MK`, or with all rows.
 
-    Adds the head's gradient into `weight_sum_VD` in place. Returns the hidden states', in float32.
+    Adds the head's gradient into `weight_sum_VD` in place, unless the head is frozen and has none.
+    Returns the hidden states', in float32.
     """
     if ids_MK is None:
         cotangent_MK = cotangent_MK.astype(hidden_MD.dtype)
     arrays = hidden_MD, cotangent_MK, ids_MK
-    if weight_sum_VD.ndim == 2:
+    if weight_sum_VD is not None and weight_sum_VD.ndim == 2:
         weight_sum_VD[...] = _add_gradient(weight_sum_VD[...], *arrays)
-    else:
+    elif weight_sum_VD is not None:
         shards = weight_sum_VD.shape[0]
         parts = jax.tree.map(lambda x: x.reshape(shards, -1, x.shape[1]), arrays)
         weight_sum_VD[...] = _by_shard(jax.vmap(_add_gradient)(weight_sum_VD[...], *parts))

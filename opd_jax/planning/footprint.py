@@ -15,12 +15,12 @@ from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
-from opd_jax.rollout import sampler
-from opd_jax.step import microbatches, turns
+from opd_jax.rollout import rewrites, sampler
+from opd_jax.step import microbatches, program, roles, turns, writing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Job:
     most_tensor: int = 8
     # Other tasks', which stay on the devices.
     idle_teachers: tuple[Architecture, ...] = ()
+    # 0 is as many as the student's.
+    teacher_prompt_tokens: int = 0
 
     def mesh_sizes(self, settings: schema.Settings) -> dict[str, int]:
         return sharding.sizes_on_slices(settings.mesh, self.devices, self.slices)
@@ -66,8 +68,14 @@ def weights_per_device(
     return _weights_per_device(model, tuple(sizes.values()), resident)
 
 
+def trained_per_device(model: Architecture, sizes: Mapping[str, int], adapters: schema.Lora) -> int:
+    return _weights_per_device(model, tuple(sizes.values()), False, adapters)
+
+
 @functools.cache
-def _weights_per_device(model: Architecture, sizes: tuple[int, ...], resident: bool) -> int:
+def _weights_per_device(
+    model: Architecture, sizes: tuple[int, ...], resident: bool, adapters: schema.Lora | None = None
+) -> int:
     mesh = AbstractMesh(sizes, sharding.AXES)
     rules = sharding.RESIDENT if resident else sharding.TRAINING
 
@@ -75,7 +83,8 @@ def _weights_per_device(model: Architecture, sizes: tuple[int, ...], resident: b
         place = jax.NamedSharding(mesh, sharding.partition(mesh, weight.shape, axes, rules))
         return math.prod(place.shard_shape(weight.shape))
 
-    return sum(jax.tree.leaves(weights.map_with_axes(shard_size, Decoder(model))))
+    counted = lora.trainable(lora.attach(Decoder(model), adapters or schema.Lora()))
+    return sum(jax.tree.leaves(weights.map_with_axes(shard_size, counted)))
 
 
 def _cache_bytes(model: Architecture, job: Job, tokens: float, tensor: int) -> float:
@@ -83,8 +92,14 @@ def _cache_bytes(model: Architecture, job: Job, tokens: float, tensor: int) -> f
     return job.compute_bytes * tokens * cache_width(model) / split
 
 
-def _prompt_tokens(job: Job, prompts: int, sizes: Mapping[str, int]) -> int:
-    return job.prompt_tokens * math.ceil(prompts * sizes["tensor"] / job.devices)
+def teacher_prompt_tokens(settings: schema.Settings, job: Job) -> int:
+    longest = job.teacher_prompt_tokens or job.prompt_tokens
+    is_rewriting = "rewrite" in writing.writers(settings)
+    return rewrites.prompt_cap(settings, longest) if is_rewriting else longest
+
+
+def _prompts_per_device(job: Job, prompts: int, sizes: Mapping[str, int]) -> int:
+    return math.ceil(prompts * sizes["tensor"] / job.devices)
 
 
 def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> float:
@@ -92,29 +107,54 @@ def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> flo
     return job.compute_bytes * tokens * (3 * model.mlp_width / tensor + 4 * model.width)
 
 
+def held_weights(
+    settings: schema.Settings,
+    student: Architecture,
+    teacher: Architecture,
+    sizes: Mapping[str, int],
+) -> dict[str, float]:
+    """Frozen weights count as stored in 16 bits."""
+    frozen_student = 2.0 * weights_per_device(student, sizes)
+    trained = 4.0 * trained_per_device(student, sizes, settings.lora)
+    held = {
+        "student": trained + frozen_student * bool(settings.lora.rank),
+        "optimiser": 2 * trained,
+        "teacher": 2.0 * weights_per_device(teacher, sizes) * roles.holds_teacher(settings),
+        "average": trained * (settings.teacher.weights == "ema"),
+        "anchor": frozen_student * roles.holds_anchor(settings),
+    }
+    return {name: size for name, size in held.items() if size}
+
+
 def estimate(settings: schema.Settings, job: Job) -> Footprint:
     sizes = job.mesh_sizes(settings)
-    float32_student = 4 * weights_per_device(job.student, sizes)
-    held = {
-        "student": float32_student,
-        "optimiser": 2 * float32_student,
-        "teacher": 2.0 * weights_per_device(job.teacher, sizes),
-    }
+    held = held_weights(settings, job.student, job.teacher, sizes)
     if job.idle_teachers:
         held["idle teachers"] = sum(2 * weights_per_device(t, sizes) for t in job.idle_teachers)
-    rollout, score = _rollout(settings, job), _score(settings, job)
-    update = _update(settings, job)
-    if settings.environment.name or recipe.from_settings(settings.objective).needs_both_heads:
-        update["teacher's head"] = score["head"]  # It scores inside the update.
-    return Footprint(held, {"rollout": rollout, "score": score, "update": update})
+    phases, update = {}, _update(settings, job)
+    if writing.student_samples(settings):
+        phases["rollout"] = _rollout(
+            settings, job, job.student, settings.rollout, job.prompt_tokens
+        )
+    if writing.teacher_samples(settings):
+        sampling, prompt = writing.teacher_sampling(settings), teacher_prompt_tokens(settings, job)
+        phases["teacher writes"] = _rollout(settings, job, job.teacher, sampling, prompt)
+    if recipe.from_settings(settings.objective).needs_teacher:
+        phases["score"] = _score(settings, job)
+        if not program.scores_ahead(settings):
+            heads = 2 if settings.objective.anchor_share else 1
+            update["teacher's head"] = heads * phases["score"]["head"]
+    return Footprint(held, phases | {"update": update})
 
 
-def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
-    model, rollout, training = job.student, settings.rollout, job.mesh_sizes(settings)
+def _rollout(
+    settings: schema.Settings, job: Job, model: Architecture, rollout: schema.Sampling, prompt: int
+) -> dict[str, float]:
+    training = job.mesh_sizes(settings)
     sizes = sharding.decoding_sizes(training, rollout.tensor)
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
     slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
-    length = job.prompt_tokens + rollout.max_new_tokens
+    length = prompt + rollout.max_new_tokens
     padding = 1.0
     if job.platform == "tpu" and job.compute_bytes == 2 and settings.mesh.attention != "plain":
         from opd_jax.ops import paged_cache  # Pallas takes a second to import.
@@ -122,7 +162,7 @@ def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
         padding = math.prod(paged_cache.shape(1, 1, 1, length, model.head_width))
         padding /= length * model.head_width
     prompts = rollout.rows if settings.environment.name else rollout.prompts
-    prompt_tokens = _prompt_tokens(job, prompts, training)
+    prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
     return {
         "weights for decoding": job.compute_bytes * weights_per_device(model, sizes, resident=True),
@@ -132,22 +172,23 @@ def _rollout(settings: schema.Settings, job: Job) -> dict[str, float]:
     }
 
 
-def _tokens_at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]:
-    """A device's prompt and response positions, if a step's rows come in so many parts."""
+def _at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]:
+    """A device's prompts and response positions, if a step's rows come in so many parts."""
     rollout, sizes = settings.rollout, job.mesh_sizes(settings)
     length, shards = rollout.max_new_tokens, job.devices // sizes["tensor"]
     tokens = settings.train.microbatch_tokens
-    if settings.environment.name:
-        rows = turns.capacity(settings) // parts
+    if settings.has_prompt_per_row:
+        rows = (turns.capacity(settings) if settings.environment.name else rollout.rows) // parts
         rows = microbatches.rows_per_shard(rows, job.prompt_tokens + length, tokens, shards)
-        return rows * job.prompt_tokens, rows * length
+        return rows, rows * length
     rows = microbatches.rows_per_shard(rollout.rows // parts, length, tokens, shards)
-    return _prompt_tokens(job, math.ceil(rollout.prompts / parts), sizes), rows * length
+    return _prompts_per_device(job, math.ceil(rollout.prompts / parts), sizes), rows * length
 
 
 def _score(settings: schema.Settings, job: Job) -> dict[str, float]:
     model, sizes = job.teacher, job.mesh_sizes(settings)
-    prompt_tokens, tokens = _tokens_at_once(settings, job, 1)
+    prompts, tokens = _at_once(settings, job, 1)
+    prompt_tokens = prompts * teacher_prompt_tokens(settings, job)
     tokens = max(tokens, prompt_tokens)
     return {
         "prompts": _cache_bytes(model, job, prompt_tokens, sizes["tensor"]),
@@ -163,21 +204,22 @@ def _update(settings: schema.Settings, job: Job) -> dict[str, float]:
         settings.train.updates_per_rollout,
     )
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
-    prompt_tokens, tokens = _tokens_at_once(settings, job, updates)
+    prompts, tokens = _at_once(settings, job, updates)
+    prompt_tokens, is_full = prompts * job.prompt_tokens, not settings.lora.rank
     kept: float = model.width
     if not settings.train.remat:
         attention = 2 * (model.heads + model.kv_heads) * model.head_width
         kept += model.width + (2 * model.mlp_width + attention) / tensor
     head = model.vocabulary * model.width / tensor
     # Each shard of rows sums the head's gradient by itself, and then they add theirs up.
-    head_gradient = 8 * head if job.devices > tensor else 0
+    head_gradient = 8 * head if job.devices > tensor and is_full else 0
     backward = 2.3 * _layer_bytes(model, job, max(tokens, prompt_tokens), tensor)
     gathered_layer = 2 * weights_per_device(model, sizes, resident=True) / model.layers
     return {
-        "gradients": 4 * own_weights,
+        "gradients": 4 * trained_per_device(model, sizes, settings.lora),
         "kept activations": job.compute_bytes * (tokens + prompt_tokens) * model.layers * kept,
         "one layer or the loss": max(backward, head_gradient),
-        "cast weights": job.compute_bytes * (own_weights + gathered_layer + head),
+        "cast weights": job.compute_bytes * (own_weights * is_full + gathered_layer + head),
         # In float32, with their gradients.
         "prompts": 8 / job.compute_bytes * _cache_bytes(model, job, prompt_tokens, tensor),
     }

@@ -11,7 +11,7 @@ from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.planning import footprint, memory, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import microbatches, precision, turns
+from opd_jax.step import microbatches, precision, turns, writing
 
 # The share of a device's memory that an estimate may fill.
 USABLE = 0.9
@@ -116,11 +116,11 @@ def choose_together(
 
 
 def with_idle_teachers(jobs: Mapping[str, Job], teachers: Mapping[str, str]) -> dict[str, Job]:
-    """`teachers` has the same value for the tasks that share one."""
-    distinct = {teachers[name]: job.teacher for name, job in jobs.items()}
+    """`teachers` has the same value for the tasks that share one. Some may hold none."""
+    distinct = {teachers[name]: job.teacher for name, job in jobs.items() if name in teachers}
     return {
         name: dataclasses.replace(
-            job, idle_teachers=tuple(t for key, t in distinct.items() if key != teachers[name])
+            job, idle_teachers=tuple(t for key, t in distinct.items() if key != teachers.get(name))
         )
         for name, job in jobs.items()
     }
@@ -194,7 +194,8 @@ def _decoding_tensors(settings: schema.Settings, job: Job, sizes: dict[str, int]
     """Every token reads a chip's share of the weights, so a large model is split widely."""
     if settings.rollout.tensor:
         return [settings.rollout.tensor]
-    degrees = _degrees(job, sizes["fsdp"] * sizes["tensor"], job.student.kv_heads)
+    writers = [job.student, job.teacher][: 1 + writing.teacher_samples(settings)]
+    degrees = _degrees(job, sizes["fsdp"] * sizes["tensor"], *(w.kv_heads for w in writers))
     whole = footprint.weights_per_device(job.student, dict.fromkeys(sharding.AXES, 1))
     worthwhile = [n for n in degrees if job.compute_bytes * whole / n >= _LEAST_DECODING_BYTES]
     as_in_training = [n for n in degrees if n <= sizes["tensor"]]

@@ -11,16 +11,16 @@ import psutil
 from opd_jax import sharding
 from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
-from opd_jax.planning import shapes
+from opd_jax.planning import footprint, shapes
 from opd_jax.planning.footprint import cache_width, weights_per_device
 from opd_jax.rollout import sampler
-from opd_jax.step import microbatches, precision
+from opd_jax.step import microbatches, precision, writing
 
 # A preset is recommended only if it has this much room above its lower bound.
 _HEADROOM = 1.2
 _ADVICE = (
-    "smaller models or more devices; train.remat=True; a higher rollout.tensor or mesh.tensor; "
-    "or a lower rollout.slots, "
+    "smaller models or more devices; lora.rank; train.remat=True; a higher rollout.tensor or "
+    "mesh.tensor; or a lower rollout.slots, "
     "rollout.max_new_tokens, train.microbatch_tokens, data.max_prompt_tokens or eval.batch_size."
 )
 
@@ -31,20 +31,17 @@ def least_bytes_per_device(
     """A lower bound: what is always held, plus the largest arrays of the hungriest phase."""
     sizes = sharding.mesh_sizes(settings.mesh, devices)
     decoding = sharding.decoding_sizes(sizes, settings.rollout.tensor)
-    student, teacher = (
-        shapes.of_model(settings.student.model),
-        shapes.of_model(settings.teacher.model),
-    )
+    student = shapes.of_model(settings.student.model)
+    teacher = shapes.of_model(settings.teacher.model or settings.student.model)
     rollout, train = settings.rollout, settings.train
     shards, length = sizes["data"] * sizes["fsdp"], rollout.max_new_tokens
 
-    float32_student = 4 * weights_per_device(student, sizes)
-    # The weights, Adam's two moments, and a teacher that is stored in 16 bits.
-    held = 3 * float32_student + 2 * weights_per_device(teacher, sizes)
+    held = sum(footprint.held_weights(settings, student, teacher, sizes).values())
 
     slots = sampler.slot_count(rollout, rollout.rows, devices // decoding["tensor"])
     cache = slots * (prompt_tokens + length) * cache_width(student) / devices
     sampling = compute_bytes * (weights_per_device(student, decoding, resident=True) + cache)
+    sampling *= writing.student_samples(settings)
 
     update_rows = rollout.rows // train.updates_per_rollout
     tokens = length * microbatches.rows_per_shard(
@@ -52,10 +49,11 @@ def least_bytes_per_device(
     )
     # An update's prompts all run at once, ahead of its micro-batches.
     tokens += prompt_tokens * -(-rollout.prompts // (train.updates_per_rollout * shards))
-    if settings.environment.name:  # Each turn's prompt is part of its micro-batch.
+    if settings.has_prompt_per_row:  # Each row's prompt is part of its micro-batch.
         tokens = prompt_tokens + length
     kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
-    updating = float32_student + compute_bytes * tokens * student.layers * kept_per_layer
+    gradients = 4 * footprint.trained_per_device(student, sizes, settings.lora)
+    updating = gradients + compute_bytes * tokens * student.layers * kept_per_layer
     return held + max(sampling, updating)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from opd_jax.config import schema, validation
 from opd_jax.planning import chips, footprint, layout, roofline, slices, tpu_step
 from opd_jax.planning.footprint import Job
-from opd_jax.step import turns
+from opd_jax.step import roles, turns, writing
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
         for name, task in tasks.items()
     }
     if not settings.mesh.offload_teachers:
-        jobs = layout.with_idle_teachers(jobs, {name: t.teacher.model for name, t in tasks.items()})
+        held = {name: t.teacher.model for name, t in tasks.items() if roles.holds_teacher(t)}
+        jobs = layout.with_idle_teachers(jobs, held)
     chosen = layout.choose_together(tasks, jobs)
     plan = _assess_all(chosen, jobs, target)
     plan["proposal"] = None if plan["fits"] else _proposal(tasks, chosen, jobs, target)
@@ -60,12 +61,15 @@ def _compiled(
     if sum(held.values()) > job.bytes_per_device:
         return tpu_step.Account(None)
     _log.info("Compiling the step for %s. A large model takes minutes.", target)
-    accounts = list(map(tpu_step.account, tpu_step.lower(settings, job, slices.devices(target))))
+    programs = tpu_step.programs(settings, job, slices.devices(target))
+    accounts = [tpu_step.account(program.lowered) for program in programs]
     if not all(account.bytes_per_chip for account in accounts):
         return tpu_step.Account(None)
     # A program's account leaves out the weights that it does not read.
-    unread = [sum(held.values()) - held["student"], held.get("idle teachers", 0)][-len(accounts) :]
-    needed = max((a.bytes_per_chip or 0) + size for a, size in zip(accounts, unread, strict=True))
+    needed = max(
+        (account.bytes_per_chip or 0) + sum(held[part] for part in held.keys() - program.reads)
+        for account, program in zip(accounts, programs, strict=True)
+    )
     fits = all(account.program for account in accounts)
     return tpu_step.Account(round(needed), accounts[0].program if fits else None)
 
@@ -74,7 +78,10 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
     estimate = footprint.estimate(settings, job)
     account = _compiled(settings, job, target, estimate.held)
     needed = account.bytes_per_chip or round(estimate.peak)
-    collectives = account.program and account.program.decoding_collectives(job.student.layers)
+    collectives = None
+    if account.program and (writing.student_samples(settings) or writing.teacher_samples(settings)):
+        writer = job.student if writing.student_samples(settings) else job.teacher
+        collectives = account.program.decoding_collectives(writer.layers)
     return {
         "topology": str(target),
         "chips": job.devices,

@@ -11,8 +11,9 @@ from opd_jax.config import schema
 from opd_jax.models.architecture import Architecture
 from opd_jax.objectives import recipe
 from opd_jax.planning.chips import Chip
-from opd_jax.planning.footprint import Job, cache_width
+from opd_jax.planning.footprint import Job, cache_width, trained_per_device
 from opd_jax.rollout import sampler
+from opd_jax.step import writing
 
 
 class Work(NamedTuple):
@@ -32,6 +33,10 @@ def _layer_weights(model: Architecture) -> int:
 
 def _head_weights(model: Architecture) -> int:
     return model.vocabulary * model.width
+
+
+def _all_weights(model: Architecture) -> int:
+    return _layer_weights(model) + _head_weights(model)
 
 
 def decoding_steps(lengths: Iterable[int], slots: int) -> int:
@@ -60,24 +65,39 @@ def of_step(
     student, teacher = job.student, job.teacher
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
     slots = sampler.slot_count(settings.rollout, responses_PG.size, job.devices // sizes["tensor"])
-    student_weights = _layer_weights(student) + _head_weights(student)
-    weights_read = decoding_steps(responses_PG.ravel(), slots) * student_weights / sizes["tensor"]
-    cache_read = response_pairs * cache_width(student) / job.devices
+    steps = decoding_steps(responses_PG.ravel(), slots)
 
-    whole_head = recipe.from_settings(settings.objective).needs_student_normaliser
+    def writing_by(model: Architecture) -> Work:
+        weights_read = steps * _all_weights(model) / sizes["tensor"]
+        cache_read = response_pairs * cache_width(model) / job.devices
+        return Work(forward(model), job.compute_bytes * (weights_read + cache_read))
+
+    work, objective = {}, recipe.from_settings(settings.objective)
+    if writing.student_samples(settings):
+        work["rollout"] = writing_by(student)
+    if writing.teacher_samples(settings):
+        work["teacher writes"] = writing_by(teacher)
+    if objective.needs_teacher:
+        scorers = [teacher, student][: 1 + (settings.objective.anchor_share > 0)]
+        read = (
+            job.compute_bytes * sum(map(_all_weights, scorers)) / job.mesh_sizes(settings)["tensor"]
+        )
+        work["score"] = Work(sum(map(forward, scorers)), read)
+    # Frozen weights need no gradient, which saves one of the three passes.
+    passes, trained = 3, _all_weights(student)
+    if settings.lora.rank:
+        alone = dict.fromkeys(sharding.AXES, 1)
+        passes, trained = 2, trained_per_device(student, alone, settings.lora)
     # Adam reads the weights, their gradients and two moments, and writes three of the four.
-    optimiser = settings.train.updates_per_rollout * 7 * 4 * student_weights / job.devices
-    teacher_weights = job.compute_bytes * (_layer_weights(teacher) + _head_weights(teacher))
-    return {
-        "rollout": Work(forward(student), job.compute_bytes * (weights_read + cache_read)),
-        "score": Work(forward(teacher), teacher_weights / job.mesh_sizes(settings)["tensor"]),
-        "update": Work(3 * forward(student, whole_head), optimiser),
-    }
+    optimiser = settings.train.updates_per_rollout * 7 * 4 * trained / job.devices
+    flops = passes * forward(student, objective.needs_student_normaliser)
+    return work | {"update": Work(flops, optimiser)}
 
 
 def utilisation(work: dict[str, Work], chip: Chip, seconds: float) -> dict[str, float]:
     """Over a whole step, since one program has no clock for its phases."""
+    decoded = sum(work[phase].bytes for phase in ("rollout", "teacher writes") if phase in work)
     return {
         "perf/mfu": sum(phase.flops for phase in work.values()) / chip.flops / seconds,
-        "perf/decode_bandwidth": work["rollout"].bytes / chip.memory_bytes_per_second / seconds,
+        "perf/decode_bandwidth": decoded / chip.memory_bytes_per_second / seconds,
     }

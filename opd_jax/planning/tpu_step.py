@@ -14,13 +14,14 @@ import numpy as np
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import weights
-from opd_jax.planning import memory
+from opd_jax.objectives import recipe
+from opd_jax.planning import footprint, memory
 from opd_jax.planning.compiled_text import Program
 from opd_jax.planning.footprint import Job
-from opd_jax.step import optimizer, precision, program, turns
+from opd_jax.step import optimizer, precision, program, roles, turns, writing
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
-from opd_jax.types import PromptPair
+from opd_jax.types import PromptPair, Rollout
 
 _TOTAL = re.compile(r"\(color=0\)\nTotal bytes: (\d+)")
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -33,15 +34,31 @@ class Account(NamedTuple):
     program: Program | None = None
 
 
+class Lowered(NamedTuple):
+    lowered: Any
+    # The parts of `footprint.held_weights` that are among its arguments.
+    reads: set[str]
+
+
 def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> list[Any]:
+    return [program.lowered for program in programs(settings, job, devices)]
+
+
+def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> list[Lowered]:
     """For models that share a tokenizer, and prompts of `job.prompt_tokens`.
 
-    One program, or in an environment two: the sampler's and the update's.
+    One program, or where the host has work between them, the writers' and then the updates'.
     """
     mesh = sharding.make_mesh(settings.mesh, devices)
     dtype = precision.compute_dtype(settings.precision, devices[0])
-    state = optimizer.abstract_state(job.student, mesh)
-    teacher = weights.abstract(job.teacher, mesh, jnp.bfloat16)
+    state = optimizer.abstract_state(job.student, mesh, settings)
+    frozen: roles.Frozen = None
+    teacher, anchor = (weights.abstract(m, mesh, jnp.bfloat16) for m in (job.teacher, job.student))
+    frozen = held = teacher if roles.holds_teacher(settings) else None
+    if roles.holds_anchor(settings):
+        frozen = roles.Anchored(held, anchor)
+    learns_from = {"student", "optimiser", "average", "anchor"}
+    learns_from |= {"teacher"} if recipe.from_settings(settings.objective).needs_teacher else set()
 
     def shapes(*values: Any) -> Any:
         place = sharding.replicated(mesh)
@@ -54,21 +71,53 @@ def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) ->
     vocabulary = [b"x"] * min(job.student.vocabulary, job.teacher.vocabulary)
     tables = masks.build_tables(vocabulary, [0, 1], mask)
     numbers: Any = np.int32(0), np.int32(1), np.float32(0)
-    with jax.set_mesh(mesh):
-        if not settings.environment.name:
-            prompts = pad([[0]] * settings.rollout.prompts, job.prompt_tokens)
-            inputs = program.StepInputs(PromptPair(prompts, prompts), *numbers)
-            step = program.jit_step(settings, job.student, mesh, dtype)
-            return [step.lower(state, teacher, *shapes(tables, inputs))]
 
-        writer = turns.TurnWriter(settings, settings.rollout, job.prompt_tokens, mesh, dtype)
-        both, rollout, _ = turns.as_rows([], settings, job.prompt_tokens)
+    def inputs(rows: int, teacher_tokens: int = job.prompt_tokens) -> program.StepInputs:
+        both = PromptPair(pad([[0]] * rows, job.prompt_tokens), pad([[0]] * rows, teacher_tokens))
+        return program.StepInputs(both, *numbers)
+
+    def learning(inputs: program.StepInputs, rollout: Rollout) -> Lowered:
         learn = program.jit_step(settings, job.student, mesh, dtype, program.learn)
-        rows = shapes(tables, program.StepInputs(both, *numbers), rollout, None)
-        return [
-            writer.jitted.lower(state.student, *shapes(tables, *writer.largest_arguments())),
-            learn.lower(state, teacher, *rows),
-        ]
+        arguments = shapes(tables, inputs, rollout, None)
+        return Lowered(learn.lower(state, frozen, *arguments), learns_from)
+
+    def sampling(jitted: Any, *arguments: Any) -> Lowered:
+        return Lowered(jitted.lower(state.student, *shapes(tables, *arguments)), {"student"})
+
+    with jax.set_mesh(mesh):
+        if settings.environment.name:
+            writer = turns.TurnWriter(settings, settings.rollout, job.prompt_tokens, mesh, dtype)
+            both, rollout, _ = turns.as_rows([], settings, job.prompt_tokens)
+            return [
+                sampling(writer.jitted, *writer.largest_arguments()),
+                learning(program.StepInputs(both, *numbers), rollout),
+            ]
+        usual = inputs(settings.rollout.prompts)
+        if not writing.needs_host(settings):
+            step = program.jit_step(settings, job.student, mesh, dtype)
+            return [Lowered(step.lower(state, frozen, *shapes(tables, usual)), learns_from)]
+
+        found, longest = [], footprint.teacher_prompt_tokens(settings, job)
+        if writing.student_samples(settings):
+            found.append(sampling(writing.jit_student(settings, mesh, dtype), usual))
+        if writing.teacher_samples(settings):
+            wave = inputs(writing.teacher_sampling(settings).prompts, longest).prompts.teacher
+            arguments = shapes(tables, wave, wave.lengths_P, *numbers[:2])
+            write = writing.jit_teacher(settings, mesh, dtype).lower(state, frozen, *arguments)
+            found.append(Lowered(write, _parts_of_teacher(settings)))
+        for name in writing.writers(settings):
+            rollout = writing.empty_rollout(settings, name)
+            tokens = longest if name == "rewrite" else job.prompt_tokens
+            found.append(learning(inputs(len(rollout.ids_PGT), tokens), rollout))
+        return found
+
+
+def _parts_of_teacher(settings: schema.Settings) -> set[str]:
+    if roles.holds_teacher(settings):
+        return {"teacher"}
+    if settings.teacher.weights != "ema":
+        return {"student"}
+    return {"average", "student"} if settings.lora.rank else {"average"}
 
 
 def account(lowered: Any) -> Account:

@@ -6,7 +6,6 @@ Each host runs its share of the environments, and all hosts learn every result.
 import dataclasses
 import functools
 import logging
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from opd_jax.tasks.environments import EnvironmentPool, Turn
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
+from opd_jax.text.quoting import Quoter
 from opd_jax.types import Rollout
 
 _log = logging.getLogger(__name__)
@@ -150,19 +150,9 @@ class Player:
             for number, fields, prompt in everything
         }
 
-    def _as_plain_text(self, prompt: str) -> str:
-        """A prompt can quote a response, which must not open or end a turn of the chat."""
-        while (plain := self._special_tokens.sub("", prompt)) != prompt:
-            prompt = plain
-        return prompt
-
     @functools.cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        tokenizers = [chat.tokenizer for chat in (self.student, self.teacher) if chat]
-        added = [token for each in tokenizers for token in each.added_tokens_decoder.values()]
-        # Some tokenizers call the markers of reasoning special, and prompts ask for those.
-        texts = {token.content for token in added if token.special} - {"<think>", "</think>"}
-        return re.compile("|".join(map(re.escape, sorted(texts))))
+    def _as_plain_text(self) -> Quoter:
+        return Quoter(chat.tokenizer for chat in (self.student, self.teacher) if chat)
 
     def _longest_that_fit(self, forms: Mapping[int, Sequence[str]]) -> dict[int, _Prompt]:
         """Each form of a prompt has one entry of history fewer than the one before."""

@@ -8,24 +8,27 @@ import optax
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.objectives import recipe
 from opd_jax.step import fused, heads, loss, microbatches, score
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Prompts
+from opd_jax.types import IfNeeded, Prompts
 
 
 class Totals(NamedTuple):
     sums: loss.Sums
     # Summed over the rows.
     sampler_gap: jax.Array
-    teacher_logprobs_RT: jax.Array
+    teacher_logprobs_RT: IfNeeded
+    # As in `fused.Outcome`.
+    reading_RT: IfNeeded = None
 
     def joined(self, rows: int) -> "Totals":
         """From a stack of micro-batches, whose first `rows` rows are not padding."""
         sums, gap = jax.tree.map(jnp.sum, (self.sums, self.sampler_gap))
-        return Totals(sums, gap, jax.lax.collapse(self.teacher_logprobs_RT, 0, 2)[:rows])
+        by_row = self.teacher_logprobs_RT, self.reading_RT
+        return Totals(sums, gap, *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:rows], by_row))
 
 
 class Gradients:
@@ -35,18 +38,19 @@ class Gradients:
         self, student: Decoder, tables: TokenTables, settings: schema.Settings, dtype: jnp.dtype
     ) -> None:
         self._tables, self._settings, self._dtype = tables, settings, dtype
+        self._student, trained = student, lora.trainable(student)
         # As a plain list, since Flax gives a parameter that holds a mutable array rules of its own.
-        self._leaves, self._structure = jax.tree.flatten(student)
+        self._leaves, self._structure = jax.tree.flatten(trained)
         self._head = heads.of_student(student, tables, dtype)
-        zeros = jax.tree.leaves(_like_weights(optax.tree.zeros_like(student)))
+        zeros = jax.tree.leaves(_like_weights(optax.tree.zeros_like(trained)))
         self._sums = [jax.new_ref(zero) for zero in zeros]
-        self._head_sum_VD = self._sums[_head_index(student)]
+        self._head_sum_VD = self._sums[_head_index(student)] if trained is student else None
 
-    def total(self) -> Decoder:
-        return _like_weights(self._model([jax.freeze(sum_) for sum_ in self._sums]))
+    def total(self) -> lora.Trainable:
+        return _like_weights(jax.tree.unflatten(self._structure, map(jax.freeze, self._sums)))
 
     def _model(self, leaves: list[jax.Array]) -> Decoder:
-        return jax.tree.unflatten(self._structure, leaves)
+        return lora.with_trainable(self._student, jax.tree.unflatten(self._structure, leaves))
 
     def add(
         self,
@@ -80,6 +84,7 @@ class Gradients:
             scorer.head if scorer and chosen.needs_both_heads else None,
             settings.teacher_temperature,
             is_off_policy=settings.train.updates_per_rollout > 1,
+            anchor_head=scorer.anchor_head if scorer else None,
         )
 
         def add_microbatch(batch: tuple[loss.Rows, jax.Array]) -> Totals:
@@ -95,12 +100,12 @@ class Gradients:
                 )
 
             hidden_BTD, backward = jax.vjp(read_responses, self._leaves, cache_LP)
-            sums, teacher_logprobs_BT, cotangent_BTD = loss.with_gradients(
+            sums, outcome = loss.apply(
                 objective, self._head_sum_VD, hidden_BTD, rows, weights_BT, settings
             )
-            _add_into(backward, cotangent_BTD, self._sums, cache_sums)
+            _add_into(backward, outcome.hidden_gradient_MD, self._sums, cache_sums)
             gap = loss.sampler_gap(self._head, hidden_BTD, rows, temperature)
-            return Totals(sums, gap, teacher_logprobs_BT)
+            return Totals(sums, gap, outcome.teacher_logprobs_M, outcome.reading_M)
 
         batches = microbatches.split((rows, weights_RT), rows.ids_BT.shape[1], microbatch_tokens)
         totals = jax.lax.map(add_microbatch, batches)
@@ -118,5 +123,5 @@ def _head_index(model: Decoder) -> int:
     return next(index for index, leaf in enumerate(jax.tree.leaves(model)) if leaf is weight)
 
 
-def _like_weights(gradients: Decoder) -> Decoder:
+def _like_weights(gradients: lora.Trainable) -> lora.Trainable:
     return weights.map_with_axes(lambda array, axes: sharding.constrain(array, *axes), gradients)

@@ -12,8 +12,8 @@ from opd_jax.objectives import divergences, returns
 from opd_jax.objectives.contract import Metrics
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import floored
-from opd_jax.step.fused import FusedLoss, Positions
-from opd_jax.types import Alignment, Targets
+from opd_jax.step.fused import FusedLoss, Outcome, Positions
+from opd_jax.types import Alignment, IfNeeded, Targets
 
 # Positions of each response at which the trainer's log-probability is set against the sampler's.
 # All of them would cost the pass over the student's whole head that `topk` exists to avoid.
@@ -27,10 +27,12 @@ class Rows(NamedTuple):
     prompt_B: jax.Array | None
     ids_BT: jax.Array
     lengths_B: jax.Array
-    sampler_logprobs_BT: jax.Array
+    sampler_logprobs_BT: IfNeeded
     loss_mask_BT: jax.Array
     targets: Targets
     alignment: Alignment | None = None
+    advantages_B: IfNeeded = None
+    is_anchored_BT: IfNeeded = None
 
 
 class Sums(NamedTuple):
@@ -49,27 +51,39 @@ def with_gradients(
     weights_BT: jax.Array,
     settings: schema.Settings,
 ) -> tuple[Sums, jax.Array, jax.Array]:
-    """The sums, the teacher's log-probabilities [B, T], and the gradient of the hidden states.
+    """Of `apply`: the sums, the teacher's log-probabilities, and the hidden states' gradient."""
+    sums, outcome = apply(fused, head_sum_VD, hidden_BTD, rows, weights_BT, settings)
+    return sums, outcome.teacher_logprobs_M, outcome.hidden_gradient_MD
 
-    The head's own gradient is added into `head_sum_VD`.
-    """
+
+def apply(
+    fused: FusedLoss,
+    head_sum_VD: jax.Ref | None,
+    hidden_BTD: jax.Array,
+    rows: Rows,
+    weights_BT: jax.Array,
+    settings: schema.Settings,
+) -> tuple[Sums, Outcome]:
+    """The outcome's arrays are [B, T, ...]. The head's own gradient is added into `head_sum_VD`."""
     position_BT, length_BT = jnp.broadcast_arrays(
         jnp.arange(weights_BT.shape[1]), rows.lengths_B[:, None]
     )
     at = Positions(hidden_BTD, rows.ids_BT, weights_BT, rows.targets, position_BT, length_BT)
+    old_BT = jax.tree.map(floored, rows.sampler_logprobs_BT)
+    at = at._replace(sampler_logprobs_M=old_BT, is_anchored_M=rows.is_anchored_BT)
+    if rows.advantages_B is not None:
+        at = at._replace(advantages_M=jnp.broadcast_to(rows.advantages_B[:, None], length_BT.shape))
     span_BT, measured_BT = rows.alignment and rows.alignment.span_T, rows.loss_mask_BT
     if span_BT is not None and fused.recipe.compares_tokens:
         at = at._replace(inside_span_M=span_BT != position_BT)
         measured_BT &= ~at.inside_span_M
     if "returns" in fused.recipe.needs or at.inside_span_M is not None:
-        old_BT = floored(rows.sampler_logprobs_BT)
         ours_BT = old_BT if span_BT is None else chunks.sum_into(old_BT, span_BT, old_BT.shape[1])
         log_ratios_BT = ours_BT - floored(rows.targets.text_logprobs_T)
         at = at._replace(
             returns_M=returns.returns_to_go(
                 log_ratios_BT, rows.loss_mask_BT, settings.objective.gamma, span_BT
-            ),
-            sampler_logprobs_M=old_BT,
+            )
         )
 
     limit = head.chunk_length(hidden_BTD)
@@ -82,7 +96,7 @@ def with_gradients(
         metrics=jax.tree.map(lambda x: jnp.where(measured_BT, x, 0).sum(), outcome.metrics_M),
         measured=measured_BT.sum(),
     )
-    return sums, outcome.teacher_logprobs_M, outcome.hidden_gradient_MD
+    return sums, outcome
 
 
 def token_losses(
@@ -106,6 +120,8 @@ def sampler_gap(
     student_head: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float
 ) -> jax.Array:
     """The sum over rows of the mean absolute gap between the two log-probabilities."""
+    if rows.sampler_logprobs_BT is None:
+        return jnp.float32(0)
     probes_BC = (rows.lengths_B[:, None] - 1).clip(0) * jnp.arange(_PROBES) // (_PROBES - 1)
     at_probes = jax.vmap(lambda row, probes: row[probes])
     logprobs_BC = head.token_logprobs(

@@ -10,32 +10,62 @@ from jax.sharding import Mesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 
 
 class TrainState(NamedTuple):
-    """All that a checkpoint holds. Randomness and data order follow from the seed and the step."""
+    """All that changes. Randomness and data order follow from the seed and the step."""
 
     student: Decoder
+    # Of the trainable weights, like `average`.
     adam: optax.ScaleByAdamState
     skipped_updates: jax.Array
+    # For `teacher.weights=ema`.
+    average: lora.Trainable = None
+
+    def without_base(self) -> "TrainState":
+        """What a checkpoint holds: of a student with adapters, only those."""
+        return self._replace(student=lora.trainable(self.student))
 
 
-def abstract_state(architecture: Architecture, mesh: Mesh) -> TrainState:
-    student = weights.abstract(architecture, mesh)
+def abstract_state(
+    architecture: Architecture, mesh: Mesh, settings: schema.Settings | None = None
+) -> TrainState:
+    settings = settings or schema.Settings()
+    # A frozen base stays as it is stored, which as a rule is in 16 bits.
+    base = weights.abstract(architecture, mesh, jnp.bfloat16 if settings.lora.rank else jnp.float32)
+    student = lora.attach(base, settings.lora, mesh)
+    trained = lora.trainable(student)
     counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
-    return TrainState(student, optax.ScaleByAdamState(counter, student, student), counter)
+    average = trained if settings.teacher.weights == "ema" else None
+    return TrainState(student, optax.ScaleByAdamState(counter, trained, trained), counter, average)
 
 
-def initial_state(student: Decoder, mesh: Mesh) -> TrainState:
-    shapes = abstract_state(student.architecture, mesh)
+def initial_state(
+    student: Decoder, mesh: Mesh, settings: schema.Settings | None = None
+) -> TrainState:
+    """`student` has its adapters, if `settings` ask for any."""
+    shapes = abstract_state(student.architecture, mesh, settings)
     adam, skipped_updates = jax.tree.map(
         lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
         (shapes.adam, shapes.skipped_updates),
     )
-    return TrainState(student, adam, skipped_updates)
+    average = None if shapes.average is None else jax.tree.map(jnp.copy, lora.trainable(student))
+    return TrainState(student, adam, skipped_updates, average)
+
+
+def averaged(state: TrainState, decay: float) -> TrainState:
+    """Moves the average toward the student. Once a step, so a rollout has one teacher."""
+    if state.average is None:
+        return state
+    average = jax.tree.map(
+        lambda old, new: old + (1 - decay) * (new - old),
+        state.average,
+        lora.trainable(state.student),
+    )
+    return state._replace(average=average)
 
 
 def learning_rate(settings: schema.Optimizer, step: int, steps: int) -> float:
@@ -54,7 +84,7 @@ def learning_rate(settings: schema.Optimizer, step: int, steps: int) -> float:
 @jax.named_scope("optimizer")
 def apply_gradients(
     state: TrainState,
-    gradients: Decoder,
+    gradients: lora.Trainable,
     *,
     norm: jax.Array,
     usable: jax.Array,
@@ -74,10 +104,11 @@ def apply_gradients(
         direction = mean / (jnp.sqrt(square) + settings.epsilon) + settings.weight_decay * weight
         return jnp.where(usable, weight - rate * direction, weight)
 
-    student = jax.tree.map(
+    trained = jax.tree.map(
         moved,
-        state.student,
+        lora.trainable(state.student),
         optax.tree.bias_correction(moments.mu, settings.beta1, moments.count),
         optax.tree.bias_correction(moments.nu, settings.beta2, moments.count),
     )
-    return TrainState(student, moments, state.skipped_updates + ~usable)
+    student = lora.with_trainable(state.student, trained)
+    return TrainState(student, moments, state.skipped_updates + ~usable, state.average)

@@ -15,10 +15,13 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import sampler
-from opd_jax.step import optimizer, precision, score, update
+from opd_jax.step import optimizer, precision, reading, roles, score, update
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks, translation
-from opd_jax.types import Alignment, PromptPair, Prompts, Rollout, Targets
+from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Targets
+
+# Past every prompt's number, so that a rewrite does not reuse its draft's randomness.
+_TEACHER_STREAM = 2**31 - 1
 
 
 class StepInputs(NamedTuple):
@@ -33,7 +36,8 @@ class StepInputs(NamedTuple):
 class StepOutputs(NamedTuple):
     rollout: Rollout
     loss_mask_PGT: jax.Array
-    teacher_logprobs_PGT: jax.Array
+    # None if the objective needs no teacher.
+    teacher_logprobs_PGT: IfNeeded
     updates: update.UpdateReport
     alignment: Alignment | None = None
     # With an alignment: whether the teacher has the sampled token.
@@ -87,6 +91,28 @@ def write_turn(
         )
 
 
+def write_as_teacher(
+    state: TrainState,
+    frozen: roles.Frozen,
+    tables: masks.TokenTables,
+    prompts: Prompts,
+    numbers_P: jax.Array,
+    seed: jax.Array,
+    step: jax.Array,
+    *,
+    settings: schema.Settings,
+    sampling: schema.Sampling,
+    dtype: jnp.dtype,
+) -> Rollout:
+    """The teacher's responses, in its own `tables`."""
+    key = jax.random.fold_in(step_key(seed, step), _TEACHER_STREAM)
+    teacher = roles.teacher(state, frozen, settings)
+    assert teacher is not None
+    with precision.numerics(settings, dtype):
+        rollout = sampler.sample(teacher, prompts, key, tables, sampling, dtype, None, 0, numbers_P)
+    return rollout._replace(logprobs_PGT=None, entropy_PGT=None)
+
+
 def align_on_device(tables: masks.TokenTables, rollout: Rollout) -> Alignment | None:
     """None if the teacher reads the student's ids as they are."""
     if tables.translation is None:
@@ -97,7 +123,7 @@ def align_on_device(tables: masks.TokenTables, rollout: Rollout) -> Alignment | 
 
 def learn(
     state: TrainState,
-    teacher: Decoder,
+    teacher: roles.Frozen,
     tables: masks.TokenTables,
     inputs: StepInputs,
     rollout: Rollout,
@@ -108,23 +134,22 @@ def learn(
 ) -> tuple[TrainState, StepOutputs]:
     """Scores a rollout and updates the student on it. With an environment, its rows are turns."""
     prompts, ids_PGT = inputs.prompts, rollout.ids_PGT
-    alignment = alignment or align_on_device(tables, rollout)
-    loss_mask_PGT = masks.loss_mask(tables, ids_PGT, rollout.lengths_PG)
-    if alignment:
-        loss_mask_PGT = masks.whole_spans(loss_mask_PGT, alignment)
-    if (share := settings.mask.top_entropy) < 1:
-        loss_mask_PGT &= masks.highest_entropy(rollout.entropy_PGT, rollout.lengths_PG, share)
+    objective = recipe.from_settings(settings.objective)
+    alignment = alignment or align_on_device(tables, rollout) if objective.needs_teacher else None
 
     with precision.numerics(settings, dtype):
+        if rollout.logprobs_PGT is None and reading.comes_first(settings, alignment):
+            rollout = reading.read(state.student, prompts.student, rollout, tables, settings, dtype)
+        loss_mask_PGT = _loss_mask(tables, rollout, alignment, settings.mask)
         targets: Targets | update.Unscored = update.Unscored(teacher, prompts.teacher)
-        apply: Callable[..., Any] = update.update
-        if settings.environment.name:
-            apply = update.update_on_turns
-        elif not recipe.from_settings(settings.objective).needs_both_heads:
+        if scores_ahead(settings):
+            model = roles.teacher(state, teacher, settings)
+            assert model is not None
             scores = score.score(
-                teacher, prompts.teacher, ids_PGT, tables, settings, dtype, alignment
+                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment
             )
             targets, prompts = jax.lax.optimization_barrier((scores, prompts))
+        apply: Any = update.update_on_turns if settings.has_prompt_per_row else update.update
         state, report = apply(
             state,
             prompts.student,
@@ -137,16 +162,38 @@ def learn(
             dtype,
             alignment,
         )
-    teacher_logprobs_PGT = report.teacher_logprobs_RT.reshape(ids_PGT.shape)
-    report = report._replace(teacher_logprobs_RT=None)
+    teacher_logprobs_PGT, read_PGT = jax.tree.map(
+        lambda x: x.reshape(ids_PGT.shape), (report.teacher_logprobs_RT, report.reading_RT)
+    )
+    if read_PGT is not None:
+        rollout = reading.filled(rollout, *read_PGT)
+    report = report._replace(teacher_logprobs_RT=None, reading_RT=None)
     is_shared_PGT = tables.translation and tables.translation.teacher_id_V[ids_PGT] >= 0
     outputs = rollout, loss_mask_PGT, teacher_logprobs_PGT, report, alignment, is_shared_PGT
-    return state, StepOutputs(*outputs)
+    return optimizer.averaged(state, settings.teacher.ema_decay), StepOutputs(*outputs)
+
+
+def scores_ahead(settings: schema.Settings) -> bool:
+    """Whether the teacher scores the whole rollout before the updates, and not inside them."""
+    objective = recipe.from_settings(settings.objective)
+    is_inside = settings.has_prompt_per_row or settings.teacher.weights == "live"
+    return objective.needs_teacher and not objective.needs_both_heads and not is_inside
+
+
+def _loss_mask(
+    tables: masks.TokenTables, rollout: Rollout, alignment: Alignment | None, settings: schema.Mask
+) -> jax.Array:
+    kept_PGT = masks.loss_mask(tables, rollout.ids_PGT, rollout.lengths_PG)
+    if alignment:
+        kept_PGT = masks.whole_spans(kept_PGT, alignment)
+    if (share := settings.top_entropy) < 1:
+        kept_PGT &= masks.highest_entropy(rollout.entropy_PGT, rollout.lengths_PG, share)
+    return kept_PGT
 
 
 def train_step(
     state: TrainState,
-    teacher: Decoder,
+    teacher: roles.Frozen,
     tables: masks.TokenTables,
     inputs: StepInputs,
     *,
@@ -167,7 +214,8 @@ def jit_step(
     function: Callable[..., tuple[TrainState, StepOutputs]] = train_step,
 ) -> Any:
     """`train_step` or `learn`, with the state donated. Use it under `jax.set_mesh(mesh)`."""
-    state_shardings = jax.tree.map(lambda x: x.sharding, optimizer.abstract_state(student, mesh))
+    shapes = optimizer.abstract_state(student, mesh, settings)
+    state_shardings = jax.tree.map(lambda x: x.sharding, shapes)
     return jax.jit(
         functools.partial(function, settings=settings, dtype=dtype),
         donate_argnums=0,

@@ -23,13 +23,17 @@ class Scorer:
         tables: TokenTables,
         settings: schema.Settings,
         dtype: jnp.dtype,
+        anchor: tuple[Decoder, Prompts] | None = None,
     ) -> None:
+        """An `anchor` comes with the student's prompts."""
         self._teacher, self._tables, self._dtype = teacher, tables, dtype
         self._recipe = recipe.from_settings(settings.objective)
         self._temperature = settings.teacher_temperature
         self._prefix = teacher.read_prompts(prompts, dtype)
         self._own_head = heads.of_teacher(teacher, tables, dtype)
         self.head = heads.of_teacher_in_student_ids(teacher, tables, dtype)
+        self._anchor = anchor and (anchor[0], anchor[0].read_prompts(anchor[1], dtype))
+        self.anchor_head = anchor and heads.of_student(anchor[0], tables, dtype)
 
     def read(
         self, prompt_B: jax.Array | None, ids_BT: jax.Array, alignment: Alignment | None
@@ -50,6 +54,10 @@ class Scorer:
         targets = Targets()
         if self._recipe.needs_both_heads:
             targets = Targets(hidden_TD=hidden_BTD)
+            if self._anchor:
+                anchor, prefix = self._anchor
+                anchor_BTD = anchor.read_responses(prefix, prompt_B, ids_BT, self._dtype)
+                targets = targets._replace(anchor_hidden_TD=anchor_BTD)
             if alignment is None and "returns" in self._recipe.needs:
                 targets = targets._replace(sampled_logprobs_T=self._logprobs(hidden_BTD, ids_BT))
         elif alignment is None or self._recipe.compares_tokens:

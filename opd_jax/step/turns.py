@@ -13,7 +13,7 @@ from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.models.decoder import Decoder
 from opd_jax.rollout.episodes import Move, Write
-from opd_jax.step import program
+from opd_jax.step import program, writing
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.prompt_set import pad
@@ -84,7 +84,10 @@ class TurnWriter:
 
 
 def as_rows(
-    moves: Sequence[Move], settings: schema.Settings, longest: int = 0
+    moves: Sequence[Move],
+    settings: schema.Settings,
+    longest: int = 0,
+    advantages: Sequence[float] = (),
 ) -> tuple[PromptPair, Rollout, np.ndarray]:
     """The arrays for `update_on_turns`, and the row of each move. The updates share them evenly."""
     rows, updates = capacity(settings), settings.train.updates_per_rollout
@@ -105,7 +108,11 @@ def as_rows(
         lengths_PG[row], truncated_PG[row] = len(move.ids_T), move.truncated
         ours[row], theirs[row] = move.example.student_ids, move.example.teacher_ids
     length = prompt_length(max(longest, *map(len, ours + theirs)), settings.data.max_prompt_tokens)
-    rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT)  # type: ignore[arg-type]
+    advantages_PG = None
+    if writing.has_rewards(settings):
+        advantages_PG = np.zeros(shape[:2], np.float32)
+        advantages_PG[places, 0] = advantages
+    rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT, advantages_PG)  # type: ignore[arg-type]
     return PromptPair(pad(ours, length), pad(theirs, length)), rollout, places
 
 

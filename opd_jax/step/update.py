@@ -10,13 +10,14 @@ import optax
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models.decoder import Decoder
-from opd_jax.objectives import reductions
-from opd_jax.step import loss, microbatches, optimizer, score
+from opd_jax.models import lora
+from opd_jax.objectives import recipe, reductions
+from opd_jax.step import loss, microbatches, optimizer, roles, score
 from opd_jax.step.gradients import Gradients, Totals
 from opd_jax.step.optimizer import TrainState
+from opd_jax.text import masks
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Alignment, IfNeeded, Prompts, Rollout, Targets
+from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Targets
 
 
 class UpdateReport(NamedTuple):
@@ -32,17 +33,34 @@ class UpdateReport(NamedTuple):
     measured: IfNeeded = None
     # Of the update's rows. An objective that needs both heads has them no earlier.
     teacher_logprobs_RT: IfNeeded = None
+    # As in `fused.Outcome`.
+    reading_RT: IfNeeded = None
 
 
 class Unscored(NamedTuple):
     """In place of `Targets`: each micro-batch is scored as it comes.
 
     An objective that needs both heads needs the teacher's hidden states, which for a whole rollout
-    can be as large as the teacher.
+    can be as large as the teacher. A live teacher changes with every update.
     """
 
-    teacher: Decoder
+    teacher: roles.Frozen
     prompts: Prompts
+
+    def scorer(
+        self,
+        state: TrainState,
+        prompts: PromptPair,
+        tables: TokenTables,
+        settings: schema.Settings,
+        dtype: jnp.dtype,
+    ) -> score.Scorer | None:
+        """For some of the prompts. None if the objective needs no teacher."""
+        teacher, anchor = (f(state, self.teacher, settings) for f in (roles.teacher, roles.anchor))
+        if teacher is None or not recipe.from_settings(settings.objective).needs_teacher:
+            return None
+        anchored = None if anchor is None else (anchor, prompts.student)
+        return score.Scorer(teacher, prompts.teacher, tables, settings, dtype, anchored)
 
 
 @jax.named_scope("update")
@@ -73,19 +91,19 @@ def update(
     def by_update(x_PG: jax.Array) -> jax.Array:
         return sharding.constrain(x_PG.reshape(updates, -1, *x_PG.shape[2:]), None, "rows")
 
-    rows_by_update = _rows(rollout, loss_mask_PGT, scored, alignment, by_update)
+    rows_by_update = _rows(rollout, loss_mask_PGT, scored, alignment, settings, by_update)
     rows_by_update = rows_by_update._replace(prompt_B=jnp.asarray(local_prompt, jnp.int32))
 
     def update_once(
         state: TrainState, batch: tuple[tuple[Prompts, Prompts], loss.Rows]
     ) -> tuple[TrainState, UpdateReport]:
-        (prompts, teacher_prompts), rows = batch
-        scorer = None
-        if unscored:
-            scorer = score.Scorer(unscored.teacher, teacher_prompts, tables, settings, dtype)
+        both, rows = PromptPair(*batch[0]), batch[1]
+        scorer = unscored and unscored.scorer(state, both, tables, settings, dtype)
         weights_RT = reductions.token_weights(rows.loss_mask_BT, settings.objective.reduction)
         gradients = Gradients(state.student, tables, settings, dtype)
-        totals = gradients.add(prompts, rows, weights_RT, scorer, settings.train.microbatch_tokens)
+        totals = gradients.add(
+            both.student, rows, weights_RT, scorer, settings.train.microbatch_tokens
+        )
         return _applied(state, gradients.total(), totals, rows, rate, settings)
 
     return jax.lax.scan(update_once, state, (prompts_by_update, rows_by_update))
@@ -93,7 +111,7 @@ def update(
 
 def _applied(
     state: TrainState,
-    gradients: Decoder,
+    gradients: lora.Trainable,
     totals: Totals,
     rows: loss.Rows,
     rate: jax.Array,
@@ -114,6 +132,7 @@ def _applied(
         sums.metrics,
         sums.measured,
         totals.teacher_logprobs_RT,
+        totals.reading_RT,
     )
 
 
@@ -139,7 +158,7 @@ def update_on_turns(
         lambda x_P: x_P.reshape(settings.train.updates_per_rollout, -1, *x_P.shape[1:]),
         (
             (prompts, unscored.prompts),
-            _rows(rollout, loss_mask_PGT, Targets(), alignment, lambda x_PG: x_PG[:, 0]),
+            _rows(rollout, loss_mask_PGT, Targets(), alignment, settings, lambda x_PG: x_PG[:, 0]),
         ),
     )
     length = prompts.ids_PS.shape[1] + rollout.ids_PGT.shape[2]
@@ -154,9 +173,9 @@ def update_on_turns(
 
         def add_microbatch(both_prompts: Any, rows: loss.Rows, weights_BT: jax.Array) -> Totals:
             # Padding reads a prompt of one token.
-            own, teachers = (p._replace(lengths_P=p.lengths_P.clip(1)) for p in both_prompts)
-            scorer = score.Scorer(unscored.teacher, teachers, tables, settings, dtype)
-            return gradients.add(own, rows, weights_BT, scorer, weights_BT.size)
+            both = PromptPair(*(p._replace(lengths_P=p.lengths_P.clip(1)) for p in both_prompts))
+            scorer = unscored.scorer(state, both, tables, settings, dtype)
+            return gradients.add(both.student, rows, weights_BT, scorer, weights_BT.size)
 
         batches = microbatches.split(
             (both_prompts, rows, weights_RT), length, settings.train.microbatch_tokens
@@ -174,8 +193,13 @@ def _rows(
     loss_mask_PGT: jax.Array,
     targets: Targets,
     alignment: Alignment | None,
+    settings: schema.Settings,
     arrange: Callable[[jax.Array], jax.Array],
 ) -> loss.Rows:
     """As if each had a prompt of its own."""
     by_response = (rollout.ids_PGT, rollout.lengths_PG, rollout.logprobs_PGT, loss_mask_PGT)
-    return loss.Rows(None, *jax.tree.map(arrange, (*by_response, targets, alignment)))
+    is_anchored_PGT = None
+    if share := settings.objective.anchor_share:
+        is_anchored_PGT = masks.highest_entropy(rollout.entropy_PGT, rollout.lengths_PG, share)
+    rows = *by_response, targets, alignment, rollout.advantages_PG, is_anchored_PGT
+    return loss.Rows(None, *jax.tree.map(arrange, rows))

@@ -1,7 +1,7 @@
 """A step in an environment: play episodes, then learn from every turn."""
 
-import logging
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,35 +9,26 @@ import numpy as np
 from opd_jax.evaluation import games
 from opd_jax.models.decoder import Decoder
 from opd_jax.rollout import episodes
-from opd_jax.step import program, turns
+from opd_jax.step import program, roles, turns, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.masks import TokenTables
-from opd_jax.training.compiling import compile_checked, replicate
+from opd_jax.training.compiling import Learner, compile_checked, replicate
 from opd_jax.training.preparation import Setup
-
-_log = logging.getLogger(__name__)
-
-
-class _Batch(NamedTuple):
-    arguments: tuple[Any, ...]
-    places: np.ndarray
+from opd_jax.types import Rollout
 
 
 class AgentStep:
     """It keeps no state between steps: a step's games and randomness follow from its number."""
 
     def __init__(
-        self, setup: Setup, state: TrainState, teacher: Decoder, tables: TokenTables
+        self, setup: Setup, state: TrainState, teacher: roles.Frozen, tables: TokenTables
     ) -> None:
         settings, pair, mesh = setup.settings, setup.pair, setup.mesh
         self._setup, limit = setup, settings.data.max_prompt_tokens
         self._writer = turns.TurnWriter(settings, settings.rollout, limit, mesh, setup.dtype)
-        self._learn = program.jit_step(
-            settings, pair.student.architecture, mesh, setup.dtype, program.learn
-        )
-        self._compiled: dict[tuple[int, ...], Any] = {}
+        self._learner = Learner(setup)
         # The longest prompts now, so that a lack of memory shows before any episode is played.
-        self._program(state, teacher, tables, *self._batch([], 0, 0.0, limit).arguments)
+        self._learner.prepare(state, teacher, tables, *self._batch([], 0, 0.0, (), limit)[:2])
         largest = self._writer.largest_arguments()
         compile_checked(setup, self._writer.jitted, state.student, tables, *largest)
         self._player = episodes.Player(
@@ -60,37 +51,38 @@ class AgentStep:
     def learn(
         self,
         state: TrainState,
-        teacher: Decoder,
+        teacher: roles.Frozen,
         tables: TokenTables,
         moves: list[episodes.Move],
         step: int,
         rate: float,
+        advantages: Sequence[float] = (),
     ) -> tuple[TrainState, program.StepOutputs]:
-        """The outputs are on the host, with a row for each move."""
-        batch = self._batch(moves, step, rate)
-        arguments = state, teacher, tables, *batch.arguments
-        state, outputs = self._program(*arguments)(*arguments)
-        return state, turns.real_rows(jax.device_get(outputs), batch.places)
+        """The outputs are on the host, with a row for each move. So has `advantages`."""
+        *batch, places = self._batch(moves, step, rate, advantages)
+        state, outputs = self._learner(state, teacher, tables, *batch)
+        return state, turns.real_rows(jax.device_get(outputs), places)
+
+    def rewards(self, played: episodes.Played) -> np.ndarray | None:
+        """[games, episodes]: the scores, if the objective uses them. A lost episode has NaN."""
+        settings = self._setup.settings
+        if not writing.has_rewards(settings):
+            return None
+        scores = [np.nan if e.latest.failure else e.latest.score for e in played.episodes]
+        return np.reshape(scores, (-1, settings.rollout.group_size))
 
     def close(self) -> None:
         self._player.pool.close()
 
     def _batch(
-        self, moves: list[episodes.Move], step: int, rate: float, longest: int = 0
-    ) -> _Batch:
-        settings, aligner = self._setup.settings, self._setup.pair.aligner
-        prompts, rollout, places = turns.as_rows(moves, settings, longest)
+        self,
+        moves: list[episodes.Move],
+        step: int,
+        rate: float,
+        advantages: Sequence[float] = (),
+        longest: int = 0,
+    ) -> tuple[program.StepInputs, Rollout, np.ndarray]:
+        settings = self._setup.settings
+        prompts, rollout, places = turns.as_rows(moves, settings, longest, advantages)
         numbers: Any = np.int32(settings.seed), np.int32(step), np.float32(rate)
-        alignment = aligner and aligner(np.asarray(rollout.ids_PGT), np.asarray(rollout.lengths_PG))
-        arguments = program.StepInputs(prompts, *numbers), rollout, alignment
-        return _Batch(replicate(arguments, self._setup.mesh), places)
-
-    def _program(self, *arguments: Any) -> Any:
-        inputs, _, alignment = arguments[-3:]
-        lengths = (inputs.prompts.student.ids_PS.shape[1],)
-        lengths += alignment.teacher_ids_U.shape[-1:] if alignment else ()
-        if lengths not in self._compiled:
-            if self._compiled:
-                _log.info("Compiling the update again, for prompts of %d tokens.", lengths[0])
-            self._compiled[lengths] = compile_checked(self._setup, self._learn, *arguments)
-        return self._compiled[lengths]
+        return replicate(program.StepInputs(prompts, *numbers), self._setup.mesh), rollout, places

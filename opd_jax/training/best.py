@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.evaluation import scores
-from opd_jax.models import weights
+from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.training import checkpoints
 from opd_jax.training.checkpoint_folder import CheckpointFolder
@@ -48,11 +48,12 @@ class BestCheckpoint:
             "value": value,
             "number": self._kept["number"] + 1,
         }
-        self._folder.save(step, weights.by_name({"student": student}), keep=(), **kept)
+        arrays = weights.by_name({"student": lora.trainable(student)})
+        self._folder.save(step, arrays, keep=(), **kept)
         self._folder.wait()
         self.step, self._kept = step, kept
 
-    def restore(self, shapes: Decoder) -> Decoder:
+    def restore(self, shapes: lora.Trainable) -> lora.Trainable:
         assert self.step is not None
         _log.info(
             "The best %s is %.4g, at step %d.", self._kept["metric"], self._kept["value"], self.step

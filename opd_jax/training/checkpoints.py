@@ -42,7 +42,7 @@ class Checkpoints:
     def save(self, step: int, state: TrainState) -> None:
         """Returns once the arrays are copied. They are written in the background."""
         kept = [*self._folder.steps, step][-self._settings.keep :]
-        self._folder.save(step, weights.by_name(state), kept)
+        self._folder.save(step, weights.by_name(state.without_base()), kept)
         self._last_save = time.monotonic()
 
     def restore(self, step: int, shapes: Tree) -> Tree:

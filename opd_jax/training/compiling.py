@@ -1,6 +1,5 @@
-"""Compiles the step: as one program, or as two where the host has to retokenise between them."""
+"""Compiles the step: as one program, or as two where the host has work between them."""
 
-import functools
 import logging
 import os
 from pathlib import Path
@@ -12,14 +11,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding, storage
-from opd_jax.models.decoder import Decoder
+from opd_jax.objectives import recipe
 from opd_jax.planning import memory
-from opd_jax.step import program
+from opd_jax.step import program, roles, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.text.masks import TokenTables
 from opd_jax.training.preparation import Setup
-from opd_jax.types import Rollout
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +59,53 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
     )
 
 
+class ByShape:
+    """A jitted function, compiled and checked once for each shape of its arguments."""
+
+    def __init__(self, setup: Setup, jitted: Any) -> None:
+        self._setup, self._jitted = setup, jitted
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled and _shapes(arguments) not in self._compiled:
+            _log.info("Compiling again, for prompts or responses of another length.")
+        return self.prepare(*arguments)(*arguments)
+
+    def prepare(self, *arguments: Any) -> Any:
+        if (shapes := _shapes(arguments)) not in self._compiled:
+            self._compiled[shapes] = compile_checked(self._setup, self._jitted, *arguments)
+        return self._compiled[shapes]
+
+
+def _shapes(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(np.shape, leaves)
+
+
+class Learner:
+    """`program.learn` for a rollout on the host, which it aligns if the tokenizers differ."""
+
+    def __init__(self, setup: Setup, aligner: ByteAligner | None = None) -> None:
+        settings, student = setup.settings, setup.pair.student.architecture
+        is_scored = recipe.from_settings(settings.objective).needs_teacher
+        self._mesh, self._aligner = setup.mesh, is_scored and (aligner or setup.pair.aligner)
+        learn = program.jit_step(settings, student, setup.mesh, setup.dtype, program.learn)
+        self._learn = ByShape(setup, learn)
+
+    def __call__(self, *arguments: Any) -> tuple[TrainState, program.StepOutputs]:
+        """Takes the state, the teacher, the tables, the inputs and the rollout."""
+        return self._learn(*self._aligned(*arguments))
+
+    def prepare(self, *arguments: Any) -> None:
+        """Empty responses have the shortest alignment, which is the one that most steps use."""
+        self._learn.prepare(*self._aligned(*arguments))
+
+    def _aligned(self, *arguments: Any) -> tuple[Any, ...]:
+        *others, rollout = arguments
+        alignment = self._aligner(rollout.ids_PGT, rollout.lengths_PG) if self._aligner else None
+        return *others, *replicate((rollout, alignment), self._mesh)
+
+
 class SplitStep:
     """Called like the compiled `train_step`. It samples, aligns on the host, and learns."""
 
@@ -69,36 +114,22 @@ class SplitStep:
         setup: Setup,
         aligner: ByteAligner,
         state: TrainState,
-        teacher: Decoder,
+        teacher: roles.Frozen,
         tables: TokenTables,
         inputs: program.StepInputs,
     ) -> None:
-        settings, mesh, dtype = setup.settings, setup.mesh, setup.dtype
-        self._setup, self._aligner = setup, aligner
-        write = functools.partial(program.write_responses, settings=settings, dtype=dtype)
-        jitted = program.jit_replicated(write, mesh)
+        jitted = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
         self._write = compile_checked(setup, jitted, state.student, tables, inputs)
-        student = setup.pair.student.architecture
-        self._learn = program.jit_step(settings, student, mesh, dtype, program.learn)
-        # By the length to which the teacher's tokens are padded.
-        self._compiled: dict[int, Any] = {}
-        # Empty responses have the shortest padding, which is the one that most steps use.
-        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._write.out_info)
-        self._prepare(state, teacher, tables, inputs, rollout=empty)
+        self._learn = Learner(setup, aligner)
+        empty = writing.empty_rollout(setup.settings, "student")
+        self._learn.prepare(state, teacher, tables, inputs, empty)
 
     def __call__(
-        self, state: TrainState, teacher: Decoder, tables: TokenTables, inputs: program.StepInputs
+        self,
+        state: TrainState,
+        teacher: roles.Frozen,
+        tables: TokenTables,
+        inputs: program.StepInputs,
     ) -> tuple[TrainState, program.StepOutputs]:
         rollout = jax.device_get(self._write(state.student, tables, inputs))
-        learn, arguments = self._prepare(state, teacher, tables, inputs, rollout=rollout)
-        return learn(*arguments)
-
-    def _prepare(self, *arguments: Any, rollout: Rollout) -> tuple[Any, tuple[Any, ...]]:
-        alignment = self._aligner(np.asarray(rollout.ids_PGT), np.asarray(rollout.lengths_PG))
-        arguments += replicate((rollout, alignment), self._setup.mesh)
-        length = alignment.teacher_ids_U.shape[-1]
-        if length not in self._compiled:
-            if self._compiled:
-                _log.info("Compiling again, for responses of %d teacher tokens.", length)
-            self._compiled[length] = compile_checked(self._setup, self._learn, *arguments)
-        return self._compiled[length], arguments
+        return self._learn(state, teacher, tables, inputs, rollout)

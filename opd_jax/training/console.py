@@ -21,7 +21,15 @@ _SHOWN = {
     "train/loss": "loss {:.4f}",
     "rollout/length": "length {:.1f}",
     "episodes/success": "success {:.0%}",
+    "rollout/reward": "reward {:.3f}",
     "perf/tokens_per_second": "{:.0f} tokens/s",
+}
+_HELD_OUT = {
+    "kl": "KL {:.4f}",
+    "loss": "loss {:.4f}",
+    "repetition": "repetition {:.1%}",
+    "length": "length {:.1f}",
+    "accuracy": "accuracy {:.0%}",
 }
 
 
@@ -76,14 +84,15 @@ class Progress:
                 self._bar.update()
         for name in scalars:
             # A source has its intervals too, and is shown in a table.
-            if (match := re.fullmatch(r"eval/(\w+/)?kl", name)) and f"{name}_low" not in scalars:
-                task = match[1] or ""
-                _log.info(
-                    "%sheld-out after step %d: KL %.4f, repetition %.1f%%, length %.1f",
-                    *(task.replace("/", ": "), step, scalars[name]),
-                    100 * scalars[f"eval/{task}repetition"],
-                    scalars[f"eval/{task}length"],
-                )
+            match = re.fullmatch(r"(eval/(\w+/)?)repetition", name)
+            if match and f"{name}_low" not in scalars:
+                shown = [
+                    f.format(scalars[match[1] + n])
+                    for n, f in _HELD_OUT.items()
+                    if match[1] + n in scalars
+                ]
+                task = (match[2] or "").replace("/", ": ")
+                _log.info("%sheld-out after step %d: %s", task, step, ", ".join(shown))
 
     def close(self) -> None:
         self._bar.close()

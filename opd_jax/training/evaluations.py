@@ -7,9 +7,9 @@ from pathlib import Path
 import jax
 
 from opd_jax import hosts
-from opd_jax.evaluation import evaluator, heldout
+from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.tasks.grading import GraderPool
+from opd_jax.tasks.grading import Attempt, GraderPool
 from opd_jax.training import console
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoint_folder import read_checksums
@@ -28,7 +28,7 @@ class Evaluations:
         graders: GraderPool,
         best: BestCheckpoint | None,
     ) -> None:
-        self._setup, self._workdir, self._logs = setup, workdir, logs
+        self._setup, self._workdir, self._logs, self._graders = setup, workdir, logs, graders
         self._best = best if setup.settings.checkpoint.best in setup.evaluated_metrics() else None
         arguments = setup.settings, setup.mesh, setup.dtype, setup.pair.aligner
         self._heldout = None
@@ -57,7 +57,7 @@ class Evaluations:
         """The metric, and what changes whenever its values stop being comparable."""
         metric, benchmarks = self._setup.settings.checkpoint.best, self._setup.benchmarks
         own = metric.replace(f"/{self._setup.name}/", "/", 1)
-        if own in heldout.METRICS:
+        if own in (*heldout.METRICS, heldout.ACCURACY, heldout.LOSS):
             return metric, str(self._setup.settings.eval.samples)
         used = [b for b in benchmarks if b.name == own.split("/")[1]] or benchmarks
         return metric, evaluator.digest(
@@ -70,15 +70,13 @@ class Evaluations:
         trainer.select(self._setup)
         student, metrics = trainer.state.student, {}
         if self._heldout:
-            responses = self._heldout(student, trainer.teacher, trainer.tables)
-            self._logs.write_heldout(step, responses, self._setup.name)
-            metrics = heldout.summarise(responses)
+            metrics = self._on_heldout(self._heldout, step, trainer)
         if self._setup.benchmarks:
             # Answers from before an interruption count only if they came from these very weights.
             sums = hosts.interruptible(read_checksums, jax.tree.leaves(student))
             described = [sums, evaluator.describe(self._setup.benchmarks)]
             record = {"digest": evaluator.digest(described), "step": step}
-            models = Models(student, trainer.teacher, trainer.tables)
+            models = Models(student, trainer.teaching, trainer.tables)
             with contextlib.closing(console.EvalProgress()) as progress:
                 folder = self._workdir / "eval" / str(step) / self._setup.name
                 metrics |= self._benchmarks(models, folder, record, progress.show)
@@ -87,4 +85,24 @@ class Evaluations:
             # A kind of game may not have been played.
             metrics.setdefault(self._setup.settings.checkpoint.best, math.nan)
             self._best.offer(step, student, metrics, *self._best_criterion())
+        return metrics
+
+    def _on_heldout(
+        self, evaluate: heldout.HeldOutEvaluator, step: int, trainer: Trainer
+    ) -> dict[str, float]:
+        setup, student = self._setup, trainer.state.student
+        responses = evaluate(student, trainer.teaching, trainer.tables)
+        self._logs.write_heldout(step, responses, setup.name)
+        metrics, names = heldout.summarise(responses), heldout.metric_names(setup.settings)
+        if heldout.LOSS in names:
+            metrics[heldout.LOSS] = evaluate.loss(student, trainer.tables, trainer.compiled.of_data)
+        metrics = {name: metrics[name] for name in names}
+        submitted: dict[tuple[int, ...], Attempt] = {
+            (row,): attempts.attempt(setup.pair.student.chat, r.example.problem, r.ids, r.truncated)
+            for row, r in enumerate(responses)
+            if attempts.is_covered(r.example.problem, setup.graded)
+        }
+        if submitted:
+            grades = shared_grading.by_key(self._graders, submitted, hosts.Channel("heldout"))
+            metrics[heldout.ACCURACY] = sum(g.correct for g in grades.values()) / len(grades)
         return metrics

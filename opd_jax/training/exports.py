@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import exporting, weights
+from opd_jax.models import adapter_export, exporting, importing, lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.training import record
 from opd_jax.training import workdir as workdirs
@@ -21,6 +22,8 @@ from opd_jax.training.pair import Member, open_member
 from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
+
+ADAPTER = "export_adapter"
 
 
 def write_student(
@@ -32,6 +35,17 @@ def write_student(
     name: str = "export",
 ) -> Path:
     folder = workdir / name
+    # First, since `export/` is what marks a run as finished.
+    if run.settings.lora.rank:
+        adapter = workdir / ADAPTER.replace("export", name)
+        adapter_export.export(
+            model,
+            adapter,
+            settings=run.settings.lora,
+            source=student.source,
+            tokenizer=student.chat.tokenizer,
+        )
+        _log.info("The adapter is in %s", adapter)
     exporting.export(
         model,
         folder,
@@ -54,8 +68,32 @@ def write_best(
 ) -> Path | None:
     if best is None or best.step is None:
         return None
-    model = best.restore(weights.abstract(student.architecture, mesh))
-    return write_student(model, student, run, workdir, dtype, name="export_best")
+    with _student(student, run, mesh, best.restore) as model:
+        return write_student(model, student, run, workdir, dtype, name="export_best")
+
+
+@contextlib.contextmanager
+def _student(
+    member: Member,
+    run: record.RunRecord,
+    mesh: Mesh,
+    restore: Callable[[lora.Trainable], lora.Trainable],
+) -> Iterator[Decoder]:
+    """The trained weights from `restore`, and with adapters their base from the model's files."""
+    model = weights.abstract(member.architecture, mesh)
+    if run.settings.lora.rank:
+        if member.source.revision() != run.model_revisions["student"]:
+            raise UserError(
+                f"The run's adapters belong to {member.source.name} as it was, and its weights "
+                "have changed since. Put the earlier ones back."
+            )
+        model = importing.load(member.source, member.architecture, mesh, frozen=True)
+    model = lora.attach(model, run.settings.lora, mesh)
+    model = lora.with_trainable(model, restore(lora.trainable(model)))
+    try:
+        yield model
+    finally:
+        weights.free(model)
 
 
 def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
@@ -76,7 +114,11 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
         mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
         if run.settings.checkpoint.best:
             write_best(BestCheckpoint(workdir), student, run, workdir, mesh, dtype)
-        shapes = {"student": weights.abstract(student.architecture, mesh)}
-        step, restored = checkpoints.restore_latest(shapes)
-        _log.info("Exporting step %d.", step)
-        return write_student(restored["student"], student, run, workdir, dtype)
+
+        def restore(shapes: lora.Trainable) -> lora.Trainable:
+            step, restored = checkpoints.restore_latest({"student": shapes})
+            _log.info("Exporting step %d.", step)
+            return restored["student"]
+
+        with _student(student, run, mesh, restore) as model:
+            return write_student(model, student, run, workdir, dtype)

@@ -67,7 +67,7 @@ class Logs:
         """`notes` has more fields for each prompt's rows."""
         rollout, decode = outputs.rollout, self._setup.pair.student.chat.decode
         examples = examples or self._setup.prompts.for_step(step)
-        rows = []
+        rows, teacher_PGT = [], outputs.teacher_logprobs_PGT
         for (prompt, sample), length in np.ndenumerate(rollout.lengths_PG):
             real = (prompt, sample, slice(length))
             example, ids = examples[prompt], rollout.ids_PGT[real].tolist()
@@ -80,11 +80,13 @@ class Logs:
                     "teacher_prompt_ids": example.teacher_ids,
                     "response_ids": ids,
                     "loss_mask": outputs.loss_mask_PGT[real].astype(int).tolist(),
-                    "teacher_logprobs": outputs.teacher_logprobs_PGT[real].tolist(),
+                    "teacher_logprobs": None if teacher_PGT is None else teacher_PGT[real].tolist(),
                     "student_logprobs": rollout.logprobs_PGT[real].tolist(),
                 }
             )
             rows[-1] |= notes[prompt] if notes else {}
+            if rollout.advantages_PG is not None:
+                rows[-1]["advantage"] = float(rollout.advantages_PG[prompt, sample])
             if grades and (prompt, sample) in grades:
                 rows[-1] |= dataclasses.asdict(grades[prompt, sample])
             if outputs.alignment:

@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
-from opd_jax.config import validation
+from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.step import optimizer
 from opd_jax.tasks.grading import GraderPool
@@ -39,6 +39,8 @@ class TrainResult:
     export_path: Path
     # With `checkpoint.best`: the student at its best evaluation.
     best_export_path: Path | None = None
+    # With `lora.rank`: the adapters alone, for peft.
+    adapter_path: Path | None = None
 
 
 def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = None) -> TrainResult:
@@ -49,6 +51,10 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
     """
     settings = validation.resolve(config)
     workdir = workdirs.locate(workdir, settings.origin)
+    if settings.stages:
+        from opd_jax.training.stages import running  # It calls this function for each stage.
+
+        return running.train(settings, workdir)
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         record.require_hosts_settings_agree(settings)
@@ -72,13 +78,14 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         done, state = checkpoints.latest_step, None
         _require_nothing_lost(workdir, done, settings.steps)
         if done:
-            shapes = optimizer.abstract_state(setup.pair.student.architecture, setup.mesh)
-            done, state = checkpoints.restore_latest(shapes)
+            student = setup.pair.student.architecture
+            shapes = optimizer.abstract_state(student, setup.mesh, setup.settings)
+            done, state = checkpoints.restore_latest(shapes.without_base())
             checkpoints.set_aside_after(done)
             _log.info("Resuming %s after step %d.", workdir, done)
         elif saved:
             _log.warning("The run in %s has no checkpoint, so it starts again.", workdir)
-        trainer = stack.enter_context(closing(Trainer(setup, state, other_tasks)))
+        trainer = stack.enter_context(closing(Trainer(setup, state, other_tasks, graders)))
         # The last checkpoint must be written before the trainer frees its arrays.
         stack.callback(checkpoints.close)
 
@@ -103,7 +110,8 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
         trainer.close()  # Makes room for the best weights.
         best_folder = exports.write_best(best, setup.pair.student, this_run, workdir, setup.mesh)
-        return TrainResult(logs.history, folder, best_folder)
+        adapter = workdir / exports.ADAPTER if settings.lora.rank else None
+        return TrainResult(logs.history, folder, best_folder, adapter_path=adapter)
 
 
 def _require_nothing_lost(workdir: Path, checkpoint_step: int, steps: int) -> None:
@@ -184,9 +192,16 @@ def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float
     scalars["train/skipped_updates"] = finished.skipped_updates
     if finished.played:
         scalars |= metrics.of_episodes(finished.played, seconds)
+    if finished.rewards_PG is not None:
+        scalars |= metrics.of_rewards(finished.rewards_PG)
+    if finished.written and task.settings.responses.student_share:
+        scalars["rollout/by_student"] = float(finished.written.writer == "student")
     if finished.examples:
         prompts_P = np.array([len(example.student_ids) for example in finished.examples])
         lengths = prompts_P, np.asarray(finished.outputs.rollout.lengths_PG)
         kind = task.mesh.devices.flat[0].device_kind
-        scalars |= utilisation(task.settings, task.job, kind, *lengths, seconds)
+        # Of a mixture, only this step's writer has worked.
+        writer: Any = finished.written.writer if finished.written else "student"
+        settings = dataclasses.replace(task.settings, responses=schema.Responses(writer))
+        scalars |= utilisation(settings, task.job, kind, *lengths, seconds)
     return scalars

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opd_jax.evaluation import games
+from opd_jax.objectives import advantages
 from opd_jax.rollout.episodes import Played
 from opd_jax.step.program import StepOutputs
 from opd_jax.tasks.grading import Grade
@@ -39,6 +40,14 @@ def of_episodes(played: Played, seconds: float) -> dict[str, float]:
     scalars["episodes/shortened_prompts"] = sum(move.dropped_history > 0 for move in moves) / turns
     scalars["perf/environment_wait"] = played.waited_seconds / seconds
     return {name: float(value) for name, value in scalars.items()}
+
+
+def of_rewards(rewards_PG: np.ndarray) -> dict[str, float]:
+    known = rewards_PG[~np.isnan(rewards_PG)]
+    return {
+        "rollout/reward": float(known.mean()) if known.size else math.nan,
+        "rollout/tied_groups": float(advantages.is_tied(rewards_PG).mean()),
+    }
 
 
 def step_scalars(outputs: StepOutputs, seconds: float) -> dict[str, float]:

@@ -25,6 +25,7 @@ class Member:
 @dataclasses.dataclass(frozen=True)
 class Pair:
     student: Member
+    # Where a run has no teacher, the student stands in.
     teacher: Member
     # These are described in `matching.Match`.
     stop_ids: list[int]
@@ -45,7 +46,13 @@ def open_pair(
     student = settled_student or open_member(
         "student", settings.student, revisions.get("student"), date
     )
-    teacher = open_member("teacher", settings.teacher, revisions.get("teacher"), date)
+    if settings.teacher.model:
+        revision = student.source.commit if settings.teacher.weights != "own" else None
+        teacher = open_member("teacher", settings.teacher, revisions.get("teacher", revision), date)
+    else:
+        teacher = dataclasses.replace(
+            student, chat=dataclasses.replace(student.chat, role="teacher")
+        )
     sides = []
     for member, other in ((student, teacher), (teacher, student)):
         if member is not settled_student:

@@ -19,7 +19,7 @@ from opd_jax.objectives import fingerprint, recipe
 from opd_jax.planning import layout, memory
 from opd_jax.planning.footprint import Job
 from opd_jax.rollout import episodes
-from opd_jax.step import precision
+from opd_jax.step import precision, writing
 from opd_jax.tasks import overlap, sources
 from opd_jax.tasks.environments import Description
 from opd_jax.tasks.problem import Problem
@@ -73,8 +73,11 @@ class Setup:
         return str(source.remote or source.folder.resolve())
 
     def evaluated_metrics(self, by_kind: bool = True) -> list[str]:
-        """A kind of game has a metric only if one of its games is played."""
+        """Without `by_kind`, those that every evaluation gives, also in earlier releases."""
         names = evaluated_metrics(self.settings, self.benchmarks)
+        held = self.prompts.heldout if self.prompts else ()
+        if by_kind and any(attempts.is_covered(example.problem, self.graded) for example in held):
+            names.append(heldout.ACCURACY)
         for benchmark in self.benchmarks if by_kind else ():
             kinds = benchmark.games.description.kinds if benchmark.games else ()
             names += [f"eval/{benchmark.name}/{scores.success_of(kind)}" for kind in kinds]
@@ -104,9 +107,10 @@ def set_up(
     benchmarks += eval_sources.of_environment(settings) if settings.eval.every else []
     problems: Sequence[Problem] = ()
     if not settings.environment.name:
-        problems = sources.load(settings.data)
+        problems = sources.load(settings.data, responses=settings.responses.writer == "data")
         for benchmark in benchmarks:
             overlap.warn(problems, benchmark.problems, benchmark.name)
+    graded = _graded(settings, problems[:_REFERENCES_SAMPLED])
 
     pair = _open_as_before(settings, resumed, student)
     chats = pair.student.chat, pair.teacher.chat
@@ -118,13 +122,19 @@ def set_up(
     if not environment:
         prompts = PromptSet(problems, *chats, settings, resumed.prompts_digest if resumed else None)
     longest = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
-    job = dataclasses.replace(job, prompt_tokens=longest[0])
+    job = dataclasses.replace(job, prompt_tokens=longest[0], teacher_prompt_tokens=longest[1])
     chosen = layout.choose(settings, job)
     memory.require_fit(chosen, devices, job.prompt_tokens)
+    if settings.responses.writer == "rewrite":
+        longest = longest[0], longest[1] + settings.rollout.max_new_tokens
     for member, length in zip((pair.student, pair.teacher), longest, strict=True):
         warn_past_context(member, length, settings.rollout.max_new_tokens, "rollout")
 
-    is_graded = settings.log.accuracy and not environment
+    if settings.objective.anchor_share and pair.tables.translation:
+        raise UserError(
+            "objective.anchor_share mixes the teacher with the student as it began, so the two "
+            "need one vocabulary. Choose a teacher with the student's tokenizer, or set it to 0."
+        )
     return Setup(
         settings,
         mesh,
@@ -133,11 +143,26 @@ def set_up(
         prompts,
         traced if callable(settings.objective.name) else None,
         [eval_sources.tokenised(benchmark, *chats) for benchmark in benchmarks],
-        attempts.coverage(problems[:_REFERENCES_SAMPLED], settings.eval) if is_graded else "none",
+        graded,
         name,
         environment,
         job,
     ).laid_out(chosen)
+
+
+def _graded(settings: schema.Settings, problems: Sequence[Problem]) -> attempts.Coverage:
+    if settings.environment.name:
+        return "none"
+    covered = attempts.coverage(problems, settings.eval)
+    if not writing.has_rewards(settings):
+        return covered if settings.log.accuracy else "none"
+    if not any(attempts.is_covered(problem, covered) for problem in problems):
+        raise UserError(
+            f"A reward needs graded responses, and nothing in {settings.data.source} is graded. "
+            "Give it a column of answers (data.answer_key), or set eval.grader to a function of "
+            "your own. Answers in prose also need eval.grade=True."
+        )
+    return covered
 
 
 def _environment(settings: schema.Settings, pair: Pair) -> Description | None:
@@ -182,7 +207,7 @@ def warn_past_context(member: Member, longest: int, new_tokens: int, section: st
 def evaluated_metrics(
     settings: schema.Settings, benchmarks: Sequence[eval_sources.Benchmark]
 ) -> list[str]:
-    return [*(heldout.METRICS if settings.holdout else ()), *evaluator.metric_names(benchmarks)]
+    return [*heldout.metric_names(settings), *evaluator.metric_names(benchmarks)]
 
 
 def _with_benchmarks(

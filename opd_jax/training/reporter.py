@@ -5,15 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from opd_jax import hosts
-from opd_jax.evaluation import attempts
-from opd_jax.evaluation.shared_grading import SharedGrades
+from opd_jax.evaluation import attempts, shared_grading
 from opd_jax.step.program import StepOutputs
 from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import Grade, GraderPool
-from opd_jax.training import console, metrics
+from opd_jax.tasks.grading import GraderPool
+from opd_jax.training import console, metrics, writer_step
 from opd_jax.training.logs import Logs
 from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Finished
@@ -90,7 +87,8 @@ class Reporter:
     ) -> None:
         outputs, examples = finished.outputs, finished.examples
         metrics.warn_of_skipped_updates(step, outputs)
-        grades = self._grade(setup, outputs, examples)
+        written = finished.written
+        grades = (written and written.grades) or self._grade(setup, outputs, examples)
         scalars = {**scalars, **metrics.of_grades(list(grades.values()))}
         # By the task's own count, or tasks that alternate would never all be saved.
         if examples and (every := setup.settings.log.rollouts_every) and task_step % every == 0:
@@ -100,26 +98,17 @@ class Reporter:
 
     def _grade(
         self, setup: Setup, outputs: StepOutputs, examples: Sequence[Example]
-    ) -> dict[tuple[int, ...], Grade]:
-        """By prompt and sample, for the problems that can be graded."""
-        rollout = outputs.rollout
-        submitted = {
-            row: attempts.attempt(
-                setup.pair.student.chat,
-                examples[row[0]].problem,
-                rollout.ids_PGT[row][:length].tolist(),
-                bool(rollout.truncated_PG[row]),
-            )
-            for row, length in np.ndenumerate(rollout.lengths_PG)
-            if attempts.is_covered(examples[row[0]].problem, setup.graded)
-        }
-        grades = SharedGrades(self._graders[setup.name], list(submitted.values()), self._channel)
-        return dict(zip(submitted, grades.result(), strict=True))
+    ) -> shared_grading.Grades:
+        chat = setup.pair.student.chat
+        submitted = attempts.of_rollout(chat, examples, outputs.rollout, setup.graded)
+        return shared_grading.by_key(self._graders[setup.name], submitted, self._channel)
 
 
 def _notes(task: str, finished: Finished) -> list[dict[str, Any]]:
     """What else is saved with the responses to each prompt."""
     named = {"task": task} if task else {}
+    if finished.written:
+        return [named | {**own} for own in writer_step.notes(finished.written)]
     if not finished.played:
         return [named] * len(finished.examples)
     return [

@@ -7,7 +7,9 @@ import jax
 
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, suggestion
+from opd_jax.objectives import recipe
 from opd_jax.planning import layout, memory
+from opd_jax.step import roles
 from opd_jax.tasks.rotation import Rotation
 from opd_jax.training import preparation
 from opd_jax.training.preparation import Setup
@@ -54,10 +56,9 @@ class TaskSet:
                 counts = len(setup.prompts.training), len(setup.prompts.heldout)
                 subject = "on {} prompts, with {} more held out".format(*counts)
             _log.info(
-                "%sDistilling %s into %s %s. Mesh %s on %s, in %s.",
+                "%s%s %s. Mesh %s on %s, in %s.",
                 f"{name}: " if name else "",
-                setup.settings.teacher.model,
-                setup.settings.student.model,
+                _method(setup.settings),
                 subject,
                 dict(setup.mesh.shape),
                 setup.mesh.devices.flat[0].device_kind,
@@ -68,7 +69,11 @@ class TaskSet:
                 _log.info("Layout: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
 
     def _share_a_mesh(self, asked: dict[str, schema.Settings]) -> None:
-        places = {name: setup.teacher_place for name, setup in self.setups.items()}
+        places = {
+            name: setup.teacher_place
+            for name, setup in self.setups.items()
+            if roles.holds_teacher(setup.settings)
+        }
         jobs = {name: setup.job for name, setup in self.setups.items()}
         if not next(iter(asked.values())).mesh.offload_teachers:
             jobs = layout.with_idle_teachers(jobs, places)
@@ -87,3 +92,14 @@ class TaskSet:
                 f"checkpoint.best is {metric}, which this run does not evaluate. "
                 f"{suggestion(metric, names) if names else fix}"
             )
+
+
+def _method(settings: schema.Settings) -> str:
+    student, objective = settings.student.model, recipe.from_settings(settings.objective)
+    if settings.lora.rank:
+        student += f" (LoRA of rank {settings.lora.rank})"
+    if not objective.needs_teacher:
+        return f"Training {student} with {objective.function.__name__}"
+    if settings.teacher.weights != "own":
+        return f"Distilling {student} from itself ({settings.teacher.weights})"
+    return f"Distilling {settings.teacher.model} into {student}"

@@ -6,6 +6,7 @@ import jax
 
 from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
+from opd_jax.step import roles
 from opd_jax.training.preparation import Setup
 
 
@@ -13,7 +14,7 @@ class Teachers:
     """With `mesh.offload_teachers`, all wait in host memory, and the devices hold one at a time."""
 
     def __init__(self, setups: Sequence[Setup]) -> None:
-        distinct = {setup.teacher_place: setup for setup in setups}
+        distinct = {s.teacher_place: s for s in setups if roles.holds_teacher(s.settings)}
         offloads = setups[0].settings.mesh.offload_teachers and len(distinct) > 1
         self._on_devices: dict[str, Decoder] = {}
         self._on_hosts: dict[str, Decoder] = {}
@@ -25,8 +26,21 @@ class Teachers:
             if offloads:
                 self._on_hosts[place] = _copied(model, "pinned_host")
                 _free(self._on_devices)
+        self._anchor = None
+        if any(roles.holds_anchor(setup.settings) for setup in setups):
+            first, student = setups[0], setups[0].pair.student
+            self._anchor = importing.load(
+                student.source, student.architecture, first.mesh, first.dtype, frozen=True
+            )
 
-    def of(self, setup: Setup) -> Decoder:
+    def of(self, setup: Setup) -> roles.Frozen:
+        """What a step of this task reads beside the state."""
+        teacher = self._teacher(setup) if roles.holds_teacher(setup.settings) else None
+        if self._anchor is None or not roles.holds_anchor(setup.settings):
+            return teacher
+        return roles.Anchored(teacher, self._anchor)
+
+    def _teacher(self, setup: Setup) -> Decoder:
         """With offloading, it deletes the teacher that it returned before, if that was another."""
         if (place := setup.teacher_place) not in self._on_devices:
             _free(self._on_devices)
@@ -36,6 +50,7 @@ class Teachers:
     def close(self) -> None:
         _free(self._on_devices)
         _free(self._on_hosts)
+        weights.free(self._anchor)
 
 
 def _copied(model: Decoder, memory: str) -> Decoder:

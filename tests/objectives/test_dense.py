@@ -30,7 +30,7 @@ def loss_and_gradient(name, student, teacher, tokens=None, **settings):
 
 
 def test_the_schema_names_the_objectives_that_exist():
-    assert tuple(builtin.BY_NAME) == schema.OBJECTIVES
+    assert tuple(builtin.BY_NAME) == schema.OBJECTIVES + schema.OBJECTIVES_WITHOUT_TEACHER
 
 
 @pytest.mark.parametrize("name", schema.OBJECTIVES)

@@ -1,0 +1,116 @@
+"""Low-rank adapters. A decoder that has them is used like any other, and only they are trained."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from opd_jax.config import schema
+from opd_jax.models import weights
+from opd_jax.models.decoder import Decoder
+from opd_jax.models.layers import Linear
+from opd_jax.ops import linear
+
+Tree = TypeVar("Tree")
+# The whole decoder, or its adapters by name.
+Trainable = Any
+
+_INITIAL_STREAM = 3
+
+
+class Adapted(nnx.Module):
+    """`base(x) + scale * x A' B'`, with A [rank, inputs] and B [outputs, rank], as in peft."""
+
+    def __init__(self, base: Linear, settings: schema.Lora) -> None:
+        (shape,), axes = [x.shape for x in jax.tree.leaves(base.weight)], base.weight.axes
+        layers, outputs, inputs = shape
+        self.base, self.scale = base, settings.alpha / settings.rank
+        self.lora_A = _declared((layers, settings.rank, inputs), (None, None, axes[2]))
+        self.lora_B = _declared((layers, outputs, settings.rank), (None, axes[1], None))
+
+    def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
+        dtype = inputs_BTD.dtype
+        low_BTR = linear.project(inputs_BTD, self.lora_A[...].astype(dtype), dtype) * self.scale
+        return self.base(inputs_BTD) + linear.project(
+            low_BTR, self.lora_B[...].astype(dtype), dtype
+        )
+
+    def merged(self) -> Linear:
+        change = self.scale * jnp.matmul(self.lora_B[...], self.lora_A[...])
+        return weights.map_named(lambda name, x: x + change if name == "weight" else x, self.base)
+
+
+def _declared(shape: tuple[int, ...], axes: tuple[str | None, ...]) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
+
+
+def _is_adapted(node: Any) -> bool:
+    return isinstance(node, Adapted)
+
+
+def _map_adapted(function: Callable[[Adapted], Linear], tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: function(x) if _is_adapted(x) else x, tree, is_leaf=_is_adapted)
+
+
+def adapters(model: Decoder) -> dict[str, Adapted]:
+    """By the name of the projection, such as `layers.mlp.up_proj`."""
+    nodes = jax.tree.leaves_with_path(model, is_leaf=_is_adapted)
+    return {weights.name_of(path): node for path, node in nodes if _is_adapted(node)}
+
+
+def attach(model: Decoder, settings: schema.Lora, mesh: Mesh | None = None) -> Decoder:
+    """With abstract adapters, placed on `mesh` if one is given. Rank 0 adds none."""
+
+    def adapt(path: Any, node: Any) -> Any:
+        is_target = weights.name_of(path).rpartition(".")[2] in settings.targets
+        return Adapted(node, settings) if is_target else node
+
+    if not settings.rank:
+        return model
+    model = jax.tree.map_with_path(adapt, model, is_leaf=lambda node: isinstance(node, Linear))
+    return with_trainable(model, weights.placed(trainable(model), mesh)) if mesh else model
+
+
+def start(model: Decoder, settings: schema.Lora, mesh: Mesh, seed: int) -> Decoder:
+    """With new adapters, which change nothing yet: B is zero, and A uniform as in peft."""
+    if not settings.rank:
+        return model
+    generator = np.random.default_rng([seed, _INITIAL_STREAM])
+
+    def drawn(name: str, weight: jax.ShapeDtypeStruct) -> jax.Array:
+        bound = weight.shape[-1] ** -0.5 * name.endswith("lora_A")
+        values = generator.uniform(-bound, bound, weight.shape).astype(np.float32)
+        return jax.make_array_from_callback(weight.shape, weight.sharding, values.__getitem__)
+
+    model = attach(model, settings, mesh)
+    return with_trainable(model, weights.map_named(drawn, trainable(model)))
+
+
+def trainable(model: Decoder) -> Trainable:
+    own = {
+        f"{name}.{part}": getattr(adapter, part)
+        for name, adapter in adapters(model).items()
+        for part in ("lora_A", "lora_B")
+    }
+    return own or model
+
+
+def with_trainable(model: Decoder, new: Trainable) -> Decoder:
+    if isinstance(new, Decoder):
+        return new
+    values = weights.by_name(new)
+    return weights.map_named(values.get, model)
+
+
+def base(model: Tree) -> Tree:
+    """Without its adapters. The weights are the same arrays."""
+    return _map_adapted(lambda adapter: adapter.base, model)
+
+
+def merged(layer: Tree) -> Tree:
+    """With its adapters added into the weights, in float32."""
+    return _map_adapted(Adapted.merged, layer)
