@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from opd_jax.evaluation.comparison import compare
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
+    from opd_jax.reporting.page import report
     from opd_jax.tasks.environments import Observation, Situation
     from opd_jax.tasks.grading import Attempt
     from opd_jax.training.generation import generate
     from opd_jax.training.loop import TrainResult, train
-    from opd_jax.training.standalone import EvalResult, evaluate
+    from opd_jax.training.stages.commands import evaluate
+    from opd_jax.training.standalone import EvalResult
     from opd_jax.training.writing import WriteResult, write_responses
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "generate",
     "load_config",
     "objective",
+    "report",
     "token_loss",
     "train",
     "write_responses",
@@ -46,12 +49,13 @@ _HOMES = {
     "LossInputs": "opd_jax.objectives.contract",
     "objective": "opd_jax.objectives.contract",
     "token_loss": "opd_jax.objectives.dense",
+    "report": "opd_jax.reporting.page",
     "Attempt": "opd_jax.tasks.grading",
     "Observation": "opd_jax.tasks.environments",
     "Situation": "opd_jax.tasks.environments",
     "compare": "opd_jax.evaluation.comparison",
     "EvalResult": "opd_jax.training.standalone",
-    "evaluate": "opd_jax.training.standalone",
+    "evaluate": "opd_jax.training.stages.commands",
     "TrainResult": "opd_jax.training.loop",
     "train": "opd_jax.training.loop",
     "WriteResult": "opd_jax.training.writing",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opd_jax import storage
-from opd_jax.config import files, schema, validation
+from opd_jax.config import files, schema, stages, validation
 from opd_jax.config import overrides as overriding
 from opd_jax.errors import UserError, exit_code, first_line
 from opd_jax.training import workdir as workdirs
@@ -27,18 +27,29 @@ def _parser() -> argparse.ArgumentParser:
         "command",
         nargs="?",
         default="train",
-        choices=("train", "export", "eval", "write", "compare", "plan"),
+        choices=("train", "export", "eval", "write", "compare", "report", "plan"),
         help="train (the default; resumes if it can); export the workdir's latest checkpoint; "
         "eval student.model on eval.sources; write the teacher's responses to a data file; "
-        "compare two evaluations; or plan for a TPU slice",
+        "compare two evaluations; report on workdirs in HTML; or plan for a TPU slice",
     )
     parser.add_argument(
-        "evaluations", nargs="*", metavar="FOLDER", help="for compare: the earlier, then the later"
+        "evaluations",
+        nargs="*",
+        metavar="FOLDER",
+        help="for compare: the earlier, then the later; for report: more workdirs",
     )
     parser.add_argument(
         "--config", default=files.DEFAULT, metavar="FILE[:PRESET]", help="default: %(default)s"
     )
-    parser.add_argument("--workdir", metavar="DIR", help="default: runs/<config name>[-<preset>]")
+    parser.add_argument(
+        "--workdir",
+        action="append",
+        dest="workdirs",
+        default=[],
+        metavar="DIR",
+        help="default: runs/<config name>[-<preset>]; report takes several",
+    )
+    parser.add_argument("--output", metavar="FILE", help="for report; default: DIR/report.html")
     parser.add_argument("--topology", metavar="SLICE", help="for plan: v6e-16, v5p-32, 2xv5e-256")
     return parser
 
@@ -67,6 +78,12 @@ def _run(arguments: Sequence[str]) -> None:
     overrides, others = _split_overrides(arguments)
     parser = _parser()
     options = parser.parse_intermixed_args(others)
+    options.workdir = options.workdirs[-1] if options.workdirs else None
+    if options.command == "report":
+        given = [*options.workdirs, *options.evaluations]
+        return _report(given or [workdirs.locate(None, options.config)], options.output)
+    if options.output:
+        raise UserError("--output is for report. The other commands write to --workdir.")
     if options.command == "compare":
         return _compare(options.evaluations)
     if options.evaluations:
@@ -76,6 +93,8 @@ def _run(arguments: Sequence[str]) -> None:
     config = files.load_config(options.config, overrides)
     # Ahead of the slow imports, so a typo is told at once.
     settings = validation.resolve(config, needs_teacher=options.command in ("train", "plan"))
+    if settings.stages and options.command in ("train", "plan"):
+        stages.resolve(settings)
     if options.command == "train":
         from opd_jax.training import loop
 
@@ -87,14 +106,14 @@ def _run(arguments: Sequence[str]) -> None:
 
         writing.write_responses(config, options.workdir)
     elif options.command == "eval":
-        from opd_jax.training import standalone
+        from opd_jax.training.stages import commands
 
-        standalone.evaluate(config, options.workdir)
+        commands.evaluate(config, options.workdir)
     else:
-        from opd_jax.training import exports
+        from opd_jax.training.stages import commands
 
         dtype = settings.export.dtype if "export.dtype" in overrides else None
-        exports.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
+        commands.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
 
 
 def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
@@ -104,13 +123,13 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
     jax.config.update("jax_platforms", "cpu")
     # A cached program would come without the compiler's report.
     jax.config.update("jax_enable_compilation_cache", False)
-    from opd_jax.planning import plan, plan_text, slices
+    from opd_jax.planning import slices, staged_plan
     from opd_jax.training import console
 
     target = slices.parse(topology)
     with console.messages():
-        result = plan.make(settings, target)
-    print(plan_text.describe(result))
+        result = staged_plan.make(settings, target)
+    print(staged_plan.describe(result))
     try:
         storage.write_whole(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
     except OSError as error:
@@ -118,6 +137,12 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
             f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
         ) from error
     print(f"The plan is in {workdir / 'plan.json'}")
+
+
+def _report(folders: Sequence[str | Path], output: str | None) -> None:
+    from opd_jax.reporting import page
+
+    print(f"The report is in {page.report(*folders, output=output)}")
 
 
 def _compare(folders: Sequence[str]) -> None:

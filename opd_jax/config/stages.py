@@ -58,8 +58,13 @@ def resolve(settings: schema.Settings) -> dict[str, Stage]:
     for stage in stages.values():
         with about_stage(stage.name):
             _check_references(stage, stages)
-            check = stage.config(lambda name: OUTPUT_OF + name)
-            validation.resolve(check, needs_teacher=stage.command == "train")
+            own = validation.resolve(stage.values, needs_teacher=stage.command == "train")
+            is_simple = own.teacher.model and not own.tasks and not own.environment.name
+            if stage.command == "write" and not is_simple:
+                raise UserError(
+                    "write needs one teacher.model and one data.source, with no tasks and no "
+                    "environment. Set those two."
+                )
     return stages
 
 
@@ -85,7 +90,8 @@ def merge(settings: schema.Settings) -> dict[str, Stage]:
             )
         with about_stage(name):
             validation.checked("", changes, schema.Settings)
-            values = _overlaid(_inherited(shared, changes), changes)
+            no_tasks: Values = {"tasks": {}} if head.command == "write" else {}
+            values = _overlaid(_inherited(shared | no_tasks, changes), changes)
             if values["student"]["model"] == SHARED_TEACHER:
                 values["student"]["model"] = shared["teacher"]["model"]
             values = plain(validation.checked("", values, schema.Settings))

@@ -1,0 +1,139 @@
+"""Which stages are left to run, and every check on them that needs no weights."""
+
+import datetime
+import logging
+from collections.abc import Collection
+
+from opd_jax import hosts
+from opd_jax.config import files, schema, validation
+from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, last_trained, plain
+from opd_jax.errors import UserError, redacted
+from opd_jax.tasks import sources
+from opd_jax.training import pair, record
+from opd_jax.training.stages import outputs
+from opd_jax.training.stages.ledger import Ledger
+from opd_jax.training.task_set import TaskSet
+from opd_jax.training.workdir import ELSEWHERE, has_content
+
+_log = logging.getLogger(__name__)
+
+_READ_IN_WRITING = ("seed", "teacher.", "precision.", "data.", "rollout.", "write.", "eval.grade")
+_FREE_IN_WRITING = {"teacher.model", "teacher.ema_decay", "data.source", "data.holdout"}
+_FREE_IN_WRITING |= {"rollout.prompts", "rollout.slots", "rollout.tensor"}
+
+
+def left_to_run(stages: Stages, ledger: Ledger) -> list[Stage]:
+    """Raises if one of them could not start, or if a stage is no longer the one that began."""
+    needed, due = {last_trained(stages).name}, list[str]()
+    for name, stage in reversed(stages.items()):
+        with about_stage(name):
+            record.require_hosts_settings_agree(_as_written(stage))
+            goes_on = name in ledger.begun and _goes_on(stage, ledger)
+        is_missing = name in needed and not outputs.find(ledger, stage)
+        if name not in ledger.finished or goes_on or is_missing:
+            due.insert(0, name)
+            needed |= set(stage.references().values())
+    for name, stage in stages.items():
+        # The first to run checks itself as it starts, which is soon enough.
+        is_waiting = name in due and (name != due[0] or name in ledger.finished)
+        if is_waiting or (name in ledger.begun and _has_moved(ledger.begun[name], stage)):
+            _log.info("Checking the stage %s.", name)
+            with about_stage(name):
+                _set_up(stage, stages, ledger, due)
+    return [stages[name] for name in due]
+
+
+def require_not_taken(name: str, ledger: Ledger, change: str) -> None:
+    if takers := ledger.takers(name):
+        raise UserError(
+            f"{change}, but the stage {takers[0]} has begun on what this one made. Undo the "
+            f"change to resume. To train on from that output, add a stage. {ELSEWHERE}"
+        )
+
+
+def _as_written(stage: Stage) -> schema.Settings:
+    return validation.resolve(stage.values, needs_teacher=stage.command == "train")
+
+
+def _goes_on(stage: Stage, ledger: Ledger) -> bool:
+    """Whether a stage that has begun now asks for another output, such as after more steps."""
+    before, folder = ledger.begun[stage.name], ledger.folder(stage.name)
+    if before.command != stage.command:
+        raise _changed(f"command was {before.command} and is now {stage.command}")
+    for key in sorted(before.references() | stage.references()):
+        if (was := before.paths().get(key)) != (now := stage.paths().get(key)):
+            raise _changed(f"{key} was {was} and is now {now}")
+    saved, wanted = _as_written(before), _as_written(stage)
+    if stage.command == "write":
+        if changes := _changes_to_writing(saved, wanted):
+            require_not_taken(stage.name, ledger, "; ".join(changes))
+        # `write` compares the rest by content, and is quick if nothing differs.
+        return bool(changes) or _has_moved(before, stage)
+    record.require_same_settings(folder, saved, wanted)
+    if saved.steps != wanted.steps:
+        change = f"steps was {saved.steps} and is now {wanted.steps}"
+    elif saved.export != wanted.export:
+        change = f"export.dtype was {saved.export.dtype} and is now {wanted.export.dtype}"
+    else:
+        return False
+    require_not_taken(stage.name, ledger, change)
+    if stage.name in ledger.finished:
+        if wanted.steps < saved.steps:
+            raise _changed(change)
+        if not hosts.from_first(has_content, folder / "checkpoints"):
+            raise UserError(
+                f"{change}, but {folder} has no checkpoint to continue from. Put its checkpoints "
+                "folder back, or undo the change."
+            )
+    return True
+
+
+def _changes_to_writing(saved: schema.Settings, wanted: schema.Settings) -> list[str]:
+    before, now = (dict(files.dotted_items(s.as_plain_data())) for s in (saved, wanted))
+    return [
+        f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in now
+        if key.startswith(_READ_IN_WRITING)
+        and key not in _FREE_IN_WRITING
+        and repr(before[key]) not in (repr(now[key]), redacted(repr(now[key])))
+    ]
+
+
+def _changed(change: str) -> UserError:
+    return UserError(f"It has already run, and {change}. Undo the change to resume. {ELSEWHERE}")
+
+
+def _has_moved(before: Stage, now: Stage) -> bool:
+    """Models and data are compared by content, and that is worth it only under a new name."""
+    was, is_now = (
+        (stage.paths(), _as_written(stage).as_plain_data()["environment"]["name"])
+        for stage in (before, now)
+    )
+    return any(hosts.all_gather(was != is_now))
+
+
+def _set_up(stage: Stage, stages: Stages, ledger: Ledger, due: Collection[str]) -> None:
+    """What a stage descends from stands in for each output that is yet to be made."""
+    found = {
+        name: None if name in due else outputs.find(ledger, stages[name])
+        for name in stage.references().values()
+    }
+    values = stage.config(lambda name: found[name] or first_hand(stages, name))
+    for key, name in stage.references().items():
+        if key.endswith("data.source") and not found[name]:
+            # That source has the prompts but not the responses.
+            owner = values["tasks"][key.split(".")[1]] if key.startswith("tasks.") else values
+            owner["data"] = stages[name].values["data"] | {"source": first_hand(stages, name)}
+            owner["responses"] = plain(schema.Responses())
+    settings = validation.resolve(values, needs_teacher=stage.command == "train")
+    if stage.command == "write":
+        sources.load(settings.data)
+        teacher = pair.open_member("teacher", settings.teacher, None, datetime.date.today())
+        pair.checked_tokens(teacher)
+        teacher.source.revision()  # A folder must have its weights.
+        return
+    folder = ledger.folder(stage.name)
+    saved = record.read(folder) if all(found.values()) else None
+    this_run = TaskSet(settings, saved).record()
+    if saved:
+        record.require_same_run(folder, saved, this_run)

@@ -1,0 +1,112 @@
+"""What the other commands make of stages. Each of these also takes a plain config or workdir."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from opd_jax import hosts
+from opd_jax.config import stages as staging
+from opd_jax.config import validation
+from opd_jax.config.stages import OUTPUT_OF
+from opd_jax.errors import UserError, suggestion
+from opd_jax.training import exports, standalone
+from opd_jax.training import workdir as workdirs
+from opd_jax.training.session import session
+from opd_jax.training.stages import checks, outputs
+from opd_jax.training.stages import ledger as ledgers
+
+_log = logging.getLogger(__name__)
+
+Config = ConfigDict | Mapping[str, Any]
+
+
+def stage_config(config: Config, name: str = "", workdir: str | Path | None = None) -> ConfigDict:
+    """One stage's own config, without `stages`. With no name, the last training stage's.
+
+    Each `stage:NAME` becomes that stage's output if it has finished in `workdir`, and otherwise
+    the model or source that the output will descend from.
+    """
+    settings = validation.resolve(config, needs_teacher=False)
+    if not settings.stages and not name:
+        return ConfigDict(config, type_safe=False)
+    stages = staging.resolve(settings) if settings.stages else {}
+    if name and name not in stages:
+        hint = suggestion(name, stages) if stages else "The config has no stages."
+        raise UserError(f"There is no stage {name}. {hint}")
+    stage = stages[name] if name else staging.last_trained(stages)
+    ledger = None if workdir is None else ledgers.read(workdirs.locate(workdir, ""))
+    values = stage.config(lambda name: _made(ledger, name) or staging.first_hand(stages, name))
+    return ConfigDict(values, type_safe=False)
+
+
+def stage_folders(workdir: str | Path) -> dict[str, Path]:
+    """The folders of the stages that have begun, in their order. Empty for a plain workdir."""
+    ledger = ledgers.read(workdirs.locate(workdir, ""))
+    if not ledger:
+        return {}
+    return {name: ledger.folder(name) for name in ledger.order if name in ledger.begun}
+
+
+def evaluate(config: Config, workdir: str | Path | None = None) -> standalone.EvalResult:
+    """Scores `student.model` on `eval.sources` and in the environment, for each task.
+
+    The same call continues after an interruption. Raises `UserError` for mistakes in the config,
+    the data, the model or the workdir. With stages, the shared `student.model`, which may be
+    `stage:NAME`, is scored as the last training stage would score it.
+    """
+    settings = validation.resolve(config, needs_teacher=False)
+    if not settings.stages:
+        return standalone.evaluate(config, workdir)
+    workdir = workdirs.locate(workdir, settings.origin)
+    ledger, model = ledgers.read(workdir), settings.student.model
+    stages = staging.merge(settings)
+    # A teacher that is yet to be trained gives no KL.
+    values = staging.last_trained(stages).config(lambda name: _made(ledger, name) or "")
+    if model.startswith(OUTPUT_OF):
+        name = model.removeprefix(OUTPUT_OF)
+        trained = [other for other, stage in stages.items() if stage.command == "train"]
+        if name not in trained:
+            raise UserError(f"No stage named {name} trains. {suggestion(name, trained)}")
+        if not (model := _made(ledger, name)):
+            raise UserError(f"The stage {name} has no export in {workdir}. Run train first.")
+    values["student"]["model"] = model or values["student"]["model"]
+    return standalone.evaluate(values, workdir)
+
+
+def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
+    """With stages, exports the last training stage's latest checkpoint as the workdir's own."""
+    workdir = workdirs.locate(workdir, "")
+    if not ledgers.read(workdir):
+        return exports.export_checkpoint(workdir, dtype)
+    with ExitStack() as lock:
+        with session(workdir):
+            lock.enter_context(workdirs.locked(workdir))
+            ledger = ledgers.open_for_stages(workdir)
+            name, folder = ledger.last_trained, ledger.folder(ledger.last_trained)
+            if not hosts.from_first(workdirs.has_content, folder / "checkpoints"):
+                raise UserError(
+                    f"The last training stage, {name}, has no checkpoint in {folder}. To export "
+                    f"an earlier one, pass --workdir={ledger.folder('NAME')}."
+                )
+            if dtype and dtype != ledger.begun[name].values["export"]["dtype"]:
+                with staging.about_stage(name):
+                    checks.require_not_taken(name, ledger, f"export.dtype is now {dtype}")
+            outputs.take_back(ledger)
+            ledger.exported = ""
+            ledger.write()
+        exports.export_checkpoint(folder, dtype)
+        with session(workdir):
+            path = outputs.publish(ledger, name)
+            _log.info("The student of the stage %s is in %s", name, path)
+            return path
+
+
+def _made(ledger: ledgers.Ledger | None, name: str) -> str:
+    if not ledger or name not in ledger.finished:
+        return ""
+    return str(outputs.find(ledger, ledger.begun[name]) or "")

@@ -1,0 +1,99 @@
+"""`train`, for a config with stages."""
+
+import dataclasses
+import gc
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from opd_jax import hosts, storage
+from opd_jax.config import schema
+from opd_jax.config import stages as staging
+from opd_jax.config.stages import Stage, Stages
+from opd_jax.training import loop, record, standalone, writing
+from opd_jax.training import workdir as workdirs
+from opd_jax.training.session import session
+from opd_jax.training.stages import checks, outputs
+from opd_jax.training.stages import ledger as ledgers
+from opd_jax.training.stages.ledger import Ledger
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedResult(loop.TrainResult):
+    """The last training stage's result, and in `stages` every stage's, in their order."""
+
+    stages: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def train(settings: schema.Settings, workdir: Path) -> StagedResult:
+    stages = staging.resolve(settings)
+    last = staging.last_trained(stages).name
+    # A stage has a session of its own, and sessions do not nest. The lock outlasts them all.
+    with ExitStack() as lock:
+        with session(workdir):
+            record.require_hosts_agree({"stages": {n: s.command for n, s in stages.items()}})
+            ledgers.open_for_stages(workdir)  # Before the lock leaves a file in another's folder.
+            lock.enter_context(workdirs.locked(workdir))
+            ledger = ledgers.open_for_stages(workdir)
+            ledger.forget_the_removed()
+            due = checks.left_to_run(stages, ledger)
+            standalone.make_way(workdir)
+            ledger.order, ledger.last_trained = list(stages), last
+            ledger.write()
+            for name in [name for name, stage in stages.items() if stage not in due]:
+                _log.info("The stage %s has already finished.", name)
+        for stage in due:
+            _run(stage, stages, ledger)
+        with session(workdir):
+            _log.info("The student of the stage %s is in %s", last, outputs.publish(ledger, last))
+            results = {name: _result(stage, ledger) for name, stage in stages.items()}
+    return StagedResult(**vars(results[last]), stages=results)
+
+
+def _run(stage: Stage, stages: Stages, ledger: Ledger) -> None:
+    workdir, folder = ledger.workdir, ledger.folder(stage.name)
+    with session(workdir):
+        number = ledger.order.index(stage.name) + 1
+        _log.info("\nStage %d of %d: %s, in %s", number, len(stages), stage.name, folder)
+        outputs.take_back(ledger)
+        if ledger.exported == stage.name:
+            ledger.exported = ""
+        ledger.begun[stage.name] = stage
+        ledger.finished.pop(stage.name, None)
+        ledger.write()
+        hosts.barrier()
+        for name in stage.references().values():
+            outputs.wait_until_visible(outputs.place(workdir, stages[name]))
+    command = loop.train if stage.command == "train" else writing.write_responses
+    with staging.about_stage(stage.name):
+        result = command(stage.config(lambda name: outputs.place(workdir, stages[name])), folder)
+    with session(workdir):
+        ledger.finished[stage.name] = _summary(result, folder)
+        ledger.write()
+        gc.collect()  # Compiled programs hold device memory too.
+
+
+def _summary(result: Any, folder: Path) -> dict[str, Any]:
+    """Paths are kept relative, so that a workdir can move."""
+    paths = {
+        key: str(value).removeprefix(f"{folder}/")
+        for key, value in vars(result).items()
+        if key.endswith("path") and value
+    }
+    is_written = isinstance(result, writing.WriteResult)
+    return {"paths": paths} | ({"metrics": result.metrics} if is_written else {})
+
+
+def _result(stage: Stage, ledger: Ledger) -> Any:
+    folder, summary = ledger.folder(stage.name), ledger.finished[stage.name]
+    paths: dict[str, Any] = {}
+    for key, path in summary["paths"].items():
+        is_published = stage.name == ledger.exported and path.split("/")[0] == "export"
+        paths[key] = (ledger.workdir if is_published else folder) / path
+    if stage.command == "write":
+        return writing.WriteResult(metrics=summary["metrics"], **paths)
+    metrics = hosts.from_first(storage.read_json_lines, folder / "metrics.jsonl")
+    return loop.TrainResult(metrics, **paths)
