@@ -95,8 +95,9 @@ class Score:
             return "Held-out KL"
         if self.parts:
             return "Mean accuracy of the benchmarks"
-        what = {"pass@1": "Accuracy", "success": "Success", "kl": "KL"}[self.kind]
-        return f"{what} on {self.source}"
+        if self.kind == "success":
+            return "Success in the environment"
+        return f"{'Accuracy' if self.is_accuracy else 'KL'} on {self.source}"
 
     @property
     def last(self) -> int:
@@ -140,6 +141,12 @@ class Score:
         """The last evaluation minus `other` at `step`. None if they are not comparable."""
         if self.parts:
             return self._mean_minus(other, step)
+        problems = self._conditions(self.last).get("prompts_digest")
+        is_alike = other is self or (
+            problems and problems == other._conditions(step).get("prompts_digest")
+        )
+        if self.kind == "success" and not is_alike:  # A seed is a game only in one environment.
+            return None
         own, theirs = self._sums(self.last), other._sums(step)
         if own and own.keys() == theirs.keys():
             (a, m), (b, n) = (np.array([sums[key] for key in own]).T for sums in (own, theirs))
@@ -148,10 +155,6 @@ class Score:
             else:
                 paired = statistics.ratio_difference((a, m), (b, n))
             return Change(**vars(paired), is_paired=True)
-        problems = self._conditions(self.last).get("prompts_digest")
-        is_alike = other is self or (
-            problems and problems == other._conditions(step).get("prompts_digest")
-        )
         if (own and theirs) or not is_alike:
             return None
         # Each side's margins add in quadrature, as for separate sets of problems.

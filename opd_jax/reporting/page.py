@@ -172,8 +172,12 @@ def _omissions(parts: Sequence[_Part], drawn: curves.Curves) -> Iterator[str]:
         if any(score.answers.was_short for score in part.scores):
             yield (
                 f"{name}Some evaluations' answers were too large to read, so their changes have "
-                "unpaired intervals, or none. `opd compare` pairs them."
+                "unpaired intervals, or none. The compare command pairs them."
             )
+    for run in dict.fromkeys(part.track.run for part in parts):
+        for folder in sorted(run.path.glob("eval/*")):
+            if not folder.name.isdigit() and folder.is_dir():
+                yield f"The eval command's scores in {run.name}/eval/{folder.name}."
     if drawn.is_thinned:
         yield "Long curves show the mean of neighbouring steps, inside a band of their extremes."
     if drawn.undrawn:

@@ -67,9 +67,15 @@ def compare(scores: Sequence[Sequence[Score]]) -> list[str]:
 
 def _can_rank(score: Score, base: Score) -> bool:
     """A KL is a distance from one teacher."""
-    keys = ("teacher.model", "teacher.weights", "teacher.template", "teacher.system_prompt")
-    own, theirs = ([s.track.setting(key) or "own" for key in keys] for s in (score, base))
-    return score.is_accuracy or (own == theirs and not _has_moving_teacher(score.track))
+    is_same = _teacher(score.track) == _teacher(base.track)
+    return score.is_accuracy or (is_same and not _has_moving_teacher(score.track))
+
+
+def _teacher(track: Track) -> list[str]:
+    weights = track.setting("teacher.weights", "own")
+    model = track.setting("teacher.model" if weights == "own" else "student.model")
+    prompt = [track.setting(f"teacher.{key}", "") for key in ("template", "system_prompt")]
+    return [weights, model, *prompt]
 
 
 def _ranking(score: Score, base: Score) -> str:
@@ -157,17 +163,18 @@ def _amount(change: Change, score: Score) -> str:
 
 
 def _without_evaluations(track: Track, scores: Sequence[Score]) -> Iterator[str]:
-    losses = list(track.metrics.get("train/loss", {}).values())
-    if (count := min(len(losses) // 2, _RECENT_STEPS)) > 1:
-        early, late = (
-            wording.number(statistics.fmean(x)) for x in (losses[:count], losses[-count:])
-        )
+    # A policy gradient's loss has no meaning of its own.
+    name = "rollout/reward" if track.setting("objective.name") == "grpo" else "train/loss"
+    values = list(track.metrics.get(name, {}).values())
+    if (count := min(len(values) // 2, _RECENT_STEPS)) > 1:
+        early, late = (statistics.fmean(part) for part in (values[:count], values[-count:]))
         yield (
-            f"The training loss averaged {early} over the first {count} steps and {late} over the "
-            f"last {count}. It is measured on changing prompts, and loops lower it too."
+            f"The training {name.partition('/')[2]} averaged {wording.number(early)} over the "
+            f"first {count} steps and {wording.number(late)} over the last {count}. It is "
+            "measured on changing prompts, so it is no evaluation."
         )
     if track.steps and not scores:
-        yield "Nothing was evaluated. Set eval.every, and name benchmarks in eval.sources."
+        yield "Training evaluated nothing. Set eval.every, and name benchmarks in eval.sources."
 
 
 def _alarms(track: Track) -> Iterator[Concern]:
@@ -224,6 +231,6 @@ def _observations(track: Track) -> Iterator[Concern]:
         yield Concern(
             "info",
             "Length cap",
-            f"{share:.0%} of recent responses were cut at rollout.max_new_tokens. Those teach the "
-            "student nothing about when to stop.",
+            f"{share:.0%} of recent responses were cut at rollout.max_new_tokens, so the student "
+            "trains on few endings.",
         )

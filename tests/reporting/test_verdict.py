@@ -134,6 +134,18 @@ def test_runs_are_ranked_only_on_the_same_problems(tmp_path):
     assert "cannot be compared" in other
 
 
+def test_games_of_two_environments_are_not_paired_by_their_seeds(tmp_path):
+    for name, wins in (("house", False), ("shop", True)):
+        folder = workdirs.run(tmp_path / name)
+        rows = [{"index": seed, "seed": seed, "success": wins} for seed in range(30)]
+        workdirs.write(folder / "eval/2/episodes.jsonl", rows)
+        record = {"sources": {"episodes": {"prompts_digest": name}}}
+        workdirs.write(folder / "eval/2/evaluation.json", record)
+        workdirs.log(folder, 2, {"eval/episodes/success": float(wins)})
+    (sentence,) = verdict.compare([scores(tmp_path / name) for name in ("house", "shop")])
+    assert "cannot be compared" in sentence
+
+
 def test_each_task_has_its_own_metrics_and_verdict(tmp_path):
     rows = [
         {"step": 1, "train/loss": 1.0, "train/math/loss": 1.0, "perf/compile_seconds": 9},

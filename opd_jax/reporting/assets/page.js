@@ -27,6 +27,12 @@ function paint(box) {
   }
 }
 
+function recolour() {
+  document.getElementById("gap-scale").hidden = colouring.value !== "gap";
+  document.getElementById("probability-scale").hidden = colouring.value === "gap";
+  document.querySelectorAll(".tokens").forEach(paint);
+}
+
 // The pieces are those of responses.pieces.
 function build(box) {
   const data = box.querySelector("script");
@@ -129,8 +135,6 @@ for (const kind of ["pointermove", "pointerdown"]) {
   document.addEventListener(kind, (event) => event.target !== current && select(event.target));
 }
 document.addEventListener("scroll", place, true);
-colouring?.addEventListener("change", () => {
-  document.getElementById("gap-scale").hidden = colouring.value !== "gap";
-  document.getElementById("probability-scale").hidden = colouring.value === "gap";
-  document.querySelectorAll(".tokens").forEach(paint);
-});
+colouring?.addEventListener("change", recolour);
+// The browser may have kept the choice over a reload.
+if (colouring) addEventListener("pageshow", recolour);
