@@ -13,6 +13,7 @@ A suffix names each axis:
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 # An array, or None where the run has no use for it.
 IfNeeded = Any
@@ -63,10 +64,25 @@ class Alignment(NamedTuple):
     # False where the teacher could not read the span.
     scored_T: jax.Array
 
+    @property
+    def is_compared_T(self) -> jax.Array:
+        """Where both models predict from the same text: at the start of a span that was read."""
+        if self.span_T is None:
+            return self.scored_T
+        return self.scored_T & (self.span_T == np.arange(self.span_T.shape[-1]))
+
     def row(self, *index: int) -> tuple[list[int], list[int]]:
         """One response's teacher tokens and their spans, without padding."""
         real_U = self.span_U[index] < self.scored_T.shape[-1]
         return self.teacher_ids_U[index][real_U].tolist(), self.span_U[index][real_U].tolist()
+
+
+class Probed(NamedTuple):
+    """A model's top K and its entropy, at a few positions of each row."""
+
+    ids_CK: jax.Array
+    logprobs_CK: jax.Array
+    entropy_C: jax.Array
 
 
 class Targets(NamedTuple):
@@ -87,6 +103,8 @@ class Targets(NamedTuple):
     # For an objective that needs the teacher's logits beside the student's.
     hidden_TD: IfNeeded = None
     anchor_hidden_TD: IfNeeded = None
+    # For the signals.
+    probed: Probed | None = None
 
     @property
     def text_logprobs_T(self) -> IfNeeded:

@@ -233,6 +233,7 @@ class Log:
     rollouts_every: CountOrZero = 10
     tensorboard: bool = True
     accuracy: bool = True
+    signals: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -173,7 +173,5 @@ def _compare(
     cap = kl_PGT.shape[-1]
     compared_PGT = masks.within(rollout.lengths_PG, cap)
     if alignment:
-        compared_PGT &= alignment.scored_T
-        if alignment.span_T is not None:
-            compared_PGT &= alignment.span_T == jnp.arange(cap)
+        compared_PGT &= alignment.is_compared_T
     return jnp.where(compared_PGT, kl_PGT, 0).sum(-1), compared_PGT.sum(-1), alignment

@@ -90,7 +90,8 @@ class Gradients:
         def add_microbatch(batch: tuple[loss.Rows, jax.Array]) -> Totals:
             rows, weights_BT = batch
             if scorer:
-                targets = scorer(rows.prompt_B, rows.ids_BT, rows.alignment)
+                probed_B = rows.lengths_B if settings.log.signals else None
+                targets = scorer(rows.prompt_B, rows.ids_BT, rows.alignment, probed_B)
                 # The teacher finishes before the student starts, so that they share their memory.
                 rows = jax.lax.optimization_barrier(rows._replace(targets=targets))
 

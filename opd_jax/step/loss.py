@@ -12,6 +12,7 @@ from opd_jax.objectives import divergences, returns
 from opd_jax.objectives.contract import Metrics
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import floored
+from opd_jax.step import heads, probes
 from opd_jax.step.fused import FusedLoss, Outcome, Positions
 from opd_jax.types import Alignment, IfNeeded, Targets
 
@@ -41,6 +42,7 @@ class Sums(NamedTuple):
     loss: jax.Array
     metrics: Metrics
     measured: jax.Array
+    signals: IfNeeded = None
 
 
 def with_gradients(
@@ -68,7 +70,8 @@ def apply(
     position_BT, length_BT = jnp.broadcast_arrays(
         jnp.arange(weights_BT.shape[1]), rows.lengths_B[:, None]
     )
-    at = Positions(hidden_BTD, rows.ids_BT, weights_BT, rows.targets, position_BT, length_BT)
+    targets = rows.targets._replace(probed=None)
+    at = Positions(hidden_BTD, rows.ids_BT, weights_BT, targets, position_BT, length_BT)
     old_BT = jax.tree.map(floored, rows.sampler_logprobs_BT)
     at = at._replace(sampler_logprobs_M=old_BT, is_anchored_M=rows.is_anchored_BT)
     if rows.advantages_B is not None:
@@ -96,6 +99,15 @@ def apply(
         metrics=jax.tree.map(lambda x: jnp.where(measured_BT, x, 0).sum(), outcome.metrics_M),
         measured=measured_BT.sum(),
     )
+    if (probed := rows.targets.probed) is not None:
+        own, response = (
+            heads.shared_only(fused.student_head, fused.tables),
+            (rows.ids_BT, rows.lengths_B),
+        )
+        signals = probes.sums(
+            own, hidden_BTD, *response, probed, rows.alignment, fused.student_temperature
+        )
+        sums = sums._replace(signals=signals)
     return sums, outcome
 
 
@@ -123,12 +135,11 @@ def sampler_gap(
     if rows.sampler_logprobs_BT is None:
         return jnp.float32(0)
     probes_BC = (rows.lengths_B[:, None] - 1).clip(0) * jnp.arange(_PROBES) // (_PROBES - 1)
-    at_probes = jax.vmap(lambda row, probes: row[probes])
     logprobs_BC = head.token_logprobs(
         student_head,
-        at_probes(hidden_BTD, probes_BC),
-        at_probes(rows.ids_BT, probes_BC),
+        probes.at(hidden_BTD, probes_BC),
+        probes.at(rows.ids_BT, probes_BC),
         temperature=temperature,
     )
-    gap_B = jnp.abs(logprobs_BC - at_probes(rows.sampler_logprobs_BT, probes_BC)).mean(-1)
+    gap_B = jnp.abs(logprobs_BC - probes.at(rows.sampler_logprobs_BT, probes_BC)).mean(-1)
     return jnp.where(rows.lengths_B > 0, gap_B, 0).sum()

@@ -15,7 +15,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import sampler
-from opd_jax.step import optimizer, precision, reading, roles, score, update
+from opd_jax.step import optimizer, precision, probes, reading, roles, score, token_signals, update
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks, translation
 from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Targets
@@ -42,6 +42,8 @@ class StepOutputs(NamedTuple):
     alignment: Alignment | None = None
     # With an alignment: whether the teacher has the sampled token.
     is_shared_PGT: jax.Array | None = None
+    # Scalars, with `log.signals`.
+    signals: IfNeeded = None
 
 
 def step_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
@@ -145,8 +147,9 @@ def learn(
         if scores_ahead(settings):
             model = roles.teacher(state, teacher, settings)
             assert model is not None
+            probed_PG = rollout.lengths_PG if settings.log.signals else None
             scores = score.score(
-                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment
+                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment, probed_PG
             )
             targets, prompts = jax.lax.optimization_barrier((scores, prompts))
         apply: Any = update.update_on_turns if settings.has_prompt_per_row else update.update
@@ -167,10 +170,16 @@ def learn(
     )
     if read_PGT is not None:
         rollout = reading.filled(rollout, *read_PGT)
-    report = report._replace(teacher_logprobs_RT=None, reading_RT=None)
+    signals = None
+    if settings.log.signals:
+        signals = token_signals.measure(rollout, teacher_logprobs_PGT, loss_mask_PGT, alignment)
+        signals |= probes.means(report.signal_sums) if report.signal_sums else {}
+    report = report._replace(teacher_logprobs_RT=None, reading_RT=None, signal_sums=None)
     is_shared_PGT = tables.translation and tables.translation.teacher_id_V[ids_PGT] >= 0
     outputs = rollout, loss_mask_PGT, teacher_logprobs_PGT, report, alignment, is_shared_PGT
-    return optimizer.averaged(state, settings.teacher.ema_decay), StepOutputs(*outputs)
+    return optimizer.averaged(state, settings.teacher.ema_decay), StepOutputs(
+        *outputs, signals=signals
+    )
 
 
 def scores_ahead(settings: schema.Settings) -> bool:

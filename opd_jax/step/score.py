@@ -8,7 +8,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs, recipe, supports
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import Distribution
-from opd_jax.step import heads, microbatches
+from opd_jax.step import heads, microbatches, probes
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Alignment, Prompts, Targets
 
@@ -48,8 +48,13 @@ class Scorer:
 
     @jax.named_scope("score")
     def __call__(
-        self, prompt_B: jax.Array | None, ids_BT: jax.Array, alignment: Alignment | None = None
+        self,
+        prompt_B: jax.Array | None,
+        ids_BT: jax.Array,
+        alignment: Alignment | None = None,
+        lengths_B: jax.Array | None = None,
     ) -> Targets:
+        """With `lengths_B`, it also takes the probes for the signals."""
         hidden_BTD, hidden_BUD = self.read(prompt_B, ids_BT, alignment)
         targets = Targets()
         if self._recipe.needs_both_heads:
@@ -63,6 +68,11 @@ class Scorer:
         elif alignment is None or self._recipe.compares_tokens:
             limit = head.chunk_length(hidden_BTD)
             targets = chunks.map_positions(self._summarise, hidden_BTD, ids_BT, limit=limit)
+        if lengths_B is not None:
+            hidden_BCD = probes.at(hidden_BTD, probes.positions(ids_BT, lengths_B))
+            k = min(self._recipe.settings.k, len(self._tables.is_token_V))
+            probed = probes.of_teacher(self.head, hidden_BCD, k, self._temperature)
+            targets = targets._replace(probed=probed)
         if alignment is None:
             return targets
         logprobs_BU = self._logprobs(hidden_BUD, alignment.teacher_ids_U)
@@ -96,8 +106,11 @@ def score(
     settings: schema.Settings,
     dtype: jnp.dtype,
     alignment: Alignment | None = None,
+    lengths_PG: jax.Array | None = None,
 ) -> Targets:
     """Targets [P, G, ...] for the ids as they were sampled, after the teacher's own prompts."""
     with jax.named_scope("score"):
         scorer = Scorer(teacher, prompts, tables, settings, dtype)
-    return microbatches.map_responses(scorer, ids_PGT, settings.train.microbatch_tokens, alignment)
+    return microbatches.map_responses(
+        scorer, ids_PGT, settings.train.microbatch_tokens, alignment, lengths_PG
+    )

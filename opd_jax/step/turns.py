@@ -118,5 +118,5 @@ def as_rows(
 
 def real_rows(outputs: program.StepOutputs, places: np.ndarray) -> program.StepOutputs:
     """Outputs on the host, without the rows of padding."""
-    by_row = jax.tree.map(lambda x_P: x_P[places], outputs._replace(updates=None))  # type: ignore[arg-type]
-    return by_row._replace(updates=outputs.updates)
+    by_row = jax.tree.map(lambda x_P: x_P[places], outputs._replace(updates=None, signals=None))  # type: ignore[arg-type]
+    return by_row._replace(updates=outputs.updates, signals=outputs.signals)

@@ -35,6 +35,7 @@ class UpdateReport(NamedTuple):
     teacher_logprobs_RT: IfNeeded = None
     # As in `fused.Outcome`.
     reading_RT: IfNeeded = None
+    signal_sums: IfNeeded = None
 
 
 class Unscored(NamedTuple):
@@ -133,6 +134,7 @@ def _applied(
         sums.measured,
         totals.teacher_logprobs_RT,
         totals.reading_RT,
+        sums.signals,
     )
 
 

@@ -1,5 +1,6 @@
 """What each token id means, as bytes."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,12 @@ def token_bytes(tokenizer: Any) -> list[bytes | None]:
     for token, token_id in ids.items():
         table[token_id] = meaning(token)
     return table
+
+
+def pieces(vocabulary: Vocabulary, ids: Sequence[int]) -> list[str]:
+    """Each token's text. A character that is split belongs to the token that completes it."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    return [decoder.decode(vocabulary[i] or b"", n == len(ids)) for n, i in enumerate(ids, 1)]
 
 
 def ids_by_text(vocabulary: Vocabulary) -> dict[bytes, int]:

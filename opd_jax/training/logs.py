@@ -1,6 +1,7 @@
 """Everything that a run writes for people to read: metrics, events and responses."""
 
 import dataclasses
+import functools
 import json
 import math
 import textwrap
@@ -17,6 +18,7 @@ from opd_jax.step.program import StepOutputs
 from opd_jax.storage import json_lines, read_json_lines, write_whole
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import Grade
+from opd_jax.text import vocabulary
 from opd_jax.training.events import Events
 from opd_jax.training.preparation import Setup
 
@@ -30,6 +32,10 @@ class Logs:
         self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
         wants_events = setup.settings.log.tensorboard and not hosts.index()
         self._events = Events(workdir) if wants_events else None
+
+    @functools.cached_property
+    def _tokens(self) -> vocabulary.Vocabulary:
+        return vocabulary.token_bytes(self._setup.pair.student.chat.tokenizer)
 
     def _rewind(self, step: int) -> list[dict[str, Any]]:
         rows = read_json_lines(self._metrics_path) if step else []
@@ -79,6 +85,7 @@ class Logs:
                     "prompt_ids": example.student_ids,
                     "teacher_prompt_ids": example.teacher_ids,
                     "response_ids": ids,
+                    "tokens": vocabulary.pieces(self._tokens, ids),
                     "loss_mask": outputs.loss_mask_PGT[real].astype(int).tolist(),
                     "teacher_logprobs": None if teacher_PGT is None else teacher_PGT[real].tolist(),
                     "student_logprobs": rollout.logprobs_PGT[real].tolist(),

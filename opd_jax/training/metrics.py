@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from opd_jax.diagnostics import hedging
 from opd_jax.evaluation import games
 from opd_jax.objectives import advantages
+from opd_jax.rollout import fixed
 from opd_jax.rollout.episodes import Played
 from opd_jax.step.program import StepOutputs
 from opd_jax.tasks.grading import Grade
-from opd_jax.types import Alignment
+from opd_jax.text.chat import ChatFormat
+from opd_jax.types import Alignment, Rollout
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +75,10 @@ def step_scalars(outputs: StepOutputs, seconds: float) -> dict[str, float]:
     for name, sums in (updates.metric_sums or {}).items():
         measured = updates.measured.sum()
         scalars[f"objective/{name}"] = sums.sum() / measured if measured else math.nan
+    # A stretch of positions that no response reached has no value, and is left out.
+    scalars |= {
+        f"signal/{name}": x for name, x in (outputs.signals or {}).items() if not np.isnan(x)
+    }
     if outputs.alignment:
         scalars |= _alignment_shares(outputs.alignment, outputs.is_shared_PGT, rollout.lengths_PG)
     return {name: float(value) for name, value in scalars.items()}
@@ -87,6 +94,12 @@ def _alignment_shares(alignment: Alignment, is_shared_PGT: Any, lengths_PG: Any)
         "alignment/span": (scored_PGT & inside_PGT)[real_PGT].mean(),
         "alignment/unscored": (~scored_PGT)[real_PGT].mean(),
     }
+
+
+def of_text(chat: ChatFormat, rollout: Rollout) -> dict[str, float]:
+    texts = (chat.decode(ids) for ids, _ in fixed.responses(rollout))
+    tokens = int(rollout.lengths_PG.sum())
+    return {"signal/hedging": hedging.per_thousand_tokens(texts, tokens)} if tokens else {}
 
 
 def of_grades(grades: Sequence[Grade]) -> dict[str, float]:

@@ -90,6 +90,8 @@ class Reporter:
         written = finished.written
         grades = (written and written.grades) or self._grade(setup, outputs, examples)
         scalars = {**scalars, **metrics.of_grades(list(grades.values()))}
+        if setup.settings.log.signals:
+            scalars |= metrics.of_text(setup.pair.student.chat, outputs.rollout)
         # By the task's own count, or tasks that alternate would never all be saved.
         if examples and (every := setup.settings.log.rollouts_every) and task_step % every == 0:
             notes = _notes(setup.name, finished)

@@ -1,0 +1,1 @@
+"""Signs that distillation is failing, from what a run has measured."""
