@@ -1,6 +1,5 @@
 """What the other commands make of stages. Each of these also takes a plain config or workdir."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
