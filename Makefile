@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments toy plan tpu-compile
+.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments bench-lora bench-signals toy plan tpu-compile
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -38,6 +38,12 @@ bench-objectives: $(VENV)/.installed-bench
 
 bench-environments: $(VENV)/.installed-alfworld
 	$(BIN)/python -m benchmarks.environments $(ARGS)
+
+bench-lora: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.lora $(ARGS)
+
+bench-signals: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.signals $(ARGS)
 
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy

@@ -194,14 +194,16 @@ def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float
         scalars |= metrics.of_episodes(finished.played, seconds)
     if finished.rewards_PG is not None:
         scalars |= metrics.of_rewards(finished.rewards_PG)
-    if finished.written and task.settings.responses.student_share:
-        scalars["rollout/by_student"] = float(finished.written.writer == "student")
+    writer: Any = finished.written.writer if finished.written else "student"
+    if writer != "student":
+        del scalars["signal/sampler_logprob_gap"]
+    if task.settings.responses.student_share:
+        scalars["rollout/by_student"] = float(writer == "student")
     if finished.examples:
         prompts_P = np.array([len(example.student_ids) for example in finished.examples])
         lengths = prompts_P, np.asarray(finished.outputs.rollout.lengths_PG)
         kind = task.mesh.devices.flat[0].device_kind
         # Of a mixture, only this step's writer has worked.
-        writer: Any = finished.written.writer if finished.written else "student"
         settings = dataclasses.replace(task.settings, responses=schema.Responses(writer))
         scalars |= utilisation(settings, task.job, kind, *lengths, seconds)
     return scalars
