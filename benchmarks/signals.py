@@ -17,7 +17,7 @@ from opd_jax.training.trainer import Trainer
 
 
 def _alone(setup: Setup, trainer: Trainer) -> float:
-    """The same calls at the same shapes, on random hidden states. A step's noise would hide them."""
+    """The same calls at the same shapes, on random hidden states. Steps vary by more than this."""
     settings, outputs = setup.settings, trainer.run_step(1).outputs
     cap = settings.rollout.max_new_tokens
 
