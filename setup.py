@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 # Before 1.8, textworld evaluates code from game files. The adapter relies on its internals.
 ALFWORLD = ["alfworld>=0.4.2", "textworld[pddl]>=1.8,<1.9"]
+WANDB = ["wandb>=0.32"]
 
 setup(
     name="opd_jax",
@@ -56,8 +57,10 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
         "alfworld": ALFWORLD,
+        "wandb": WANDB,
         "test": [
             *ALFWORLD,
+            *WANDB,
             "build",
             "dashscope",  # It ships the real Qwen vocabulary.
             "hypothesis",

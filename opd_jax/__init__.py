@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opd_jax.errors import Stopped, UserError
+from opd_jax.errors import Alarmed, Stopped, UserError
 
 if TYPE_CHECKING:
     from opd_jax.config.files import default_config, load_config
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opd_jax.training.writing import WriteResult, write_responses
 
 __all__ = [
+    "Alarmed",
     "Attempt",
     "EvalResult",
     "LossInputs",

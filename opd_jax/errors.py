@@ -19,6 +19,10 @@ class UserError(ValueError):
     """Names a cause and its fix. The command line prints it and exits with code 2."""
 
 
+class Alarmed(UserError):
+    """`alarms.stop` ended the run at a checkpoint. As after a mistake, a restart will not help."""
+
+
 class Stopped(Exception):
     """SIGTERM stopped the run, and the same call resumes it. The command line exits with 143."""
 

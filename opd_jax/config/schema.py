@@ -33,6 +33,10 @@ OBJECTIVES = (
     "jsd",
 )
 OBJECTIVES_WITHOUT_TEACHER = ("sft", "grpo")
+ALARMS = (
+    *("entropy_collapse", "length_explosion", "loops", "mass_leaving_support"),
+    *("falling_overlap", "vanishing_hedging", "gradient_spikes"),
+)
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 REWRITE_TEMPLATE = (
     "{problem}\n\nHere is a draft of a response, which may contain mistakes:\n\n{draft}\n\n"
@@ -226,6 +230,7 @@ class Eval:
     top_p: Share | None = None
     top_k: CountOrZero | None = None
     batch_size: CountOrZero = 0
+    teacher: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,6 +239,18 @@ class Log:
     tensorboard: bool = True
     accuracy: bool = True
     signals: bool = True
+    wandb_project: str = ""
+    wandb_entity: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Alarms:
+    enabled: bool = True
+    ignore: Annotated[
+        tuple[str, ...],
+        Range(lambda kinds: set(kinds) <= set(ALARMS), f"some of: {', '.join(ALARMS)}"),
+    ] = ()
+    stop: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -299,6 +316,7 @@ class Settings:
     # By name, the keys that each sets. `stages.resolve` turns them into plain configs.
     stages: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     write: Write = dataclasses.field(default_factory=Write)
+    alarms: Alarms = Alarms()
 
     def __post_init__(self) -> None:
         if type(self.teacher) is Model:

@@ -23,6 +23,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
+_FREE |= {"alarms"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "environment.name"}
@@ -47,6 +48,8 @@ class RunRecord:
     objective_fingerprint: Mapping[str, str] | None = None
     # By name, the fields in which tasks differ. Above, `stop_ids` has them all.
     tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    # Empty until the run first logs to Weights & Biases.
+    wandb_id: str = ""
 
     @classmethod
     def of_tasks(cls, settings: schema.Settings, records: Mapping[str, "RunRecord"]) -> "RunRecord":
