@@ -7,6 +7,8 @@ from opd_jax.errors import Alarmed, Stopped, UserError
 
 if TYPE_CHECKING:
     from opd_jax.config.files import default_config, load_config
+    from opd_jax.doctoring.command import doctor
+    from opd_jax.doctoring.findings import DoctorResult, Finding
     from opd_jax.evaluation.comparison import compare
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
@@ -22,7 +24,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Alarmed",
     "Attempt",
+    "DoctorResult",
     "EvalResult",
+    "Finding",
     "LossInputs",
     "Observation",
     "Situation",
@@ -32,6 +36,7 @@ __all__ = [
     "WriteResult",
     "compare",
     "default_config",
+    "doctor",
     "evaluate",
     "generate",
     "load_config",
@@ -47,6 +52,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "default_config": "opd_jax.config.files",
     "load_config": "opd_jax.config.files",
+    "doctor": "opd_jax.doctoring.command",
+    "DoctorResult": "opd_jax.doctoring.findings",
+    "Finding": "opd_jax.doctoring.findings",
     "LossInputs": "opd_jax.objectives.contract",
     "objective": "opd_jax.objectives.contract",
     "token_loss": "opd_jax.objectives.dense",

@@ -27,10 +27,11 @@ def _parser() -> argparse.ArgumentParser:
         "command",
         nargs="?",
         default="train",
-        choices=("train", "export", "eval", "write", "compare", "report", "plan"),
+        choices=("train", "export", "eval", "write", "compare", "report", "plan", "doctor"),
         help="train (the default; resumes if it can); export the workdir's latest checkpoint; "
         "eval student.model on eval.sources; write the teacher's responses to a data file; "
-        "compare two evaluations; report on workdirs in HTML; or plan for a TPU slice",
+        "compare two evaluations; report on workdirs in HTML; plan for a TPU slice; "
+        "or have doctor check the student, the teacher and the task before training",
     )
     parser.add_argument(
         "evaluations",
@@ -92,8 +93,9 @@ def _run(arguments: Sequence[str]) -> None:
         raise UserError("plan and --topology go together: opd plan --topology=v6e-16 --config=...")
     config = files.load_config(options.config, overrides)
     # Ahead of the slow imports, so a typo is told at once.
-    settings = validation.resolve(config, needs_teacher=options.command in ("train", "plan"))
-    if settings.stages and options.command in ("train", "plan"):
+    is_about_training = options.command in ("train", "plan", "doctor")
+    settings = validation.resolve(config, needs_teacher=is_about_training)
+    if settings.stages and is_about_training:
         stages.resolve(settings)
     if options.command == "train":
         from opd_jax.training import loop
@@ -101,6 +103,10 @@ def _run(arguments: Sequence[str]) -> None:
         loop.train(config, options.workdir)
     elif options.command == "plan":
         _plan(settings, options.topology, workdirs.locate(options.workdir, settings.origin))
+    elif options.command == "doctor":
+        from opd_jax.doctoring import command
+
+        command.doctor(config, options.workdir)
     elif options.command == "write":
         from opd_jax.training import writing
 

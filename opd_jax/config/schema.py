@@ -4,6 +4,7 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from opd_jax.config.data import Data
+from opd_jax.config.doctor import Doctor
 from opd_jax.config.ranges import (
     AxisSize,
     Count,
@@ -316,6 +317,7 @@ class Settings:
     # By name, the keys that each sets. `stages.resolve` turns them into plain configs.
     stages: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     write: Write = dataclasses.field(default_factory=Write)
+    doctor: Doctor = dataclasses.field(default_factory=Doctor)
     alarms: Alarms = Alarms()
 
     def __post_init__(self) -> None:

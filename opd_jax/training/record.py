@@ -25,6 +25,7 @@ _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "t
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
 _FREE |= {"alarms"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
+_FREE |= {"doctor"}
 # These are compared by what they lead to, so that files can move.
 _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "environment.name"}
 _FREE |= {

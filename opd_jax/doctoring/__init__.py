@@ -1,0 +1,1 @@
+"""The `doctor` command: will this student, teacher and task work together?"""

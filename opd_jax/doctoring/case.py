@@ -1,0 +1,161 @@
+"""One task of one stage, as `doctor` looks at it, and the responses that it gathers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opd_jax.config import schema
+from opd_jax.evaluation import attempts
+from opd_jax.objectives import recipe
+from opd_jax.step import writing
+from opd_jax.tasks.examples import Example
+from opd_jax.tasks.grading import Grade
+from opd_jax.text import vocabulary
+from opd_jax.training.pair import Member
+from opd_jax.training.preparation import Setup
+
+
+@dataclasses.dataclass(eq=False)
+class Response:
+    # The problem's or the episode's.
+    number: int
+    example: Example
+    ids: list[int]
+    truncated: bool
+    text: str
+    grade: Grade | None = None
+    # By name, an array with an entry for each token. `programs.compare` lists them.
+    scores: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # For a turn: whether the environment accepted its action.
+    is_valid: bool | None = None
+
+
+@dataclasses.dataclass
+class Gathered:
+    # By writer. The teacher's are in its own ids, unless the student trains on them.
+    by_writer: dict[str, list[Response]] = dataclasses.field(default_factory=dict)
+    # The teacher's endings of the student's responses, by the share that it was given.
+    continued: dict[float, list[Response]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    setup: Setup
+    stage: str = ""
+    checks_memory: bool = True
+
+    @property
+    def settings(self) -> schema.Settings:
+        return self.setup.settings
+
+    @property
+    def student(self) -> Member:
+        return self.setup.pair.student
+
+    @property
+    def teacher(self) -> Member:
+        return self.setup.pair.teacher
+
+    @functools.cached_property
+    def objective(self) -> recipe.Recipe:
+        return recipe.from_settings(self.settings.objective)
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether one scores or writes. A config can name a teacher that does neither."""
+        return self.objective.needs_teacher or writing.teacher_samples(self.settings)
+
+    @property
+    def has_rewards(self) -> bool:
+        return writing.has_rewards(self.settings)
+
+    @property
+    def can_rewrite(self) -> bool:
+        """Whether `responses.writer=rewrite` would be a valid change."""
+        is_plain = not self.has_rewards and not self.setup.environment
+        return is_plain and self.settings.responses.writer == "student"
+
+    @property
+    def shares_weights(self) -> bool:
+        source = self.student.source
+        return self.setup.teacher_place == str(source.remote or source.folder.resolve())
+
+    @property
+    def scored_writer(self) -> str:
+        """Whose responses the models are compared on: the student's, if it trains on any."""
+        return writing.writers(self.settings)[-1]
+
+    @property
+    def cap(self) -> int:
+        own = self.settings.rollout.max_new_tokens
+        return min(self.settings.doctor.max_new_tokens or own, own)
+
+    @property
+    def has_lower_cap(self) -> bool:
+        return self.cap < self.settings.rollout.max_new_tokens
+
+    @property
+    def samples(self) -> int:
+        """A reward is relative to its group, so that keeps its size. Greedy samples are alike."""
+        rollout = self.settings.rollout
+        if self.has_rewards:
+            return rollout.group_size
+        return self.settings.doctor.samples if rollout.temperature else 1
+
+    @property
+    def longest_prompts(self) -> tuple[int, int]:
+        """The student's and the teacher's."""
+        settings, prompts = self.settings, self.setup.prompts
+        ours, theirs = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
+        is_rewritten = settings.responses.writer == "rewrite"
+        return ours, theirs + is_rewritten * settings.rollout.max_new_tokens
+
+    @functools.cached_property
+    def examples(self) -> list[Example]:
+        """The first problems that training would see, each once. An environment has none."""
+        if not (prompts := self.setup.prompts):
+            return []
+        wanted = min(self.settings.doctor.problems, len(prompts.training))
+        steps = range(1, -(-wanted // self.settings.rollout.prompts) + 1)
+        drawn = [example for step in steps for example in prompts.for_step(step)]
+        return list({(e.student_ids, e.problem.response): e for e in drawn}.values())[:wanted]
+
+    @functools.cached_property
+    def graded(self) -> attempts.Coverage:
+        return attempts.coverage([e.problem for e in self.examples], self.settings.eval)
+
+    @functools.cached_property
+    def tokens(self) -> vocabulary.Vocabulary:
+        return vocabulary.token_bytes(self.student.chat.tokenizer)
+
+    @functools.cached_property
+    def teacher_tokens(self) -> vocabulary.Vocabulary:
+        return vocabulary.token_bytes(self.teacher.chat.tokenizer)
+
+    def longer_cap(self, wanted: int = 0) -> dict[str, Any]:
+        """The fix that raises the cap, by default to twice as much, as far as the contexts go."""
+        own = self.settings.rollout.max_new_tokens
+        members = (self.student, self.teacher)[: 1 + self.has_teacher]
+        rooms = [
+            member.architecture.context - longest
+            for member, longest in zip(members, self.longest_prompts, strict=False)
+        ]
+        cap = min(wanted or 2 * own, *rooms)
+        return {"rollout.max_new_tokens": cap} if cap > own else {}
+
+
+def token_text(tokens: vocabulary.Vocabulary, token_id: int) -> str:
+    meaning = tokens[token_id] if 0 <= token_id < len(tokens) else None
+    return f"[{token_id}]" if meaning is None else meaning.decode(errors="backslashreplace")
+
+
+def joined(responses: Sequence[Response], name: str, where: str = "is_trained") -> np.ndarray:
+    """One score, at every position that `where` marks."""
+    return np.concatenate([r.scores[name][r.scores[where]] for r in responses])
+
+
+def truncated_share(responses: Sequence[Response]) -> float:
+    return float(np.mean([response.truncated for response in responses]))

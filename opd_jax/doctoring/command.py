@@ -1,0 +1,181 @@
+"""`doctor`: static checks, then a few rollouts, and no training."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from opd_jax import hosts, storage
+from opd_jax.config import validation
+from opd_jax.doctoring import (
+    accuracy,
+    behaviour,
+    cases,
+    distributions,
+    findings,
+    forbidden,
+    measuring,
+    static,
+    summary,
+)
+from opd_jax.doctoring.case import Case, Gathered
+from opd_jax.doctoring.findings import DoctorResult, Finding
+from opd_jax.doctoring.gathering import Gatherer
+from opd_jax.doctoring.running import Runner
+from opd_jax.errors import UserError, redacted
+from opd_jax.models import importing, weights
+from opd_jax.models.decoder import Decoder
+from opd_jax.planning import memory
+from opd_jax.tasks.grading import GraderPool
+from opd_jax.training import record
+from opd_jax.training import workdir as workdirs
+from opd_jax.training.pair import Member
+from opd_jax.training.session import session
+
+_log = logging.getLogger(__name__)
+
+_RESPONSES = "doctor_responses.jsonl"
+_SAVED_SCORES = ("student_logprobs", "teacher_logprobs", "loss_mask")
+
+
+def doctor(
+    config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = None
+) -> DoctorResult:
+    """Checks the student, the teacher and the task, prints a summary and writes `doctor.json`.
+
+    It takes no lock and touches no file of a run. Raises `UserError` for mistakes in the config,
+    the data, the models or the workdir; whatever else is wrong is a finding.
+    """
+    settings = validation.resolve(config)
+    workdir = workdirs.locate(workdir, settings.origin)
+    with session(workdir):
+        record.require_hosts_settings_agree(settings)
+        _require_writable(workdir)
+        opened, found = cases.open_all(settings, workdir)
+        by_case = [(case, static.check(case)) for case in opened]
+        if not all(case.settings.doctor.static_only for case in opened):
+            early = summary.of_findings(_ranked([f for c, own in by_case for f in _placed(c, own)]))
+            _log.info("Before any weights are read:\n%s", early or "Nothing was found.\n")
+
+        measurements, rows = [], []
+        for case, own in by_case:
+            if not case.settings.doctor.static_only:
+                gathered = _gather(case)
+                measured = measuring.measure(case, gathered)
+                own = findings.updated(own, list(_judge(case, gathered, measured)))
+                measurements.append(_place(case) | measured)
+                rows += _rows(case, gathered)
+            found += _placed(case, own)
+        result = DoctorResult(_ranked(found), measurements, workdir / "doctor.json")
+        _show(summary.of_result(result))
+        _save(result, rows)
+        return result
+
+
+def _judge(case: Case, gathered: Gathered, measured: measuring.Measured) -> Iterator[Finding]:
+    compared = measured.get("comparison")
+    if compared:
+        scored = gathered.by_writer[case.scored_writer]
+        yield from forbidden.check(case, scored, distributions.is_related(compared))
+        yield from distributions.check(case, compared)
+    yield from behaviour.check(case, gathered, measured)
+    is_same = compared and distributions.is_same(compared)
+    yield from accuracy.check(case, gathered, measured, compares=not is_same)
+
+
+def _gather(case: Case) -> Gathered:
+    settings = case.settings
+    mesh = dataclasses.replace(settings.mesh, check_memory=case.checks_memory)
+    for model in (settings.student, settings.teacher)[: 1 + case.has_teacher]:
+        alone = dataclasses.replace(settings, mesh=mesh, student=model)
+        memory.require_sampling_fits(alone, jax.devices())
+    place = "".join(f", for the {kind} {name}" for kind, name in _place(case).items())
+    _log.info("Loading the models%s.", place)
+    with contextlib.ExitStack() as stack:
+        graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
+        student, teacher = stack.enter_context(_loaded(case, case.student)), None
+        if case.has_teacher:
+            is_student = case.shares_weights
+            teacher = student if is_student else stack.enter_context(_loaded(case, case.teacher))
+        return Gatherer(case, Runner(case, student, teacher), graders)()
+
+
+@contextlib.contextmanager
+def _loaded(case: Case, member: Member) -> Iterator[Decoder]:
+    """Adapters begin as no change, so the student needs none."""
+    setup = case.setup
+    model = importing.load(member.source, member.architecture, setup.mesh, setup.dtype, frozen=True)
+    try:
+        yield model
+    finally:
+        weights.free(model)
+
+
+def _place(case: Case) -> dict[str, str]:
+    return {kind: name for kind, name in (("stage", case.stage), ("task", case.setup.name)) if name}
+
+
+def _placed(case: Case, found: Sequence[Finding]) -> list[Finding]:
+    return [finding.placed(case.stage, case.setup.name) for finding in found]
+
+
+def _ranked(found: Sequence[Finding]) -> list[Finding]:
+    return sorted(found, key=lambda finding: findings.SEVERITIES.index(finding.severity))
+
+
+def _rows(case: Case, gathered: Gathered) -> Iterator[dict[str, Any]]:
+    groups: list[Any] = [({"writer": writer}, own) for writer, own in gathered.by_writer.items()]
+    for share, own in gathered.continued.items():
+        groups.append(({"writer": "continuation", "prefix_share": share}, own))
+    for label, responses in groups:
+        for response in responses:
+            row = {
+                "problem": response.example.problem.text,
+                "reference": response.example.problem.answer,
+                "response": response.text,
+                "truncated": response.truncated,
+                **(vars(response.grade) if response.grade else {}),
+                "prompt_ids": response.example.student_ids,
+                "teacher_prompt_ids": response.example.teacher_ids,
+                "response_ids": response.ids,
+            }
+            scores = {n: response.scores[n].tolist() for n in _SAVED_SCORES if n in response.scores}
+            yield _place(case) | label | row | scores
+
+
+@hosts.first_only
+def _show(text: str) -> None:
+    print(redacted(text), flush=True)
+
+
+@hosts.first_only
+def _require_writable(workdir: Path) -> None:
+    """Now, and not after the rollouts."""
+    with storage.explaining_access(workdir):
+        nearest = next((path for path in (workdir, *workdir.parents) if path.exists()), workdir)
+    if not storage.is_remote(workdir) and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot use {workdir} as a workdir. Give a folder that you can write to.")
+
+
+def _save(result: DoctorResult, rows: Sequence[Mapping[str, Any]]) -> None:
+    content = {
+        "verdict": result.verdict,
+        "summary": summary.verdict(result),
+        "fix": result.fix,
+        "findings": [finding.as_plain_data() for finding in result.findings],
+        "measurements": result.measurements,
+    }
+    with storage.explaining_access(result.path.parent):
+        if rows:
+            storage.write_whole(result.path.parent / _RESPONSES, storage.json_lines(rows))
+        text = redacted(json.dumps(storage.strict(content), indent=2))
+        storage.write_whole(result.path, text + "\n")
+    beside = f", and the responses beside it in {_RESPONSES}" if rows else ""
+    _show(f"The evidence is in {result.path}{beside}")

@@ -1,0 +1,100 @@
+"""A finding, and what `doctor` makes of several."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from opd_jax.config import schema, validation
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+_OF_A_TASK = {field.name for field in dataclasses.fields(schema.Task)}
+_MOST_BYTES = validation.MAX_MASK_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Severity
+    message: str
+    # Overrides for `load_config`. Empty where no setting helps.
+    fix: dict[str, Any] = dataclasses.field(default_factory=dict)
+    evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
+    task: str = ""
+    stage: str = ""
+
+    def placed(self, stage: str, task: str) -> "Finding":
+        """With keys that reach this stage and task."""
+
+        def full(key: str) -> str:
+            is_own = task and key.partition(".")[0] in _OF_A_TASK
+            return f"stages.{stage}." * bool(stage) + f"tasks.{task}." * bool(is_own) + key
+
+        fix = {full(key): value for key, value in self.fix.items()}
+        return dataclasses.replace(self, fix=fix, stage=stage, task=task)
+
+    def as_plain_data(self) -> dict[str, Any]:
+        return {key: v for key, v in vars(self).items() if v or key not in ("task", "stage")}
+
+
+@dataclasses.dataclass(frozen=True)
+class DoctorResult:
+    # The gravest first.
+    findings: list[Finding]
+    # One for each task of each stage that was sampled.
+    measurements: list[dict[str, Any]]
+    # Of doctor.json.
+    path: Path
+
+    @property
+    def verdict(self) -> str:
+        """`error`, `warning` or `ok`."""
+        found = {finding.severity for finding in self.findings}
+        return next((severity for severity in SEVERITIES[:2] if severity in found), "ok")
+
+    @property
+    def fix(self) -> dict[str, Any]:
+        """The fixes of all errors and warnings, as one set of overrides."""
+        return combined(finding.fix for finding in self.findings if finding.severity != "info")
+
+
+def combined(fixes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Lists are joined, and the largest K holds. Otherwise the earlier fix does."""
+    together: dict[str, Any] = {}
+    for fix in fixes:
+        for key, value in fix.items():
+            earlier = together.setdefault(key, value)
+            if isinstance(value, list):
+                together[key] = list(dict.fromkeys([*earlier, *value]))
+            elif key.endswith("objective.k"):
+                together[key] = max(earlier, value)
+    return together
+
+
+def updated(static: Sequence[Finding], measured: Sequence[Finding]) -> list[Finding]:
+    """A measured finding takes the place of the static one of its kind, and keeps its fix."""
+    earlier = {f.kind: f for f in static if f.kind in {later.kind for later in measured}}
+    return [f for f in static if f.kind not in earlier] + [
+        dataclasses.replace(f, fix=combined([earlier[f.kind].fix, f.fix]))
+        if f.kind in earlier
+        else f
+        for f in measured
+    ]
+
+
+def masking(mask: schema.Mask, strings: Iterable[str]) -> dict[str, Any]:
+    """The fix that adds as many of `strings` as fit to those that are masked already."""
+    kept = list(mask.strings)
+    for string in strings:
+        if string not in kept and len("".join([*kept, string]).encode()) <= _MOST_BYTES:
+            kept.append(string)
+    return {"mask.strings": kept} if len(kept) > len(mask.strings) else {}
+
+
+def listing(texts: Iterable[str], most: int = 6) -> str:
+    """Quoted, which also keeps a model's control characters out of a message."""
+    quoted = [repr(text) for text in texts]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more or "none"

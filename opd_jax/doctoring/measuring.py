@@ -1,0 +1,140 @@
+"""The numbers that the checks judge and doctor.json keeps. All are over tokens with a loss."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from opd_jax.doctoring import programs
+from opd_jax.doctoring.case import Case, Gathered, Response, joined, token_text, truncated_share
+from opd_jax.evaluation import repetition, statistics
+from opd_jax.reporting import loops
+from opd_jax.step import token_signals
+
+Measured = dict[str, Any]
+
+_MEANS = (
+    "kl",
+    "overlap",
+    "student_mass_on_overlap",
+    "teacher_mass_on_overlap",
+    "student_mass_on_support",
+    "teacher_mass_on_support",
+    "student_entropy",
+    "teacher_entropy",
+    "entropy_gap",
+)
+_REWARDED_TOKENS = 8
+
+
+def measure(case: Case, gathered: Gathered) -> Measured:
+    scored = gathered.by_writer[case.scored_writer]
+    trained = len(joined(scored, "loss_mask"))
+    measured: Measured = {
+        "max_new_tokens": case.cap,
+        "writers": {writer: _of_writer(own) for writer, own in gathered.by_writer.items()},
+        "scored_writer": case.scored_writer,
+        "tokens": sum(len(response.ids) for response in scored),
+        "trained_tokens": trained,
+    }
+    if trained and case.objective.needs_teacher:
+        measured["comparison"] = _comparison(case, scored)
+    elif trained:
+        measured["student_loss"] = -float(joined(scored, "student_logprobs").mean())
+    if "accuracy" in measured["writers"].get("teacher", {}):
+        student_P, teacher_P = (accuracies(gathered.by_writer[w]) for w in ("student", "teacher"))
+        measured["teacher_lead"] = _difference(teacher_P, student_P)
+        measured["after_prefixes"] = [
+            {
+                "share": share,
+                "accuracy": float(accuracies(continued).mean()),
+                "change": _difference(accuracies(continued), teacher_P),
+            }
+            for share, continued in gathered.continued.items()
+        ]
+    return measured
+
+
+def accuracies(responses: Sequence[Response]) -> np.ndarray:
+    """[P], of the problems that are graded."""
+    graded = [(r.number, r.grade.correct) for r in responses if r.grade]
+    by_problem = itertools.groupby(graded, lambda pair: pair[0])
+    return np.array([np.mean([correct for _, correct in own]) for _, own in by_problem])
+
+
+def loop_of(response: Response) -> slice | None:
+    """Its longest, as the report finds them."""
+    loop = loops.longest([cast(Any, response)])
+    return slice(loop.start, loop.stop) if loop else None
+
+
+def _difference(first_P: np.ndarray, second_P: np.ndarray) -> Measured:
+    estimate = statistics.rate_difference(first_P, second_P)
+    return dataclasses.asdict(estimate) | {"problems": len(first_P)}
+
+
+def _of_writer(responses: Sequence[Response]) -> Measured:
+    tokens = sum(len(response.ids) for response in responses)
+    measured: Measured = {
+        "responses": len(responses),
+        "length": tokens / len(responses),
+        "truncated": truncated_share(responses),
+        "repetition": sum(repetition.repeated_tokens(r.ids) for r in responses) / tokens,
+        "looping": sum(loop_of(response) is not None for response in responses),
+    }
+    if grades := [response.grade for response in responses if response.grade]:
+        measured["accuracy"] = float(accuracies(responses).mean())
+        missing = [grade.status in ("no_answer", "unfinished") for grade in grades]
+        measured["no_answer"] = float(np.mean(missing))
+    return measured
+
+
+def _comparison(case: Case, responses: Sequence[Response]) -> Measured:
+    def mean(name: str) -> Any:
+        return joined(responses, name).mean(0, dtype=np.float64).tolist()
+
+    gaps_M, overlaps_M = joined(responses, "gap"), joined(responses, "overlap") > 0
+    advantages_M = joined(responses, "overlap_advantage")
+    sizes = programs.support_sizes(case.settings.objective.k, len(case.tokens))
+    masses = zip(sizes, mean("student_mass_by_k"), mean("teacher_mass_by_k"), strict=True)
+    return {name: mean(name) for name in _MEANS} | {
+        "overlap_advantage": float(advantages_M.sum() / max(overlaps_M.sum(), 1)),
+        "agreement": mean("mass_on_teachers_top") / mean("mass_on_own_top"),
+        "negative_reward": float((gaps_M > 0).mean()),
+        "log_ratio": mean("gap"),
+        "forbidden": float((gaps_M > token_signals.FORBIDDEN_GAP).mean()),
+        "mass_by_k": [{"k": k, "student": p, "teacher": q} for k, p, q in masses],
+        "gap_by_position": _by_position(responses),
+        "most_rewarded": _most_rewarded(case, responses),
+    }
+
+
+def _by_position(responses: Sequence[Response]) -> list[Measured]:
+    rows = []
+    for start, stop in itertools.pairwise([*token_signals.STRETCHES, None]):
+        own = [r.scores["gap"][start:stop][r.scores["is_trained"][start:stop]] for r in responses]
+        if len(gaps_M := np.concatenate(own)):
+            row = {"from": start, "tokens": len(gaps_M), "responses": sum(len(g) > 0 for g in own)}
+            percentiles = {
+                f"p{share:02d}": float(np.percentile(gaps_M, share, method="lower"))
+                for share in token_signals.PERCENTILES
+            }
+            rows.append(row | {"mean_absolute": float(np.abs(gaps_M).mean())} | percentiles)
+    return rows
+
+
+def _most_rewarded(case: Case, responses: Sequence[Response]) -> list[Measured]:
+    ids_M = np.concatenate([np.array(r.ids)[r.scores["is_trained"]] for r in responses])
+    rewards_V = np.bincount(ids_M, (-joined(responses, "gap")).clip(0))
+    return [
+        {
+            "token": token_text(case.tokens, token),
+            "uses": int((ids_M == token).sum()),
+            "reward": float(rewards_V[token]),
+            "share": float(rewards_V[token] / rewards_V.sum()),
+        }
+        for token in np.argsort(-rewards_V, kind="stable")[:_REWARDED_TOKENS].tolist()
+        if rewards_V[token] > 0
+    ]
