@@ -90,6 +90,7 @@ def get_config(preset: str = "") -> ConfigDict:
         config.data.english_only = True
         config.eval.sources = ",".join(BENCHMARKS)
         config.eval.every = 50
+        config.eval.teacher = True
     else:
         config.data.source = "builtin:word_problems"
         config.data.max_prompt_tokens = 256

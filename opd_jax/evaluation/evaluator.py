@@ -94,6 +94,7 @@ class Evaluator:
     responder: Responder
     graders: GraderPool
     task: str = ""
+    title: str = "Scores"
 
     def __call__(
         self,
@@ -118,7 +119,7 @@ class Evaluator:
             by_source[benchmark.name] = _estimates(scores.by_problem(rows))
             counts |= _counts(benchmark, rows)
         by_source = scores.with_mean(by_source)
-        title = f"Scores of the task {self.task}" if self.task else "Scores"
+        title = f"{self.title} of the task {self.task}" if self.task else self.title
         _log.info("%s, with 95%% intervals over problems:\n%s", title, scores.as_table(by_source))
         metrics = scores.as_metrics(by_source) | counts
         folder.finish(metrics)

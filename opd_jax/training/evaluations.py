@@ -1,22 +1,27 @@
 """What a task evaluates every few steps: its held-out prompts, `eval.sources` and games."""
 
 import contextlib
+import logging
 import math
 from pathlib import Path
 
 import jax
 
 from opd_jax import hosts
+from opd_jax.diagnostics import gap
 from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
+from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
 from opd_jax.tasks.grading import Attempt, GraderPool
-from opd_jax.training import console
+from opd_jax.training import console, teacher_scores
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoint_folder import read_checksums
 from opd_jax.training.logs import Logs
-from opd_jax.training.metrics import of_task
+from opd_jax.training.metrics import in_task, of_task
 from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Trainer
+
+_log = logging.getLogger(__name__)
 
 
 class Evaluations:
@@ -37,6 +42,10 @@ class Evaluations:
         self._benchmarks = evaluator.Evaluator(
             setup.benchmarks, setup.pair.student.chat, Responder(*arguments), graders, setup.name
         )
+        self._for_teacher = teacher_scores.benchmarks(setup)
+        self._teachers: gap.Scores = {}
+        if setup.settings.eval.teacher and not self._for_teacher:
+            _log.info("eval.teacher is idle: it needs a teacher, and graded eval.sources or games.")
 
     @property
     def has_benchmarks(self) -> bool:
@@ -51,7 +60,15 @@ class Evaluations:
         logged = self._logs.history[-1] if self._logs.history else {}
         wanted = self._setup.evaluated_metrics(by_kind=False)
         has_no_best = self._best and not self._best.is_by(*self._best_criterion())
-        return self.due(step) and bool(has_no_best or set(wanted) - logged.keys())
+        lacks_teacher = any(
+            self._last_logged(f"eval/{b.name}/teacher_{'success' if b.games else 'pass@1'}") is None
+            for b in self._for_teacher
+        )
+        return self.due(step) and bool(has_no_best or lacks_teacher or set(wanted) - logged.keys())
+
+    def _last_logged(self, name: str) -> float | None:
+        name = in_task(self._setup.name, name)
+        return next((row[name] for row in reversed(self._logs.history) if name in row), None)
 
     def _best_criterion(self) -> tuple[str, str]:
         """The metric, and what changes whenever its values stop being comparable."""
@@ -78,14 +95,51 @@ class Evaluations:
             record = {"digest": evaluator.digest(described), "step": step}
             models = Models(student, trainer.teaching, trainer.tables)
             with contextlib.closing(console.EvalProgress()) as progress:
-                folder = self._workdir / "eval" / str(step) / self._setup.name
-                metrics |= self._benchmarks(models, folder, record, progress.show)
+                scores = self._benchmarks(models, self._folder(step), record, progress.show)
+            metrics |= scores
+            if self._for_teacher:
+                metrics |= self._against_teacher(step, trainer, scores)
         metrics = of_task(self._setup.name, metrics)
         if self._best:
             # A kind of game may not have been played.
             metrics.setdefault(self._setup.settings.checkpoint.best, math.nan)
             self._best.offer(step, student, metrics, *self._best_criterion())
         return metrics
+
+    def _folder(self, step: int) -> Path:
+        return self._workdir / "eval" / str(step) / self._setup.name
+
+    def _against_teacher(self, step: int, trainer: Trainer, scores: gap.Scores) -> dict[str, float]:
+        """The teacher's scores unless the log has them, and after step 0 the gap's recovery."""
+        if not self._teachers:
+            own = teacher_scores.measure(self._setup, self._workdir, trainer, self._graders, step)
+            self._teachers = gap.only([b.name for b in self._for_teacher], own, scores)
+        named = gap.of_teacher(self._teachers)
+        is_news = any(self._last_logged(name) != value for name, value in named.items())
+        recovered = gap.recovery(scores, self._at_start(scores), self._teachers) if step else {}
+        if recovered:
+            shares = (f"{name.split('/')[1]} {share:.0%}" for name, share in recovered.items())
+            _log.info("Recovered of the gap to the teacher: %s", ", ".join(shares))
+        return (named if is_news else {}) | recovered
+
+    def _at_start(self, scores: gap.Scores) -> gap.Scores:
+        """The student's scores at step 0, but for sources whose settings have changed since."""
+        first, benchmarks = (
+            hosts.from_first(folders.read_record, self._folder(0)),
+            self._for_teacher,
+        )
+        now = {
+            "sources": evaluator.describe(benchmarks),
+            "grading": evaluator.describe_grading(benchmarks),
+        }
+        alike = [
+            name
+            for name in now["sources"]
+            if all(first.get(part, {}).get(name) == now[part][name] for part in now)
+        ]
+        if changed := sorted(now["sources"].keys() - alike):
+            _log.info("No gap recovery for %s, which step 0 did not score so.", ", ".join(changed))
+        return gap.only(alike, first.get("metrics", {}), scores)
 
     def _on_heldout(
         self, evaluate: heldout.HeldOutEvaluator, step: int, trainer: Trainer

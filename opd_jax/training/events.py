@@ -1,7 +1,9 @@
-"""TensorBoard's events, through CLU."""
+"""CLU's writers: TensorBoard's events, and any others beside it."""
 
 import tempfile
+import textwrap
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,23 @@ _UPLOAD_SECONDS = 60.0
 class Events:
     """A bucket has no append, so its file grows on the local disk and is copied now and then."""
 
-    def __init__(self, workdir: Path) -> None:
+    def __init__(self, workdir: Path, tensorboard: bool = True, others: Sequence[Any] = ()) -> None:
         # This loads TensorFlow, which takes seconds and which nothing else needs.
         from clu import metric_writers
 
         self._workdir, self._uploaded = workdir, time.monotonic()
-        self._local = tempfile.TemporaryDirectory() if storage.is_remote(workdir) else None
+        is_copied = tensorboard and storage.is_remote(workdir)
+        self._local = tempfile.TemporaryDirectory() if is_copied else None
         folder = self._local.name if self._local else str(workdir)
-        self.writer: Any = metric_writers.AsyncWriter(metric_writers.SummaryWriter(folder))
+        boards = [metric_writers.SummaryWriter(folder)] if tensorboard else []
+        self._board = metric_writers.AsyncMultiWriter(boards)
+        self._others = metric_writers.MultiWriter(others)
+        self.writer: Any = metric_writers.MultiWriter([self._board, self._others])
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        # Indented, so that TensorBoard shows it as text and not as Markdown.
+        self._board.write_texts(step, {name: textwrap.indent(text, "    ")})
+        self._others.write_texts(step, {name: text})
 
     def upload(self, *, only_if_due: bool = False) -> None:
         if self._local and not (

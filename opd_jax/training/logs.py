@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,26 @@ from opd_jax.storage import json_lines, read_json_lines, write_whole
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import Grade
 from opd_jax.text import vocabulary
+from opd_jax.training import tracking
 from opd_jax.training.events import Events
 from opd_jax.training.preparation import Setup
+from opd_jax.training.record import RunRecord
 
 
 class Logs:
     """Opening them forgets whatever came after `resumed_step`, since those steps run again."""
 
-    def __init__(self, workdir: Path, setup: Setup, resumed_step: int) -> None:
+    def __init__(
+        self, workdir: Path, setup: Setup, resumed_step: int, record: RunRecord | None = None
+    ) -> None:
         self._workdir, self._setup = workdir, setup
         self._metrics_path = workdir / "metrics.jsonl"
         self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
-        wants_events = setup.settings.log.tensorboard and not hosts.index()
-        self._events = Events(workdir) if wants_events else None
+        self._events = None
+        if not hosts.index():
+            others = tracking.writers(workdir, record) if record else []
+            if (tensorboard := setup.settings.log.tensorboard) or others:
+                self._events = Events(workdir, tensorboard, others)
 
     @functools.cached_property
     def _tokens(self) -> vocabulary.Vocabulary:
@@ -104,9 +110,7 @@ class Logs:
             self._events.writer.write_histograms(
                 step, {"rollout/lengths": rollout.lengths_PG.ravel()}
             )
-            # Indented, so that TensorBoard shows it as text and not as Markdown.
-            sample_text = textwrap.indent(f"{rows[0]['prompt']}{rows[0]['response']}", "    ")
-            self._events.writer.write_texts(step, {"rollout/sample": sample_text})
+            self._events.write_text(step, "rollout/sample", rows[0]["prompt"] + rows[0]["response"])
 
     @hosts.first_only
     def write_heldout(self, step: int, responses: Iterable[Response], task: str = "") -> None:

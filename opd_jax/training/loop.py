@@ -16,7 +16,7 @@ from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.step import optimizer
 from opd_jax.tasks.grading import GraderPool
-from opd_jax.training import console, exports, metrics, record, standalone
+from opd_jax.training import console, exports, metrics, record, standalone, tracking
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoints import Checkpoints
@@ -28,6 +28,7 @@ from opd_jax.training.reporter import Reporter
 from opd_jax.training.session import session
 from opd_jax.training.task_set import TaskSet
 from opd_jax.training.trainer import Finished, Trainer
+from opd_jax.training.watch import Watch
 
 _log = logging.getLogger(__name__)
 
@@ -46,18 +47,22 @@ class TrainResult:
 def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = None) -> TrainResult:
     """Trains, or resumes the run that `workdir` holds, and exports the student.
 
-    Raises `UserError` for mistakes in the config, the data, the models or the workdir, and
-    `Stopped` after a SIGTERM. On a cluster, every host makes the same call.
+    Raises `UserError` for mistakes in the config, the data, the models or the workdir, `Alarmed`
+    for `alarms.stop`, and `Stopped` after a SIGTERM. On a cluster, every host makes the same call.
     """
     settings = validation.resolve(config)
     workdir = workdirs.locate(workdir, settings.origin)
     if settings.stages:
         from opd_jax.training.stages import running  # It calls this function for each stage.
 
+        if settings.log.wandb_project:  # The first stage to need it may be hours away.
+            with session(workdir):
+                tracking.require_ready(settings.log)
         return running.train(settings, workdir)
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         record.require_hosts_settings_agree(settings)
+        tracking.require_ready(settings.log)
         if saved := record.read(workdir):
             settings = record.with_saved_filters(saved.settings, settings)
             record.require_same_settings(workdir, saved.settings, settings)
@@ -74,6 +79,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         stack.enter_context(workdirs.locked(workdir))
         if saved := record.read(workdir):  # Again: another run may have started meanwhile.
             record.require_same_run(workdir, saved, this_run)
+        this_run = tracking.with_run_id(this_run, saved)
         checkpoints = Checkpoints(workdir, settings.checkpoint)
         done, state = checkpoints.latest_step, None
         _require_nothing_lost(workdir, done, settings.steps)
@@ -85,26 +91,29 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
             _log.info("Resuming %s after step %d.", workdir, done)
         elif saved:
             _log.warning("The run in %s has no checkpoint, so it starts again.", workdir)
+        watch = Watch(workdir, tasks.settings, done)
+        if alarmed := watch.stop_after(done):
+            raise alarmed
         trainer = stack.enter_context(closing(Trainer(setup, state, other_tasks, graders)))
         # The last checkpoint must be written before the trainer frees its arrays.
         stack.callback(checkpoints.close)
 
         standalone.make_way(workdir)
         record.write(workdir, this_run)
-        logs = stack.enter_context(closing(Logs(workdir, setup, done)))
+        logs = stack.enter_context(closing(Logs(workdir, setup, done, this_run)))
         best = None
         if settings.checkpoint.best:
             best = stack.enter_context(closing(BestCheckpoint(workdir)))
         with (
             closing(console.Progress(done, settings.steps)) as progress,
-            closing(Reporter(setup, logs, progress, graders[setup.name])) as reporter,
+            closing(Reporter(setup, logs, progress, graders[setup.name], watch)) as reporter,
             closing(Profiler(settings, workdir, done + 1)) as profiler,
         ):
             evaluations = [
                 Evaluations(task, workdir, logs, graders[name], best)
                 for name, task in tasks.setups.items()
             ]
-            _run_steps(tasks, trainer, checkpoints, evaluations, reporter, graders, profiler)
+            _run_steps(tasks, trainer, checkpoints, evaluations, reporter, graders, profiler, watch)
         for name, task in tasks.setups.items():
             console.show_before_and_after(logs, task.settings, name)
         folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
@@ -135,6 +144,7 @@ def _run_steps(
     reporter: Reporter,
     graders: Mapping[str, GraderPool],
     profiler: Profiler,
+    watch: Watch,
 ) -> None:
     settings, done = tasks.settings, checkpoints.latest_step
     first = done + 1
@@ -176,6 +186,12 @@ def _run_steps(
             if step == first:
                 scalars["perf/compile_seconds"] = trainer.compile_seconds
             reporter.report_task(step, scalars, finished, task, task_step, graders[task.name])
+            if settings.alarms.stop:
+                reporter.wait()  # Or the step at which it stops would depend on timing.
+                if alarmed := watch.stop_after(step):
+                    save_and_wait()
+                    hosts.barrier()  # The first host to raise ends the others' work.
+                    raise alarmed
 
             due = [evaluation for evaluation in evaluations if evaluation.due(step)]
             # Benchmarks can take hours. After a checkpoint, they resume where they stopped.

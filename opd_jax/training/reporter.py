@@ -14,6 +14,7 @@ from opd_jax.training import console, metrics, writer_step
 from opd_jax.training.logs import Logs
 from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Finished
+from opd_jax.training.watch import Watch
 
 # Steps that may wait for their grades before training waits too. Each holds its rollout.
 _BACKLOG = 8
@@ -23,9 +24,14 @@ class Reporter:
     """`setup` and `graders` are those of the steps that are reported without their own."""
 
     def __init__(
-        self, setup: Setup, logs: Logs, progress: console.Progress, graders: GraderPool
+        self,
+        setup: Setup,
+        logs: Logs,
+        progress: console.Progress,
+        graders: GraderPool,
+        watch: Watch | None = None,
     ) -> None:
-        self._setup, self._logs, self._progress = setup, logs, progress
+        self._setup, self._logs, self._progress, self._watch = setup, logs, progress, watch
         self._graders = {setup.name: graders}
         self._worker = ThreadPoolExecutor(1, "opd_jax-reports")
         self._channel = hosts.Channel("reports")
@@ -97,6 +103,8 @@ class Reporter:
             notes = _notes(setup.name, finished)
             self._logs.write_rollout(step, outputs, examples, grades, notes)
         self._write(step, scalars | metrics.of_task(setup.name, scalars))
+        if self._watch:
+            self._watch.look(self._logs.history, setup.name)
 
     def _grade(
         self, setup: Setup, outputs: StepOutputs, examples: Sequence[Example]

@@ -1,0 +1,64 @@
+"""Which alarms a run's metrics raise at their last step. Nothing else decides that."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from opd_jax.config import schema, validation
+from opd_jax.diagnostics import remedies, symptoms
+from opd_jax.diagnostics.history import Row, steps_of
+from opd_jax.step import writing
+
+_OF_ANY_WRITER = {
+    "mass_leaving_support": (symptoms.mass_leaving_support, remedies.mass_leaving_support),
+    "falling_overlap": (symptoms.falling_overlap, remedies.falling_overlap),
+    "gradient_spikes": (symptoms.gradient_spikes, remedies.gradient_spikes),
+}
+_OF_OWN_RESPONSES = {
+    "entropy_collapse": (symptoms.entropy_collapse, remedies.entropy_collapse),
+    "length_explosion": (symptoms.length_explosion, remedies.length_explosion),
+    "loops": (symptoms.loops, remedies.loops),
+    "vanishing_hedging": (symptoms.vanishing_hedging, remedies.vanishing_hedging),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Alarm:
+    """A row of alarms.jsonl."""
+
+    step: int
+    task: str
+    kind: str
+    # The evidence.
+    message: str
+    cause: str
+    # Config overrides.
+    fix: dict[str, Any]
+
+
+def at_last_step(
+    history: Sequence[Row], settings: schema.Settings, task: str = "", raised: Collection[str] = ()
+) -> list[Alarm]:
+    """`settings` are the whole run's, and `raised` the kinds that this task has had."""
+    rows = steps_of(history, task)
+    if not settings.alarms.enabled or not rows or rows[-1] is not history[-1]:
+        return []
+    own, found = validation.by_task(settings)[task], []
+    rules = (_OF_OWN_RESPONSES if "student" in writing.writers(own) else {}) | _OF_ANY_WRITER
+    for kind, (symptom, causes) in rules.items():
+        if kind not in (*raised, *settings.alarms.ignore) and (evidence := symptom(rows, own)):
+            cause, fix = next(causes(own))
+            fix = {k: value for key, value in fix.items() for k in _keys(key, settings, task)}
+            found.append(Alarm(rows[-1]["step"], task, kind, evidence, cause, fix))
+    return found
+
+
+def _keys(key: str, settings: schema.Settings, task: str) -> list[str]:
+    """The overrides that reach this task, and as few others as may be."""
+    if not task or key.partition(".")[0] not in validation.field_types(schema.Task):
+        return [key]
+    # All tasks have the moving average, or none has.
+    is_average = (
+        key == "teacher.weights" and validation.by_task(settings)[task].teacher.weights == "ema"
+    )
+    return [f"tasks.{name}.{key}" for name in (sorted(settings.tasks) if is_average else [task])]
