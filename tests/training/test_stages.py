@@ -264,13 +264,15 @@ def test_a_run_that_is_killed_in_its_second_stage_resumes_exactly(pair, tmp_path
 
 
 @pytest.mark.slow
-def test_all_four_stages_pass_their_outputs_on(pair, tmp_path):
+def test_all_four_stages_pass_their_outputs_on(pair, tmp_path, capsys):
     changes = {
         "student.model": str(pair.student),
         "teacher.model": str(pair.teacher),
         "objective.k": 8,
         "log.tensorboard": False,
         "log.rollouts_every": 1,
+        # Its stray bytes take three tokens each once they are text.
+        "stages.sft.rollout.max_new_tokens": 80,
         # A random model is never right.
         "eval.grader": lambda attempt: len(attempt.response) % 2 == 0,
     }
@@ -289,7 +291,8 @@ def test_all_four_stages_pass_their_outputs_on(pair, tmp_path):
     assert revision(adapt.export_path) in (tmp_path / "stages/write/write/record.json").read_text()
     written = {row["response"] for row in tiny.read_jsonl(write.path)}
     trained_on = tiny.read_jsonl(tmp_path / "stages/sft/rollouts/1.jsonl")
-    assert trained_on and all(any(r["response"].startswith(w) for w in written) for r in trained_on)
+    assert set() < {row["response"].removesuffix("<|im_end|>") for row in trained_on} <= written
+    assert "warning" not in capsys.readouterr().err
     assert revisions("distil") == {
         "student": revision(sft.export_path),
         "teacher": revision(adapt.export_path),

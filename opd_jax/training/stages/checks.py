@@ -1,14 +1,18 @@
 """Which stages are left to run, and every check on them that needs no weights."""
 
 import datetime
+import itertools
 import logging
+import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
-from opd_jax import hosts
+from opd_jax import hosts, storage
 from opd_jax.config import files, schema, validation
-from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, last_trained, plain
+from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, last_trained
 from opd_jax.errors import UserError, redacted
 from opd_jax.tasks import sources
+from opd_jax.tasks.response_rows import ResponseRows
 from opd_jax.training import pair, record
 from opd_jax.training.stages import outputs
 from opd_jax.training.stages.ledger import Ledger
@@ -20,6 +24,8 @@ _log = logging.getLogger(__name__)
 _READ_IN_WRITING = ("seed", "teacher.", "precision.", "data.", "rollout.", "write.", "eval.grade")
 _FREE_IN_WRITING = {"teacher.model", "teacher.ema_decay", "data.source", "data.holdout"}
 _FREE_IN_WRITING |= {"rollout.prompts", "rollout.slots", "rollout.tensor"}
+# More than any stage would hold out.
+_STAND_IN_ROWS = 10_000
 
 
 def left_to_run(stages: Stages, ledger: Ledger) -> list[Stage]:
@@ -113,27 +119,38 @@ def _has_moved(before: Stage, now: Stage) -> bool:
 
 
 def _set_up(stage: Stage, stages: Stages, ledger: Ledger, due: Collection[str]) -> None:
-    """What a stage descends from stands in for each output that is yet to be made."""
     found = {
         name: None if name in due else outputs.find(ledger, stages[name])
         for name in stage.references().values()
     }
-    values = stage.config(lambda name: found[name] or first_hand(stages, name))
-    for key, name in stage.references().items():
-        if key.endswith("data.source") and not found[name]:
-            # That source has the prompts but not the responses.
-            owner = values["tasks"][key.split(".")[1]] if key.startswith("tasks.") else values
-            owner["data"] = stages[name].values["data"] | {"source": first_hand(stages, name)}
-            owner["responses"] = plain(schema.Responses())
-    settings = validation.resolve(values, needs_teacher=stage.command == "train")
-    if stage.command == "write":
-        sources.load(settings.data)
-        teacher = pair.open_member("teacher", settings.teacher, None, datetime.date.today())
-        pair.checked_tokens(teacher)
-        teacher.source.revision()  # A folder must have its weights.
-        return
-    folder = ledger.folder(stage.name)
-    saved = record.read(folder) if all(found.values()) else None
-    this_run = TaskSet(settings, saved).record()
+    with tempfile.TemporaryDirectory(prefix="opd_jax-stage-") as scratch:
+        values = stage.config(lambda name: found[name] or _stand_in(name, stages, Path(scratch)))
+        settings = validation.resolve(values, needs_teacher=stage.command == "train")
+        if stage.command == "write":
+            return _set_up_writing(settings)
+        folder = ledger.folder(stage.name)
+        saved = record.read(folder) if all(found.values()) else None
+        this_run = TaskSet(settings, saved).record()
     if saved:
         record.require_same_run(folder, saved, this_run)
+
+
+def _set_up_writing(settings: schema.Settings) -> None:
+    sources.load(settings.data)
+    teacher = pair.open_member("teacher", settings.teacher, None, datetime.date.today())
+    pair.checked_tokens(teacher)
+    teacher.source.revision()  # A folder must have its weights.
+
+
+def _stand_in(name: str, stages: Stages, scratch: Path) -> str | Path:
+    """For an output yet to be made: the model that it descends from, or a file of its form."""
+    stage = stages[name]
+    if stage.command == "train":
+        return first_hand(stages, name)
+    if earlier := stage.references().get("data.source"):
+        return _stand_in(earlier, stages, scratch)
+    data = _as_written(stage).data
+    row, path = ResponseRows(data), scratch / f"{name}.jsonl"
+    problems = itertools.islice(sources.load(data), _STAND_IN_ROWS)
+    path.write_text(storage.json_lines(row(problem, "A response.") for problem in problems))
+    return path
