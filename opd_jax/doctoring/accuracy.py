@@ -48,6 +48,8 @@ def _nothing_graded(case: Case) -> Finding:
 
 def _getting_answers(case: Case, own: Measured) -> tuple[str, dict[str, Any]]:
     """Why the grader finds no answers, and the fix."""
+    if own["unfinished"] > thresholds.MOST >= own["truncated"]:
+        return "They stop without closing their reasoning with </think>.", {}
     asked = "".join(message["content"] for message in case.examples[0].problem.messages)
     if "\\boxed" not in asked + case.settings.student.system_prompt:
         fix = {"data.template": (case.settings.data.template or "{problem}") + _ASK_FOR_A_BOX}
@@ -139,7 +141,11 @@ def _prefixes(case: Case, writers: Measured, lead: Measured, rows: list[Measured
     elif all(row["change"]["low"] > -thresholds.USEFUL_LEAD for row in rows):
         message += "The student's prefixes do not mislead it."
     else:
-        message += f"{lead['problems']} problems are too few to tell whether they mislead it."
+        unseen = -min(row["change"]["low"] for row in rows)
+        message += (
+            f"No loss shows, but {lead['problems']} problems are too few to rule out one of up to "
+            f"{100 * unseen:.0f} points."
+        )
         return Finding("prefix_damage", "info", message, _more_problems(case), evidence)
     return Finding("prefix_damage", "info", message, {}, evidence)
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +76,7 @@ def _markers(case: Case, response: Response, pattern: re.Pattern[str]) -> dict[i
     return {int(owner): match[0] for match in matches for owner in owners[slice(*match.span())]}
 
 
-def _responses(hits: Sequence[_Hit]) -> int:
+def _responses(hits: Iterable[_Hit]) -> int:
     return len({hit.response for hit in hits})
 
 
@@ -175,12 +175,17 @@ def _openings(case: Case, hits: Sequence[_Hit], count: int) -> Iterator[Finding]
 def _tokens(
     case: Case, responses: Sequence[Response], hits: Sequence[_Hit], may_mask: bool
 ) -> Iterator[Finding]:
-    """A mask hides every use of a token, so it is offered only where most uses are forbidden."""
+    """A mask hides every use of a token, so it is offered only where most uses are forbidden.
+
+    It is never offered for words and numbers: a wrong answer is forbidden too, and is the lesson.
+    """
     if not hits:
         return
     by_token: dict[int, list[_Hit]] = collections.defaultdict(list)
     for hit in hits:
         by_token[hit.token].append(hit)
+    # Right after a forbidden token, the teacher is surprised by whatever comes.
+    followers = {_Hit(hit.response, hit.position + 1) for hit in hits}
     uses = collections.Counter(
         token for r in responses for token in np.array(r.ids)[r.scores["is_trained"]].tolist()
     )
@@ -189,7 +194,8 @@ def _tokens(
         token
         for token in ranked
         if may_mask
-        and thresholds.recurs(_responses(by_token[token]), len(responses))
+        and not any(map(str.isalnum, (case.tokens[token] or b"").decode(errors="ignore")))
+        and thresholds.recurs(_responses(set(by_token[token]) - followers), len(responses))
         and len(by_token[token]) > thresholds.MOST * uses[token]
     ]
     shown = (habits or ranked)[:_LISTED]
@@ -203,7 +209,7 @@ def _tokens(
     if not habits:
         message = (
             f"The teacher all but forbids {len(hits):,} of {uses.total():,} tokens, such as "
-            f"{listing(texts)}. That is disagreement about the text, which no mask should hide."
+            f"{listing(texts)}. That is disagreement about the content, which no mask should hide."
         )
         yield Finding("forbidden_tokens", "info", message, {}, evidence)
         return

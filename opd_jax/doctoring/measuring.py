@@ -88,6 +88,7 @@ def _of_writer(responses: Sequence[Response]) -> Measured:
         measured["accuracy"] = float(accuracies(responses).mean())
         missing = [grade.status in ("no_answer", "unfinished") for grade in grades]
         measured["no_answer"] = float(np.mean(missing))
+        measured["unfinished"] = float(np.mean([grade.status == "unfinished" for grade in grades]))
     return measured
 
 

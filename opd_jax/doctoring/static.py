@@ -244,7 +244,8 @@ def _privileged_text(case: Case) -> Iterator[Finding]:
         message += (
             "The student never sees it, so it learns to sound like a model that knows the answer, "
             "without knowing it. A rule that all problems share transfers: put one in "
-            "teacher.system_prompt. Or have the teacher use the text to rewrite the student's drafts."
+            "teacher.system_prompt. Or have the teacher use the text to rewrite the student's "
+            "drafts."
         )
     else:
         message += (
