@@ -15,7 +15,17 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import sampler
-from opd_jax.step import optimizer, precision, probes, reading, roles, score, token_signals, update
+from opd_jax.step import (
+    kept_programs,
+    optimizer,
+    precision,
+    probes,
+    reading,
+    roles,
+    score,
+    token_signals,
+    update,
+)
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks, translation
 from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Targets
@@ -225,18 +235,22 @@ def jit_step(
     """`train_step` or `learn`, with the state donated. Use it under `jax.set_mesh(mesh)`."""
     shapes = optimizer.abstract_state(student, mesh, settings)
     state_shardings = jax.tree.map(lambda x: x.sharding, shapes)
-    return jax.jit(
-        functools.partial(function, settings=settings, dtype=dtype),
+    jit = functools.partial(
+        jax.jit,
         donate_argnums=0,
         out_shardings=(state_shardings, sharding.replicated(mesh)),
         compiler_options=compiler_options(mesh),
     )
+    step = functools.partial(function, settings=settings, dtype=dtype)
+    return kept_programs.kept(jit, step, mesh, student)
 
 
 def jit_replicated(function: Callable[..., Any], mesh: Mesh) -> Any:
     """For a program whose results the host reads."""
-    replicated = sharding.replicated(mesh)
-    return jax.jit(function, out_shardings=replicated, compiler_options=compiler_options(mesh))
+    jit = functools.partial(
+        jax.jit, out_shardings=sharding.replicated(mesh), compiler_options=compiler_options(mesh)
+    )
+    return kept_programs.kept(jit, function, mesh)
 
 
 def compiler_options(mesh: Mesh) -> dict[str, str]:

@@ -1,0 +1,163 @@
+"""What is compared. Each arm is an ordinary config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from opd_jax.studies.lab import language, site
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    student: str = "student"
+    # By map. The held-out KL is taken from these, on their own prompts.
+    teachers: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"land": "teacher"})
+    # A baseline is scored as it is.
+    trains: bool = True
+    # The share of its steps that go to fine-tuning on the teacher's filtered responses.
+    cold_start: float = 0.0
+
+    @property
+    def needs(self) -> set[str]:
+        return {self.student, *self.teachers.values()}
+
+
+def _named(objective: str) -> dict[str, Any]:
+    return {"objective.name": objective}
+
+
+def _from(teacher: str, changes: Mapping[str, Any] | None = None, **others: Any) -> Arm:
+    return Arm(changes or {}, teachers={"land": teacher}, **others)
+
+
+def _baseline(model: str, teacher: str = "teacher") -> Arm:
+    return _from(teacher, student=model, trains=False)
+
+
+_WHOLE = {"rollout.top_p": 1.0}
+_SAMPLED = _named("sampled") | _WHOLE
+_MARKERS = {"mask.strings": ("<think>", "</think>")}
+_MASK, _MERGE = _MARKERS | {"mask.stop": "mask"}, _MARKERS | {"mask.stop": "merge"}
+_BOTH_MAPS = {"land": "teacher", "sea": "sea_teacher"}
+_RULE = {"teacher.system_prompt": language.RULE}
+_HINT = {"teacher.template": language.HINT, "data.privileged_key": "answer"}
+_AS_TRD = _named("forward_kl") | {
+    "rollout.temperature": 0.6,
+    "rollout.top_p": 0.95,
+    "rollout.top_k": 20,
+    "objective.student_temperature": 1.0,
+    "objective.teacher_temperature": 1.0,
+}
+_REWRITE = {"responses.writer": "rewrite", "responses.rewrite_template": language.REWRITE}
+
+# A group's first arm is where its others start from.
+GROUPS = {
+    "One teacher": {
+        "student": _baseline("student"),
+        "teacher": _baseline("teacher"),
+        "sampled": Arm(_SAMPLED),
+        "sampled_mask": Arm(_SAMPLED | _MASK),
+        "sampled_top_p": Arm(_named("sampled")),
+        "topk": Arm(),
+        "topk_mask": Arm(_MASK),
+        "topk_no_top_p": Arm(_WHOLE),
+        "topk_no_top_p_mask": Arm(_WHOLE | _MASK),
+        "topk_4": Arm({"objective.k": 4}),
+        "topk_16": Arm({"objective.k": 16}),
+        "topk_raw": Arm(_named("topk_raw")),
+        "topk_stop_grad": Arm(_named("topk_stop_grad")),
+        "topk_tail_unbiased": Arm(_named("topk_tail_unbiased") | _WHOLE),
+        "reverse_kl": Arm(_named("reverse_kl") | _WHOLE),
+        "sft": Arm(_named("sft") | {"responses.writer": "teacher"}),
+    },
+    "A teacher that splits the markers and stops differently": {
+        "odd_student": _baseline("student", "odd_teacher"),
+        "odd_teacher": _baseline("odd_teacher", "odd_teacher"),
+        **{
+            f"odd_{objective}_{cure}": _from("odd_teacher", changes | cures)
+            for objective, changes in (("sampled", _SAMPLED), ("topk", {}))
+            for cure, cures in (("keep", {}), ("mask", _MASK), ("merge", _MERGE))
+        },
+    },
+    "Two tasks and two teachers": {
+        "two_student": Arm(teachers=_BOTH_MAPS, trains=False),
+        "sea_teacher": Arm(student="sea_teacher", teachers={"sea": "sea_teacher"}, trains=False),
+        "two_sampled": Arm(_SAMPLED, teachers=_BOTH_MAPS),
+        "two_topk": Arm(teachers=_BOTH_MAPS),
+    },
+    "Self-distillation": {
+        "careless": _from("careless", _RULE, student="careless", trains=False),
+        "careless_with_rule": _from(
+            "careless",
+            _RULE | {"student.system_prompt": language.RULE},
+            student="careless",
+            trains=False,
+        ),
+        "self_rule": _from("careless", _RULE | {"teacher.weights": "initial"}, student="careless"),
+        "self_hint": _from("careless", _HINT | {"teacher.weights": "initial"}, student="careless"),
+    },
+    "A student that writes in another style": {
+        "foreign_student": _baseline("foreign_student"),
+        "foreign_topk": Arm(student="foreign_student"),
+        "foreign_cold_start": Arm(student="foreign_student", cold_start=0.25),
+    },
+    "A rough teacher, and the same after GRPO": {
+        "rough_teacher": _baseline("rough_teacher", "rough_teacher"),
+        "adapted_teacher": _baseline("adapted_teacher", "adapted_teacher"),
+        "from_rough": _from("rough_teacher"),
+        "from_adapted": _from("adapted_teacher"),
+    },
+    "A teacher that can rewrite": {
+        "rewriter": _baseline("rewriter", "rewriter"),
+        "on_drafts": _from("rewriter", _AS_TRD),
+        "on_teachers_own": _from("rewriter", _AS_TRD | {"responses.writer": "teacher"}),
+        "trd": _from("rewriter", _AS_TRD | _REWRITE),
+    },
+}
+ARMS = {name: arm for group in GROUPS.values() for name, arm in group.items()}
+
+
+def config(lab: site.Site, name: str, seed: int, rate: float) -> ConfigDict:
+    arm, steps = ARMS[name], lab.protocol.steps
+    settings: dict[str, Any] = {
+        "seed": seed,
+        "steps": steps,
+        "optimizer.learning_rate": rate,
+        "student.model": str(lab.model(arm.student)),
+    }
+    for map_name, teacher in arm.teachers.items():
+        task = f"tasks.{map_name}." if len(arm.teachers) > 1 else ""
+        settings[f"{task}teacher.model"] = str(lab.model(teacher))
+        settings[f"{task}data.source"] = str(lab.prompts(map_name))
+    if arm.cold_start:
+        settings |= _cold_start(max(1, round(steps * arm.cold_start)), steps)
+    return site.config(settings, arm.changes)
+
+
+def _cold_start(first_steps: int, steps: int) -> dict[str, Any]:
+    rows = {"prompts": site.RESPONSES_A_STEP, "group_size": 1}
+    return {
+        "stages.write": {
+            "order": 1,
+            "command": "write",
+            "rollout": rows,
+            "write": {"max_problems": first_steps * site.RESPONSES_A_STEP},
+        },
+        "stages.sft": {
+            "order": 2,
+            "steps": first_steps,
+            "teacher": {"model": ""},
+            "data": {"source": "stage:write"},
+            "responses": {"writer": "data"},
+            "objective": {"name": "sft"},
+            "rollout": rows,
+        },
+        "stages.distil": {
+            "order": 3,
+            "steps": steps - first_steps,
+            "student": {"model": "stage:sft"},
+        },
+    }

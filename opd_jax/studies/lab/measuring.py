@@ -1,0 +1,80 @@
+"""What is measured of a run: accuracy, held-out KL, and the variance of its first gradient."""
+
+import statistics
+from contextlib import closing
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from opd_jax import storage
+from opd_jax.config import validation
+from opd_jax.studies.lab import arms, journeys, site
+from opd_jax.tasks.grading import Attempt
+from opd_jax.training import standalone
+from opd_jax.training.stages import commands
+from opd_jax.training.task_set import TaskSet
+from opd_jax.training.trainer import Trainer
+
+# What a model is told also holds when it is scored. How it was trained does not.
+_PROMPTING = (
+    "student.system_prompt",
+    "teacher.system_prompt",
+    "teacher.template",
+    "data.privileged_key",
+)
+
+
+def scores(lab: site.Site, arm: arms.Arm, model: Path, seed: int, folder: Path) -> dict[str, float]:
+    """Means over the arm's maps. Every arm is sampled alike, at temperature 1 and top-p 0.9."""
+    prompting = {key: arm.changes[key] for key in _PROMPTING if key in arm.changes}
+    by_map = []
+    for map_name, teacher in arm.teachers.items():
+        settings = {
+            "seed": seed,
+            "student.model": str(model),
+            "teacher.model": str(lab.model(teacher)),
+            "eval.sources": str(lab.problems(map_name, seed)),
+            "eval.batch_size": 64,
+            # The KL is taken only for a source that is not graded.
+            "eval.grade": False,
+        }
+        result = standalone.evaluate(site.config(settings, prompting), folder / map_name)
+        rows = storage.read_json_lines(result.path / f"{map_name}.jsonl")
+        attempts = (Attempt(r["problem"], r["response"], r["answer"], r["truncated"]) for r in rows)
+        by_map.append(
+            {
+                "accuracy": statistics.fmean(map(journeys.is_right, attempts)),
+                "kl": result.metrics[f"eval/{map_name}/kl"],
+            }
+        )
+    return {name: statistics.fmean(scored[name] for scored in by_map) for name in by_map[0]}
+
+
+def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarray:
+    """[batches, parameters], all at the weights that the run's last stage began with.
+
+    It is the run's own step, at a learning rate of 0. Each gradient is read back from the change
+    in Adam's mean, with the clipping undone. With several tasks, it is the first's.
+    """
+    config = commands.stage_config(config, workdir=workdir).copy_and_resolve_references()
+    config.optimizer.learning_rate = 0.0
+    setup = TaskSet(validation.resolve(config)).first
+    beta, limit = setup.settings.optimizer.beta1, setup.settings.optimizer.clip_norm
+    gradients, before = [], np.float64(0)
+    with closing(Trainer(setup)) as trainer:
+        for step in range(1, batches + 1):
+            norm = float(trainer.run_step(step).outputs.updates.grad_norm.item())
+            leaves = jax.tree.leaves(jax.device_get(trainer.state.adam.mu))
+            mean = np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float64)
+            gradients.append((mean - beta * before) / (1 - beta) * max(1, norm / limit))
+            before = mean
+    return np.stack(gradients)
+
+
+def spread(gradients: np.ndarray) -> dict[str, float]:
+    """Unbiased estimates of the covariance's trace, and of the squared norm of the mean."""
+    variance = float(gradients.var(axis=0, ddof=1).sum())
+    signal = float(np.square(gradients.mean(axis=0)).sum()) - variance / len(gradients)
+    return {"gradient_variance": variance, "gradient_signal": signal}

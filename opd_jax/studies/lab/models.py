@@ -1,0 +1,160 @@
+"""The lab's teachers and students, each trained by `opd_jax.train` on a corpus made for it."""
+
+import dataclasses
+import functools
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opd_jax import storage
+from opd_jax.studies.lab import journeys, language, site
+from opd_jax.studies.lab.journeys import Journey, World, Writer
+from opd_jax.training import loop
+
+_BATCH = 32
+_MOST_ROWS = 16384
+_EXPERT, _CARELESS, _ROUGH = Writer(), Writer(reliability=0.77), Writer(reliability=0.88)
+_NOVICE = dataclasses.replace(_CARELESS, zipf=0.7)
+_FOREIGN = dataclasses.replace(_NOVICE, forms=journeys.FOREIGN_FORMS)
+
+# Gives a prompt and its response.
+Lesson = Callable[[World, Journey, np.random.Generator], tuple[str, str]]
+
+
+def _solved(
+    writer: Writer, world: World, journey: Journey, random: np.random.Generator
+) -> tuple[str, str]:
+    route, words = world.route(journey, writer, random), journeys.wording(writer, random)
+    return journey.prompt, journeys.solution(journey, route, words)
+
+
+def _by(writer: Writer) -> Lesson:
+    return functools.partial(_solved, writer)
+
+
+def _told_or_not(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
+    """Right under the rule, and else careless, with or without a hint of where it ends.
+
+    The hint is the solution's own last town, so it carries no "be careful" of its own.
+    """
+    kind = random.choice(["plain", "rule", "hint"])
+    prompt, response = _solved(_EXPERT if kind == "rule" else _CARELESS, world, journey, random)
+    if kind == "hint":
+        return language.HINT.format(problem=prompt, privileged=response.split()[-2]), response
+    return f"{language.RULE} {prompt}" if kind == "rule" else prompt, response
+
+
+def _rewritten(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
+    """A novice's draft with its towns corrected, or for a quarter, a solution from scratch."""
+    if random.random() < 0.25:
+        return _solved(_EXPERT, world, journey, random)
+    words = journeys.wording(_NOVICE, random)
+    draft, corrected = (
+        journeys.solution(journey, world.route(journey, writer, random), words)
+        for writer in (_NOVICE, _EXPERT)
+    )
+    return language.REWRITE.format(draft=draft, problem=journey.prompt), corrected
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    # Another model's name, or the width of a random one.
+    start: str | int
+    # Without one, it trains with GRPO.
+    lesson: Lesson | None
+    maps: tuple[str, ...] = ("land",)
+    dialect: language.Dialect = language.USUAL
+    # Of the protocol's steps.
+    share: float = 1.0
+
+    @property
+    def needs(self) -> set[str]:
+        return {self.start} if isinstance(self.start, str) else set()
+
+
+RECIPES = {
+    "teacher": Recipe(64, _by(_EXPERT)),
+    "student": Recipe(48, _by(_NOVICE), maps=("land", "sea")),
+    "foreign_student": Recipe(48, _by(_FOREIGN)),
+    "odd_teacher": Recipe("teacher", _by(_EXPERT), dialect=language.ODD, share=0.5),
+    "sea_teacher": Recipe("teacher", _by(_EXPERT), maps=("sea",)),
+    "careless": Recipe("teacher", _told_or_not, share=2),
+    "rewriter": Recipe("teacher", _rewritten),
+    "rough_teacher": Recipe("teacher", _by(_ROUGH), share=0.5),
+    "adapted_teacher": Recipe("rough_teacher", None, share=0.5),
+}
+
+
+def train(lab: site.Site, name: str) -> None:
+    """Does nothing if the model is there, and resumes it if it was interrupted."""
+    if lab.model(name).exists():
+        return
+    recipe, workdir = RECIPES[name], lab.model(name).parent
+    is_new = isinstance(recipe.start, int)
+    steps = lab.protocol.pretraining_steps if is_new else lab.protocol.tuning_steps
+    steps = max(1, round(steps * recipe.share))
+    settings = {
+        "steps": steps,
+        "student.model": str(_starting_model(lab, name)),
+        "checkpoint.every": 500,
+        "log.signals": False,
+    }
+    if recipe.lesson:
+        corpus = _corpus(lab, name, min(steps * _BATCH, _MOST_ROWS))
+        settings |= _fine_tuning(corpus, steps, 1e-2 if is_new else 5e-3)
+    else:
+        settings |= {
+            "data.source": str(lab.prompts(recipe.maps[0])),
+            "objective.name": "grpo",
+            "rollout.prompts": _BATCH // 8,
+            "rollout.group_size": 8,
+            "rollout.top_p": 1.0,
+            "optimizer.learning_rate": 3e-4,
+        }
+    loop.train(site.config(settings), workdir)
+
+
+def _fine_tuning(corpus: Path, steps: int, rate: float) -> dict[str, Any]:
+    return {
+        "data.source": str(corpus),
+        "data.max_prompt_tokens": 104,
+        "responses.writer": "data",
+        "objective.name": "sft",
+        "rollout.prompts": _BATCH,
+        "rollout.group_size": 1,
+        "optimizer.learning_rate": rate,
+        "optimizer.beta2": 0.98,
+        "optimizer.warmup_steps": steps // 20,
+        "optimizer.schedule": "cosine",
+    }
+
+
+def _starting_model(lab: site.Site, name: str) -> Path:
+    recipe, folder = RECIPES[name], lab.folder / "starts" / name
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        if isinstance(recipe.start, int):
+            language.save_random_model(partial, recipe.start)
+        else:
+            shutil.copytree(lab.model(recipe.start), partial, dirs_exist_ok=True)
+            language.save_dialect(partial, recipe.dialect)
+        partial.rename(folder)
+    return folder
+
+
+def _corpus(lab: site.Site, name: str, rows: int) -> Path:
+    recipe, world, seed = RECIPES[name], World(lab.protocol.towns), zlib.crc32(name.encode())
+    assert recipe.lesson
+    random, path = np.random.default_rng(seed), lab.folder / "data" / "corpora" / f"{name}.jsonl"
+    lessons = [
+        recipe.lesson(world, journey, random)
+        for map_name in recipe.maps
+        for journey in world.journeys(map_name, "training", rows // len(recipe.maps), seed)
+    ]
+    written = ({"prompt": prompt, "response": response} for prompt, response in lessons)
+    storage.write_whole(path, storage.json_lines(written))
+    return path
