@@ -19,7 +19,7 @@ from opd_jax.reporting.runs import Track, mapping, read_json
 
 # The most that is read of one track's answers.
 ANSWER_BYTES = 128 * 2**20
-HELD_OUT = "eval/kl"
+HELD_OUT, HELD_OUT_ACCURACY = "eval/kl", "eval/accuracy"
 _MAIN_SCORES = ("pass@1", "success", "kl")
 
 # By problem: the sum of its scores, and of their weights.
@@ -40,30 +40,40 @@ class Answers:
     """Reads each file once, until the budget is spent."""
 
     def __init__(self) -> None:
-        self._left, self._sums = ANSWER_BYTES, dict[Path, _Sums]()
+        self._left, self._sums = ANSWER_BYTES, dict[tuple[Path, str], _Sums]()
         self.was_short = False
 
     def sums(self, path: Path, score: str) -> _Sums:
         """Empty if the answers cannot be had."""
-        if path not in self._sums:
-            try:
-                fits = (size := storage.size(path)) <= self._left
-                self._left -= size * fits
-                self.was_short |= not fits
-                self._sums[path] = _sum(storage.read_json_lines(path), score) if fits else {}
-            except (OSError, KeyError, TypeError):
-                self._sums[path] = {}
-        return self._sums[path]
+        if (path, score) not in self._sums:
+            rows = self._read(path)
+            # The held-out responses have both scores.
+            for kind in {score, "kl", "accuracy"} if path.stem == "holdout" else {score}:
+                try:
+                    self._sums[path, kind] = _sum(rows, kind)
+                except (AttributeError, KeyError, TypeError):
+                    self._sums[path, kind] = {}
+        return self._sums[path, score]
+
+    def _read(self, path: Path) -> list[dict[str, Any]]:
+        try:
+            fits = (size := storage.size(path)) <= self._left
+            self._left -= size * fits
+            self.was_short |= not fits
+            return storage.read_json_lines(path) if fits else []
+        except OSError:
+            return []
 
 
 def _sum(rows: Sequence[dict[str, Any]], score: str) -> _Sums:
     sums: _Sums = collections.defaultdict(lambda: np.zeros(2))
     for row in rows:
-        value = row[{"pass@1": "correct"}.get(score, score)]
+        value = row.get("correct" if score in ("pass@1", "accuracy") else score)
         weight = row.get("kl_tokens", len(row["response_ids"])) if score == "kl" else 1
         problem = row.get("index"), row.get("seed"), str(row.get("problem")), str(row.get("answer"))
+        grader = str(row.get("grader")) if score == "accuracy" else ""
         if value is not None:
-            sums[problem] += (value * weight, weight)
+            sums[*problem, grader] += (value * weight, weight)
     return dict(sums)
 
 
@@ -90,9 +100,14 @@ class Score:
         return self.kind != "kl"
 
     @property
+    def is_benchmark(self) -> bool:
+        """Whether it is of the kind that `eval.teacher` scores."""
+        return self.is_accuracy and bool(self.source)
+
+    @property
     def title(self) -> str:
-        if self.metric == HELD_OUT:
-            return "Held-out KL"
+        if not self.source:
+            return "Held-out accuracy" if self.is_accuracy else "Held-out KL"
         if self.parts:
             return "Mean accuracy of the benchmarks"
         if self.kind == "success":
@@ -135,7 +150,14 @@ class Score:
         return teacher is not None and teacher.low <= self.at(self.first).high
 
     def at(self, step: int) -> Estimate:
-        return _logged(self.track, self.metric, step)
+        logged = _logged(self.track, self.metric, step)
+        if self.source or not (sums := self._sums(step)):
+            return logged
+        # Training logs no interval for the held-out prompts.
+        totals, weights = np.array(list(sums.values())).T
+        if self.is_accuracy:
+            return dataclasses.replace(statistics.rate(totals / weights), value=logged.value)
+        return dataclasses.replace(statistics.ratio(totals, weights, minimum=0), value=logged.value)
 
     def minus(self, other: "Score", step: int) -> Change | None:
         """The last evaluation minus `other` at `step`. None if they are not comparable."""
@@ -199,14 +221,16 @@ class Score:
 
 
 def main_scores(track: Track) -> list[Score]:
-    """The mean of the benchmarks if there is one, then each source, then the held-out KL."""
+    """The mean of the benchmarks if there is one, then each source, then the held-out scores."""
     answers = Answers()
-    scores = [
-        Score(track, name, answers)
-        for name in sorted(track.metrics, key=lambda name: (name == HELD_OUT, name))
+    held_out = [name for name in (HELD_OUT_ACCURACY, HELD_OUT) if name in track.metrics]
+    names = [
+        name
+        for name in sorted(track.metrics.keys() - held_out)
         if name.startswith("eval/") and name.rpartition("/")[2] in _MAIN_SCORES
     ]
-    # The KL has no logged interval to fall back on, so its answers get the budget first.
+    scores = [Score(track, name, answers) for name in names + held_out]
+    # The held-out scores have no logged interval to fall back on, so they get the budget first.
     for score in reversed(scores):
         if score.source != MEAN:
             _ = score.change

@@ -14,7 +14,10 @@ from opd_jax.reporting.changes import HELD_OUT, Score
 from opd_jax.reporting.runs import Series, Track, is_number
 
 MOST_FOLDED = 100
-_REPETITION = "eval/repetition"
+_HELD_OUT = {
+    "eval/loss": Entry("Held-out loss", "Nats a token of the data's own responses."),
+    "eval/repetition": Entry("Held-out repetition", "Loops raise it, and lower the KL.", True),
+}
 # Points in a chart, over all its lines. Longer lines are drawn as means and ranges.
 _POINTS = 240
 _MARKED_POINTS = 25
@@ -51,10 +54,10 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
         left.discard(metric)
         if any(len(other.track.metrics[metric]) > 1 for other in own):
             evaluations.append(_chart(tracks, metric, _entry(score, own), own))
-    if any(len(track.metrics.get(_REPETITION, ())) > 1 for track in tracks):
-        left.remove(_REPETITION)
-        entry = Entry("Held-out repetition", "Read it with the KL, which loops lower too.", True)
-        evaluations.append(_chart(tracks, _REPETITION, entry))
+    for metric, entry in _HELD_OUT.items():
+        if any(len(track.metrics.get(metric, ())) > 1 for track in tracks):
+            left.remove(metric)
+            evaluations.append(_chart(tracks, metric, entry))
     groups = {
         title: [_chart(tracks, name, entry) for name, entry in entries.items() if name in left]
         for title, entries in catalogue.GROUPS.items()
@@ -86,6 +89,8 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
 def _entry(score: Score, own: Sequence[Score]) -> Entry:
     if score.metric == HELD_OUT:
         return Entry(score.title, "Nats a token from the teacher. Lower is closer.")
+    if not score.source:
+        return Entry(score.title, "On prompts of the data that training never saw.", True)
     teacher = " The dashed line is the teacher." if any(other.teacher for other in own) else ""
     return Entry(score.title, f"With 95% intervals.{teacher}", score.is_accuracy)
 

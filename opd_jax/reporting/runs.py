@@ -30,6 +30,7 @@ class Run:
     rows: dict[int, dict[str, Any]]
     alarms: list[dict[str, Any]]
     findings: list[dict[str, Any]]
+    stage: str = ""
 
     @property
     def step(self) -> int:
@@ -112,22 +113,22 @@ def _read_workdir(workdir: Path, name: str) -> list[Run]:
 
 
 def _read_stages(workdir: Path, name: str, ledger: Mapping[str, Any]) -> list[Run]:
-    """The training stages that have begun. The workdir's own doctor.json is about the last."""
+    """The training stages that have begun. The last also has the doctor's findings on the rest."""
     begun = mapping(ledger.get("begun"))
     runs = [
-        _read_run(workdir / "stages" / stage, f"{name}/{stage}")
+        _read_run(workdir / "stages" / stage, f"{name}/{stage}", stage)
         for stage in ledger.get("order", ())
         if mapping(begun.get(stage)).get("command") == "train"
     ]
     if not runs:
         raise UserError(f"No training stage has begun in {workdir}. Run report again once one has.")
-    for run in runs:
-        if run.path.name == ledger.get("last_trained") and not run.findings:
-            run.findings.extend(_objects(read_json(workdir / "doctor.json").get("findings")))
+    for finding in _objects(read_json(workdir / "doctor.json").get("findings")):
+        own = next((run for run in runs if run.stage == finding.get("stage")), runs[-1])
+        own.findings.append(finding)
     return runs
 
 
-def _read_run(path: Path, name: str) -> Run:
+def _read_run(path: Path, name: str, stage: str = "") -> Run:
     record = read_json(path / "config.json")
     rows: dict[int, dict[str, Any]] = collections.defaultdict(dict)
     for row in _objects(storage.read_json_lines(path / "metrics.jsonl")):
@@ -141,6 +142,7 @@ def _read_run(path: Path, name: str) -> Run:
         dict(sorted(rows.items())),
         _objects(storage.read_json_lines(path / "alarms.jsonl")),
         _objects(read_json(path / "doctor.json").get("findings")),
+        stage,
     )
 
 

@@ -173,8 +173,16 @@ def _without_evaluations(track: Track, scores: Sequence[Score]) -> Iterator[str]
             f"first {count} steps and {wording.number(late)} over the last {count}. It is "
             "measured on changing prompts, so it is no evaluation."
         )
+    if len(losses := list(track.metrics.get("eval/loss", {}).values())) > 1:
+        before, after = (wording.number(loss) for loss in (losses[0], losses[-1]))
+        yield f"The held-out loss went from {before} to {after}. It has no interval."
     if track.steps and not scores:
-        yield "Training evaluated nothing. Set eval.every, and name benchmarks in eval.sources."
+        was_on = any(name.startswith("eval/") for name in track.metrics)
+        yield (
+            "No evaluation was graded. Name benchmarks in eval.sources."
+            if was_on
+            else "Training evaluated nothing. Set eval.every, and name benchmarks in eval.sources."
+        )
 
 
 def _alarms(track: Track) -> Iterator[Concern]:
@@ -191,14 +199,18 @@ def _alarms(track: Track) -> Iterator[Concern]:
 def _findings(track: Track) -> Iterator[Concern]:
     for finding in track.run.findings:
         severity, evidence = finding.get("severity"), mapping(finding.get("evidence"))
-        if finding.get("task", evidence.get("task")) not in (None, "", track.task):
+        stage, fix = finding.get("stage"), mapping(finding.get("fix"))
+        is_own = not stage or stage == track.run.stage
+        if is_own and finding.get("task", evidence.get("task")) not in (None, "", track.task):
             continue
-        fix = mapping(finding.get("fix"))
         # doctor.json may be from before its advice was taken.
-        is_applied = fix and all(track.run.config.get(key, ...) == fix[key] for key in fix)
+        present = {
+            key: track.run.config.get(key.removeprefix(f"stages.{stage}."), ...) for key in fix
+        }
+        is_applied = is_own and fix and present == fix
         yield Concern(
             "info" if is_applied else severity if severity in _SEVERITIES else "warning",
-            "Doctor",
+            "Doctor" if is_own else f"Doctor, on the stage {stage}",
             str(finding.get("message") or finding.get("kind")),
             "This run already has the settings that it suggests." if is_applied else "",
             "" if is_applied else wording.flags(fix),

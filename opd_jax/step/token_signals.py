@@ -72,7 +72,9 @@ def _by_position(gaps_RT: jax.Array, real_RT: jax.Array) -> dict[str, jax.Array]
     starts = [start for start in STRETCHES if start < length]
     stretches = [slice(*ends) for ends in itertools.pairwise([*starts, length])]
     sizes_J = jnp.stack([real_RT[:, stretch].sum() for stretch in stretches])
-    ranks_JQ = (sizes_J[:, None] - 1) * np.array(PERCENTILES) // 100
+    # In two parts, since 95 times a count of 23 million tokens overflows int32.
+    hundreds_J1, rest_J1 = divmod(sizes_J[:, None] - 1, 100)
+    ranks_JQ = hundreds_J1 * np.array(PERCENTILES) + rest_J1 * np.array(PERCENTILES) // 100
     keys_RT = jnp.where(real_RT, _ordered(gaps_RT), jnp.uint32(2**32 - 1))
 
     def set_bit(index: jax.Array, keys_JQ: jax.Array) -> jax.Array:

@@ -1,13 +1,14 @@
 """What a task evaluates every few steps: its held-out prompts, `eval.sources` and games."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from pathlib import Path
 
 import jax
 
-from opd_jax import hosts
+from opd_jax import hosts, storage
 from opd_jax.diagnostics import gap
 from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
 from opd_jax.evaluation import folder as folders
@@ -159,4 +160,15 @@ class Evaluations:
         if submitted:
             grades = shared_grading.by_key(self._graders, submitted, hosts.Channel("heldout"))
             metrics[heldout.ACCURACY] = sum(g.correct for g in grades.values()) / len(grades)
+            self._add_grades(step, grades)
         return metrics
+
+    @hosts.first_only
+    def _add_grades(self, step: int, grades: shared_grading.Grades) -> None:
+        """To the held-out responses, so that the report can pair them by problem."""
+        path = folders.answers_path(self._folder(step), "holdout")
+        rows = storage.read_json_lines(path)
+        grader = attempts.grader_label(self._setup.settings.eval.grader)
+        for (row,), grade in grades.items():
+            rows[row] |= dataclasses.asdict(grade) | {"grader": grader}
+        storage.write_whole(path, storage.json_lines(rows))

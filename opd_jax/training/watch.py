@@ -13,6 +13,7 @@ from opd_jax.diagnostics import alarms
 from opd_jax.diagnostics.alarms import Alarm
 from opd_jax.diagnostics.history import Row
 from opd_jax.errors import Alarmed
+from opd_jax.training.stages import ledger
 
 _log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Watch:
 
     def __init__(self, workdir: Path, settings: schema.Settings, resumed_step: int) -> None:
         self._path, self._settings = workdir / "alarms.jsonl", settings
+        self._key_prefix = _key_prefix(workdir)
         self._raised = [Alarm(**row) for row in hosts.from_first(self._rewind, resumed_step)]
 
     def _rewind(self, step: int) -> list[dict[str, Any]]:
@@ -34,7 +36,9 @@ class Watch:
     def look(self, history: Sequence[Row], task: str) -> None:
         """Call it when a step of `task` has been logged."""
         raised = [alarm.kind for alarm in self._raised if alarm.task == task]
-        for alarm in alarms.at_last_step(history, self._settings, task, raised):
+        for found in alarms.at_last_step(history, self._settings, task, raised):
+            fix = {self._key_prefix + key: value for key, value in found.fix.items()}
+            alarm = dataclasses.replace(found, fix=fix)
             self._raised.append(alarm)
             storage.append(self._path, storage.json_lines([dataclasses.asdict(alarm)]))
             _log.warning("%s", _in_words(alarm))
@@ -61,6 +65,13 @@ class Watch:
                 "`opd export` writes the student as it stands.",
             ]
         )
+
+
+def _key_prefix(workdir: Path) -> str:
+    """A shared key would change the other stages, and miss this one if it sets its own."""
+    whole, name = workdir.parent.parent, workdir.name
+    stages = ledger.read(whole) if workdir == ledger.folder_of(whole, name) else None
+    return f"stages.{name}." if stages and name in stages.begun else ""
 
 
 def _in_words(alarm: Alarm) -> str:

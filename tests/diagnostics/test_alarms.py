@@ -7,8 +7,10 @@ import pytest
 import opd_jax
 from opd_jax import main
 from opd_jax.config import files, schema, validation
+from opd_jax.config import stages as staging
 from opd_jax.diagnostics import remedies
 from opd_jax.objectives import recipe
+from opd_jax.training.stages import ledger
 from opd_jax.training.watch import Watch
 from tests import tiny
 from tests.diagnostics.histories import (
@@ -182,6 +184,23 @@ def test_a_resumed_watch_says_what_an_unbroken_one_does(tmp_path, caplog):
     overrides, others = main._split_overrides(shlex.split(flags))
     fixed = settings(PRIVILEGED | {"objective.options.clip": 0.1} | overrides).objective
     assert (fixed.name, fixed.options, others) == ("topk", {}, [])
+
+
+def test_a_stages_fix_reaches_that_stage_alone(tmp_path):
+    changes = {"student.model": "student", "teacher.model": "teacher", "stages.b.order": 2}
+    changes |= {"stages.a.order": 1, "stages.a.optimizer.learning_rate": 1e-3}
+    changes |= {"stages.b.student.model": "stage:a"}
+
+    def stages_with(fix):
+        return staging.resolve(validation.resolve(opd_jax.load_config(overrides=changes | fix)))
+
+    ledger.Ledger(tmp_path, begun=stages_with({})).write()
+    (folder := tmp_path / "stages/a").mkdir(parents=True)
+    watch = Watch(folder, settings({"optimizer.learning_rate": 1e-3}), 0)
+    watch.look(history(FAULTS["gradient_spikes"], steps=23), "")
+    (alarm,) = tiny.read_jsonl(folder / "alarms.jsonl")
+    rates = [s.values["optimizer"]["learning_rate"] for s in stages_with(alarm["fix"]).values()]
+    assert rates == [2.5e-4, schema.Optimizer().learning_rate]
 
 
 def test_an_unknown_kind_is_refused():

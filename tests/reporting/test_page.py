@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 
 import opd_jax
 from opd_jax import main, storage
-from opd_jax.reporting import curves, figures, loops, responses, rollouts, runs
+from opd_jax.reporting import curves, figures, loops, responses, rollouts, runs, verdict
 from opd_jax.training import workdir as locations
 from tests import tiny
 from tests.reporting import workdirs
@@ -100,11 +101,23 @@ def test_a_staged_run_shows_its_training_stages_in_order(tmp_path):
     }
     ledger = {"order": ["data", "warm", "opd", "later"], "begun": begun, "last_trained": "opd"}
     workdirs.write(tmp_path / "run/config.json", {"stages": ledger})
-    workdirs.write(tmp_path / "run/doctor.json", {"findings": [{"message": "Odd."}]})
-    for name in ("warm", "opd"):
-        workdirs.run(tmp_path / "run/stages" / name)
-    found = runs.read([tmp_path / "run"])
-    assert [(run.name, len(run.findings)) for run in found] == [("run/warm", 0), ("run/opd", 1)]
+    findings = [
+        {"stage": stage, "message": stage, "fix": {f"stages.{stage}.seed": 1}}
+        for stage in ("warm", "opd", "later")
+    ]
+    workdirs.write(tmp_path / "run/doctor.json", {"findings": findings})
+    for name, seed in (("warm", 0), ("opd", 1)):
+        workdirs.run(tmp_path / "run/stages" / name, seed=seed)
+    shown = [
+        (track.name, concern.origin, concern.message, concern.fix)
+        for track in runs.tracks(runs.read([tmp_path / "run"]))
+        for concern in verdict.judge(track, []).concerns
+    ]
+    assert shown == [
+        ("run/warm", "Doctor", "warm", "--config.stages.warm.seed=1"),
+        ("run/opd", "Doctor, on the stage later", "later", "--config.stages.later.seed=1"),
+        ("run/opd", "Doctor", "opd", ""),
+    ]
 
 
 def test_a_bucket_gives_the_page_that_a_disk_gives(bucket, tmp_path, monkeypatch):  # noqa: F811
@@ -229,6 +242,7 @@ def test_a_long_response_loses_its_middle_and_says_how_much(tmp_path):
 @pytest.mark.slow
 def test_a_trained_and_resumed_run(pair, tmp_path):
     changes = {"eval.every": 2, "eval.sources": "builtin:sums", "eval.max_problems": 3}
+    changes |= {"eval.grader": lambda attempt: len(attempt.response) % 2 == 0}
     for steps in (2, 4):
         opd_jax.train(pair.config(changes | {"steps": steps}), tmp_path)
     page = opd_jax.report(tmp_path).read_text()
@@ -237,10 +251,17 @@ def test_a_trained_and_resumed_run(pair, tmp_path):
         row["eval/kl"] for row in tiny.read_jsonl(tmp_path / "metrics.jsonl") if "eval/kl" in row
     ]
     table = workdirs.text(page, "evaluation")
-    assert f"{kls[0]:.3g} {kls[-1]:.3g} {kls[-1] - kls[0]:+.3g}" in table.replace(
-        "\N{MINUS SIGN}", "-"
+    cells = (
+        re.escape(f"{kls[0]:.3g}"),
+        re.escape(f"{kls[-1]:.3g}"),
+        f".{abs(kls[-1] - kls[0]):.3g}",
     )
+    assert re.search(r" \S+ to \S+ ".join(cells), table)
     assert "unpaired" not in table
+    assert re.search(r"Held-out accuracy \w+ .*? points \(95%", workdirs.text(page, "verdict"))
+    held = tiny.read_jsonl(tmp_path / "eval/4/holdout.jsonl")
+    last = tiny.read_jsonl(tmp_path / "metrics.jsonl")[-1]
+    assert 0 < np.mean([row["correct"] for row in held]) == last["eval/accuracy"] < 1
     saved = tiny.read_jsonl(tmp_path / "rollouts/4.jsonl")
     shown = [token[2] for token in workdirs.shown_tokens(page)[0]]
     assert shown in [np.round(row["teacher_logprobs"], 3).tolist() for row in saved]

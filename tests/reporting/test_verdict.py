@@ -89,6 +89,40 @@ def test_the_held_out_kl_has_an_interval_too(tmp_path, after, headline):
     assert judged(tmp_path)[0].headline == headline
 
 
+@pytest.mark.parametrize(
+    ("grader", "headline"),
+    [
+        ("first", "The student improved."),
+        ("second", "The evaluations cannot say whether the student improved."),
+    ],
+)
+def test_held_out_accuracy_decides_a_run_with_no_teacher(tmp_path, grader, headline):
+    workdirs.run(tmp_path, objective={"name": "grpo"})
+    for step, count, label in ((0, 40, "first"), (2, 50, grader)):
+        rows = [
+            {"problem": f"p{i}", "kl": None, "response_ids": [1], "correct": i < count}
+            | {"grader": label}
+            for i in range(100)
+        ]
+        workdirs.write(tmp_path / f"eval/{step}/holdout.jsonl", rows)
+        workdirs.log(tmp_path, step, {"eval/accuracy": count / 100})
+    (result,) = judged(tmp_path)
+    assert result.headline == headline
+    assert "evaluated nothing" not in " ".join(result.reasons)
+    # Agresti and Coull's margin at a half, of 100.
+    margin = 1.959964 * np.sqrt(0.25 / (100 + 1.959964**2))
+    assert scores(tmp_path)[0].at(2).high == pytest.approx(0.5 + margin)
+
+
+def test_a_held_out_loss_is_told_and_decides_nothing(tmp_path):
+    workdirs.run(tmp_path, objective={"name": "sft"})
+    for step, loss in ((0, 2.5), (2, 1.25)):
+        workdirs.log(tmp_path, step, {"eval/loss": loss})
+    (result,) = judged(tmp_path)
+    assert "cannot say" in result.headline
+    assert "from 2.5 to 1.25" in result.reasons[0] and "was graded" in result.reasons[1]
+
+
 def test_loops_cast_doubt_on_a_lower_kl(tmp_path):
     workdirs.run(tmp_path)
     for step, kls, repetition in ((0, [1, 2, 3], 0.1), (2, [0.1, 1.1, 2.0], 0.8)):

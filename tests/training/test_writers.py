@@ -7,6 +7,7 @@ import torch
 import opd_jax
 from opd_jax.config import schema
 from opd_jax.step import writing
+from opd_jax.tasks import problem_table
 from tests import reference, reference_methods, tiny
 
 TRD = {
@@ -61,6 +62,7 @@ def answered(tmp_path_factory):
 
 def test_sft_on_the_datas_responses_needs_no_teacher(pair, answered, tmp_path, capsys):
     changes = {"objective.name": "sft", "teacher.model": "", "eval.every": 2}
+    changes |= {"rollout.temperature": 0.6}  # The loss stays at 1.
     config = pair.config(answered | changes | {"train.microbatch_tokens": 200})
     result = opd_jax.train(config, tmp_path)
     reference_methods.assert_replays(config, tmp_path, result)
@@ -87,6 +89,16 @@ def test_sft_on_the_datas_responses_needs_no_teacher(pair, answered, tmp_path, c
     loss = torch.nn.functional.cross_entropy(logits, targets).item()
     assert result.metrics[-1]["eval/loss"] == pytest.approx(loss, 1e-4)
     assert "eval/kl" not in result.metrics[-1]
+
+
+def test_a_large_source_may_start_with_a_prompt_that_is_too_long(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(problem_table, "SMALL", 4)
+    rows = [{"prompt": text, "response": "odd"} for text in ("why " * 100, *tiny.PROMPTS)]
+    changes = {"data.source": str(tiny.write_jsonl(tmp_path / "data.jsonl", rows)), "steps": 1}
+    changes |= {"responses.writer": "data", "rollout.group_size": 1, "data.max_prompt_tokens": 64}
+    config = pair.config(changes | {"objective.name": "sft", "teacher.model": ""})
+    (row,) = opd_jax.train(config, tmp_path / "run").metrics
+    assert row["data/skipped_prompts"] == 1 and row["train/tokens"] == 3 * 4
 
 
 def test_a_mixture_alternates_between_the_teachers_responses_and_the_students(pair, tmp_path):
