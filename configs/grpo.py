@@ -6,6 +6,8 @@ configs/grpo.py:cpu    SmolLM2, for a laptop
 With `distil`, as in :cpu,distil, the loss is a weighted sum of grpo and topk. See docs/methods.md.
 """
 
+import re
+
 from ml_collections import ConfigDict
 
 import opd_jax
@@ -37,5 +39,6 @@ def get_config(preset: str = "") -> ConfigDict:
 
 
 def ends_with_the_answer(attempt: opd_jax.Attempt) -> bool:
-    """A model this small boxes nothing."""
-    return attempt.response.rstrip(". \n").split()[-1:] == [attempt.reference]
+    """SmolLM2 seldom boxes an answer, so its last number counts."""
+    numbers = re.findall(r"\d+", attempt.response)
+    return not attempt.truncated and numbers[-1:] == [attempt.reference]

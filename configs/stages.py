@@ -6,8 +6,6 @@ configs/stages.py:cpu    SmolLM2 on sums, for a laptop
 The shared settings are the distillation's. docs/stages.md explains the rest.
 """
 
-import re
-
 from ml_collections import ConfigDict
 
 import opd_jax
@@ -15,14 +13,7 @@ import opd_jax
 PRESETS = ("cpu",)
 
 # Without a teacher's disagreement to hide, a mask would only keep a model from learning to stop.
-_NO_MASK = {"strings": (), "tokens": (), "first_only": False, "stop": "keep"}
-
-
-def ends_with_the_answer(attempt: opd_jax.Attempt) -> bool:
-    """SmolLM2 seldom boxes an answer, so its last number counts."""
-    return not attempt.truncated and re.findall(r"\d+", attempt.response)[-1:] == [
-        attempt.reference
-    ]
+_NO_MASK = {"strings": (), "tokens": (), "first_only": False, "stop": "keep", "top_entropy": 1.0}
 
 
 def get_config(preset: str = "") -> ConfigDict:
@@ -31,6 +22,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "order": 1,
         "steps": 200,
         "student": {"model": "shared:teacher"},
+        "responses": {"writer": "student"},
         "objective": {"name": "grpo"},
         "rollout": {"top_p": 1.0},
         "mask": _NO_MASK,
@@ -76,7 +68,7 @@ def _for_a_laptop(config: ConfigDict) -> None:
     config.data.holdout = 4
     config.rollout.group_size = 4
     config.rollout.max_new_tokens = 24
-    config.eval.grader = ends_with_the_answer
+    config.eval.grader = opd_jax.load_config("configs/grpo.py:cpu").eval.grader
     config.eval.every = 4
 
     stages = config.stages

@@ -11,7 +11,16 @@ STUDENT_NEEDS = frozenset({"likelihood", "advantage", "position"})
 _BUILT_IN_NEEDS = {"sft": {"likelihood"}, "grpo": {"advantage"}}
 
 
-def with_self_as_teacher(settings: schema.Settings) -> schema.Settings:
+def completed(settings: schema.Settings) -> schema.Settings:
+    """With the defaults that depend on the method."""
+    objective = settings.objective
+    # Its responses were not drawn from the student, so the sampler's temperature has no part.
+    if objective.name == "sft" and not objective.student_temperature:
+        objective = dataclasses.replace(objective, student_temperature=1.0)
+    return _with_self_as_teacher(dataclasses.replace(settings, objective=objective))
+
+
+def _with_self_as_teacher(settings: schema.Settings) -> schema.Settings:
     """A student that teaches itself has its own chat settings, where the teacher's are unset."""
     student, teacher = settings.student, settings.teacher
     if teacher.weights == "own":

@@ -55,15 +55,13 @@ def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) 
                 methods.check(task)
             _check_combinations(task)
     methods.check_together(list(by_task(settings).values()))
-    return settings if settings.tasks else methods.with_self_as_teacher(settings)
+    return settings if settings.tasks else methods.completed(settings)
 
 
 def by_task(settings: schema.Settings) -> dict[str, schema.Settings]:
     """Each task's whole settings, in the order of their names. Without `tasks`, one named ""."""
     tasks = {name: _with_own(settings, own) for name, own in sorted(settings.tasks.items())}
-    return {
-        name: methods.with_self_as_teacher(task) for name, task in (tasks or {"": settings}).items()
-    }
+    return {name: methods.completed(task) for name, task in (tasks or {"": settings}).items()}
 
 
 def _with_own(shared: schema.Settings, own: Mapping[str, Any]) -> schema.Settings:

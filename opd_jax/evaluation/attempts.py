@@ -2,8 +2,9 @@
 
 import hashlib
 import inspect
+import json
 import marshal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -63,6 +64,13 @@ def of_rollout(
         for row, length in np.ndenumerate(rollout.lengths_PG)
         if is_covered(examples[row[0]].problem, covered)
     }
+
+
+def references_digest(problems: Iterable[Problem]) -> str:
+    hashed = hashlib.sha256()
+    for problem in problems:
+        hashed.update(json.dumps(problem.answer).encode())
+    return hashed.hexdigest()
 
 
 def grader_label(grader: Any) -> str:

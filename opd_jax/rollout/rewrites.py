@@ -10,13 +10,22 @@ from opd_jax.text.chat import ChatFormat
 from opd_jax.text.quoting import Quoter
 
 _PLACES = re.compile(r"\{problem\}|\{draft\}")
+# Text can take more tokens where it meets other text.
+_SPARE_TOKENS = 8
 
 
-def prompt_cap(settings: schema.Settings, longest_prompt: int) -> int:
-    """Room for the template, the teacher's longest prompt, and a draft at the cap."""
+def prompt_cap(
+    settings: schema.Settings, longest_prompt: int, teacher: ChatFormat | None = None
+) -> int:
+    """Room for the template, the teacher's longest prompt, and a draft at the cap.
+
+    Without the `teacher`'s tokenizer, each of the template's bytes counts as a token.
+    """
     template = settings.responses.rewrite_template
     problems, drafts = template.count("{problem}"), template.count("{draft}")
-    own = len(template.encode())
+    own = _SPARE_TOKENS + len(
+        teacher.tokenizer.tokenize(template) if teacher else template.encode()
+    )
     return own + problems * longest_prompt + drafts * settings.rollout.max_new_tokens
 
 

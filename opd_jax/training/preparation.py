@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -53,6 +53,8 @@ class Setup:
     name: str = ""
     environment: Description | None = None
     job: Job = None  # type: ignore[assignment]
+    # As in `RunRecord`.
+    rewards: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def record(self) -> RunRecord:
         student, teacher = self.pair.student, self.pair.teacher
@@ -64,6 +66,7 @@ class Setup:
             stop_ids=self.pair.stop_ids,
             student_template=student.chat.tokenizer.chat_template,
             objective_fingerprint=self.objective and self.objective._asdict(),
+            rewards=self.rewards,
         )
 
     @property
@@ -147,6 +150,7 @@ def set_up(
         name,
         environment,
         job,
+        _rewards(settings, problems),
     ).laid_out(chosen)
 
 
@@ -163,6 +167,16 @@ def _graded(settings: schema.Settings, problems: Sequence[Problem]) -> attempts.
             "your own. Answers in prose also need eval.grade=True."
         )
     return covered
+
+
+def _rewards(settings: schema.Settings, problems: Sequence[Problem]) -> dict[str, str]:
+    """Without a reward these only measure, and a resumed run may change them."""
+    if settings.environment.name or not writing.has_rewards(settings):
+        return {}
+    return {
+        "the edit to eval.grader": attempts.grader_label(settings.eval.grader),
+        "the edit to the answers of data.source": attempts.references_digest(problems),
+    }
 
 
 def _environment(settings: schema.Settings, pair: Pair) -> Description | None:

@@ -51,10 +51,12 @@ class RunRecord:
     tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     # Empty until the run first logs to Weights & Biases.
     wandb_id: str = ""
+    # Digests of what decides a graded reward, under the names that a message gives them.
+    rewards: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_tasks(cls, settings: schema.Settings, records: Mapping[str, "RunRecord"]) -> "RunRecord":
-        own = ("model_revisions", "prompts_digest", "stop_ids")
+        own = ("model_revisions", "prompts_digest", "stop_ids", "rewards")
         return dataclasses.replace(
             next(iter(records.values())),
             settings=settings,
@@ -229,6 +231,11 @@ def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> list[str]:
             if (played := saved.settings.environment.name)
             else f"the prompts differ from those it read from {saved.settings.data.source}"
         )
+    changes += [
+        f"the rewards would change with {what}"
+        for what, before in saved.rewards.items()
+        if before != wanted.rewards.get(what)
+    ]
     if _objective_changed(saved.objective_fingerprint, wanted.objective_fingerprint):
         changes.append("the objective's function, or something that it uses, has been edited")
     return changes

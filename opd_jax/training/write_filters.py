@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import hashlib
 import itertools
-import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -71,15 +69,13 @@ class Filters:
 
     def identity(self) -> dict[str, Any]:
         """All that decides the two files, given the samples."""
-        references = hashlib.sha256()
-        for problem in itertools.islice(self._problems, self._count):
-            references.update(json.dumps(problem.answer).encode())
+        references = attempts.references_digest(itertools.islice(self._problems, self._count))
         data, own = self._settings.data, self._settings.eval
         return dataclasses.asdict(self._settings.write) | {
             "graded": self._coverage,
             "grader": attempts.grader_label(own.grader),
             "grade_seconds": own.grade_seconds,
-            "references_digest": references.hexdigest(),
+            "references_digest": references,
             "columns": [data.prompt_key, data.answer_key, data.privileged_key],
         }
 

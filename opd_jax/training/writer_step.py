@@ -64,7 +64,7 @@ class WriterStep:
             pair.student.chat,
             pair.teacher.chat,
             settings.responses.rewrite_template,
-            rewrites.prompt_cap(settings, setup.prompts.longest[1]),
+            rewrites.prompt_cap(settings, setup.prompts.longest[1], pair.teacher.chat),
         )
         self._compile(models, inputs)
 
@@ -158,7 +158,8 @@ class WriterStep:
         if writer != "rewrite":
             return self._setup.prompts.batch(examples)
         ours, theirs = [e.student_ids for e in examples], [e.teacher_ids for e in examples]
-        length = turns.prompt_length(max(longest, *map(len, theirs)), self._rewriter.cap)
+        longest = max(longest, *map(len, theirs))
+        length = turns.prompt_length(longest, max(longest, self._rewriter.cap))
         return PromptPair(pad(ours, self._setup.prompts.longest[0]), pad(theirs, length))
 
     def _with(self, inputs: program.StepInputs, prompts: PromptPair) -> program.StepInputs:
@@ -166,7 +167,7 @@ class WriterStep:
 
     def _compile(self, models: Models, inputs: program.StepInputs) -> None:
         """The largest shapes now, so that a lack of memory shows before anything is sampled."""
-        settings, example = self._setup.settings, self._setup.prompts.training[0]
+        settings, example = self._setup.settings, self._setup.prompts.for_step(1)[0]
         if writing.student_samples(settings):
             self._student.prepare(models.state.student, models.tables, inputs)
         for writer in writing.writers(settings):

@@ -91,6 +91,23 @@ def test_a_stage_does_not_inherit_what_belongs_to_something_that_it_replaces():
     assert [found[name].student.system_prompt for name in ("adapt", "sft")] == ["large", "small"]
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"objective.support": "student", "objective.add_sampled": True, "mask.top_entropy": 0.2},
+        {"objective.name": "sampled", "objective.gamma": 1},
+        {"objective.weight": 0.1, "objective.reward_weight": 1, "objective.anchor_share": 0.2},
+        {"responses.writer": "rewrite", "responses.student_share": 0.5},
+        {"teacher.template": "{problem} {privileged}", "data.privileged_key": "solution"},
+    ],
+)
+def test_the_distillations_method_leaves_grpo_and_sft_as_they_are(method):
+    usual, found = resolve(), resolve(method)
+    assert found["adapt"] == usual["adapt"] and found["distil"] != usual["distil"]
+    for section in ("objective", "mask", "responses"):
+        assert getattr(found["sft"], section) == getattr(usual["sft"], section)
+
+
 def test_a_task_takes_an_output_too():
     config = opd_jax.load_config(
         "configs/multitask.py:cpu",

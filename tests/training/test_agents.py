@@ -188,7 +188,7 @@ def test_shorter_shapes_give_the_same_update(pair, tmp_path, monkeypatch, capfd)
     monkeypatch.setattr(turns, "_FEWEST_EPISODES", 1)
     config = pair.config(AGENT | {"data.max_prompt_tokens": 128, "eval.every": 0})
     assert_replays(config, tmp_path, opd_jax.train(config, tmp_path))
-    assert "Compiling the update again, for prompts of 64 tokens" in capfd.readouterr().err
+    assert "Compiling again, for prompts or responses of another length" in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -52,6 +52,20 @@ def test_groups_with_equal_rewards_give_no_gradient(run):
     assert run[2].metrics[-1]["train/skipped_updates"] == 0
 
 
+def test_a_run_does_not_resume_with_other_rewards(pair, tmp_path):
+    def answered(answer):
+        rows = [{"prompt": text, "answer": answer} for text in tiny.PROMPTS]
+        return {"data.source": str(tiny.write_jsonl(tmp_path / f"{answer}.jsonl", rows))}
+
+    changes = GRPO | GRADED | answered(1) | {"steps": 1, "rollout.max_new_tokens": 4}
+    opd_jax.train(pair.config(changes), tmp_path / "run")
+    for other, cause in (({"eval.grader": None}, "eval.grader"), (answered(2), "answers of data")):
+        with pytest.raises(opd_jax.UserError, match=f"rewards would change .*{cause}"):
+            opd_jax.train(pair.config(changes | other), tmp_path / "run")
+    longer = pair.config(changes | {"steps": 2, "eval.samples": 3})
+    assert len(opd_jax.train(longer, tmp_path / "run").metrics) == 2
+
+
 def test_a_response_without_a_reward_does_not_count_for_its_group():
     nan = np.nan
     rewards = np.array([[1, nan, 0.5, 0], [0.1, 0.1, 0.1, nan], [nan, 1, nan, nan], [nan] * 4])
