@@ -3,16 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments bench-lora bench-signals toy plan tpu-compile
+.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick plan tpu-compile try-tpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
 
-test: $(VENV)/.installed-test $(VENV)/.tpu-compiler
+test: $(VENV)/.installed-test try-tpu-compiler
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # Real models from the hub, an install from git, and further combinations of settings.
-test-slow: $(VENV)/.installed-test $(VENV)/.tpu-compiler
+test-slow: $(VENV)/.installed-test try-tpu-compiler
 	$(BIN)/pytest -m slow -s
 
 # 20 kills at random moments, on one host and on two.
@@ -48,6 +48,12 @@ bench-signals: $(VENV)/.installed-bench
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy
 
+lab: $(VENV)/.installed
+	$(BIN)/python -m opd_jax.studies.lab $(ARGS)
+
+lab-quick: $(VENV)/.installed
+	$(BIN)/python -m opd_jax.studies.lab --quick $(ARGS)
+
 plan: $(VENV)/.installed $(VENV)/.tpu-compiler
 	$(BIN)/python -m opd_jax.main plan $(ARGS)
 
@@ -77,6 +83,11 @@ $(VENV)/.wheels: $(VENV)/.created constraints.txt
 		$(BIN)/pip wheel --quiet --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels \
 		fast-downward-textworld jericho
 	touch $@
+
+# Some package indexes do not offer it, and only a few tests need it.
+try-tpu-compiler: $(VENV)/.created
+	@$(MAKE) --no-print-directory $(VENV)/.tpu-compiler || \
+		echo "WARNING: libtpu could not be installed, so the tests that compile for a TPU are skipped."
 
 # Outside site-packages, where it would make every JAX program look for a TPU.
 $(VENV)/.tpu-compiler: $(VENV)/.created constraints.txt
