@@ -49,6 +49,11 @@ def final_answer(attempt: Attempt) -> str | None:
     return _best(box, *(_labelled(label, text, cut_off=attempt.truncated) for label in labels))
 
 
+def asks_for_a_form(prompt: str) -> bool:
+    """Whether it names a box or a label that `final_answer` reads."""
+    return "\\boxed" in prompt or any(label.search(prompt) for label in (_ANSWER_LABEL, _HASHES))
+
+
 def reference_answer(reference: str) -> str:
     """The answer that a worked solution marks; any other reference is its own answer."""
     return (
