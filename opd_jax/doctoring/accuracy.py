@@ -6,8 +6,9 @@ from typing import Any
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response
 from opd_jax.doctoring.findings import Finding, Severity
-from opd_jax.doctoring.measuring import Measured, accuracies
+from opd_jax.doctoring.measuring import Measured, accuracies, by_last_number
 from opd_jax.reporting import wording
+from opd_jax.tasks.grading import extraction
 
 _ASK_FOR_A_BOX = " Put the final answer in \\boxed{}."
 
@@ -24,11 +25,18 @@ def check(case: Case, gathered: Gathered, measured: Measured, compares: bool) ->
     if not compares:
         return
     if writers["teacher"]["no_answer"] > thresholds.MOST and measured["teacher_lead"]["low"] <= 0:
-        yield _no_answers(case, gathered.by_writer["teacher"], writers)
+        yield _no_answers(case, gathered, writers)
     else:
         yield _lead(case, writers, measured["teacher_lead"])
     if measured["after_prefixes"]:
         yield _prefixes(case, writers, measured["teacher_lead"], measured["after_prefixes"])
+    elif case.wants_prefixes:
+        message = (
+            "Whether the student's prefixes mislead the teacher was not tried: alone it is graded "
+            f"right in {writers['teacher']['accuracy']:.0%} of its responses, which leaves it too "
+            "little to lose."
+        )
+        yield Finding("prefix_damage", "info", message)
 
 
 def _nothing_graded(case: Case) -> Finding:
@@ -51,16 +59,18 @@ def _getting_answers(case: Case, own: Measured) -> tuple[str, dict[str, Any]]:
     if own["unfinished"] > thresholds.MOST >= own["truncated"]:
         return "They stop without closing their reasoning with </think>.", {}
     asked = "".join(message["content"] for message in case.examples[0].problem.messages)
-    if "\\boxed" not in asked + case.settings.student.system_prompt:
-        fix = {"data.template": (case.settings.data.template or "{problem}") + _ASK_FOR_A_BOX}
-        return "The prompt asks for no \\boxed{} answer. Ask for one, or set eval.grader.", fix
+    advice, fix = [], dict[str, Any]()
+    if not extraction.asks_for_a_form(f"{case.settings.student.system_prompt}\n\n{asked}"):
+        advice.append("The prompt asks for no \\boxed{} answer. Ask for one, or set eval.grader.")
+        fix["data.template"] = (case.settings.data.template or "{problem}") + _ASK_FOR_A_BOX
     if own["truncated"] > thresholds.MOST:
-        fix = {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
-        return f"{own['truncated']:.0%} are cut at the cap, so raise it.", fix
-    return "They ignore the request for \\boxed{}. Set eval.grader to read their own form.", {}
+        advice.append(f"{own['truncated']:.0%} are cut at the cap, so raise it.")
+        fix |= {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
+    ignored = "They ignore the form that the prompt asks for. Set eval.grader to read their own."
+    return " ".join(advice) or ignored, fix
 
 
-def _no_answers(case: Case, responses: Sequence[Response], writers: Measured) -> Finding:
+def _no_answers(case: Case, gathered: Gathered, writers: Measured) -> Finding:
     evidence = {role: writers[role]["no_answer"] for role in ("teacher", "student")}
     advice, fix = _getting_answers(case, writers["teacher"])
     message = (
@@ -68,7 +78,14 @@ def _no_answers(case: Case, responses: Sequence[Response], writers: Measured) ->
         f"and {evidence['student']:.0%} of the student's, so it cannot tell which model is better. "
         f"{advice}"
     )
-    unread = [r for r in responses if r.grade and r.grade.extracted is None]
+    if rough := by_last_number(gathered):
+        evidence["by_last_number"] = rough
+        message += (
+            f" As a rough guide, {rough['teacher']:.0%} of the teacher's responses and "
+            f"{rough['student']:.0%} of the student's finish with the right answer as their last "
+            f"number: {_points(rough['lead'])}."
+        )
+    unread = [r for r in gathered.by_writer["teacher"] if r.grade and r.grade.extracted is None]
     evidence["examples"] = [wording.shortened(response.text, 300) for response in unread[:2]]
     return Finding("no_answers", "info", message, fix, evidence)
 

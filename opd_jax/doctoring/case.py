@@ -89,6 +89,12 @@ class Case:
         return writing.writers(self.settings)[-1]
 
     @property
+    def wants_prefixes(self) -> bool:
+        """Only where the loss has the teacher read the student."""
+        reads = self.objective.needs_teacher and self.scored_writer == "student"
+        return reads and self.settings.doctor.prefixes
+
+    @property
     def cap(self) -> int:
         own = self.settings.rollout.max_new_tokens
         return min(self.settings.doctor.max_new_tokens or own, own)

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from opd_jax import hosts
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response
@@ -103,11 +105,10 @@ class Gatherer:
         return self._write(case.teacher, numbered, 1, "rewriting")
 
     def _continuations(self, by_writer: dict[str, list[Response]]) -> dict[float, list[Response]]:
-        """Only where the loss has the teacher read the student, and it has accuracy to lose."""
+        """Only where the teacher has accuracy to lose."""
         case, continued = self._case, {}
-        solves = any(r.grade and r.grade.correct for r in by_writer.get("teacher", ()))
-        reads = case.objective.needs_teacher and case.scored_writer == "student"
-        if not (solves and reads and case.settings.doctor.prefixes):
+        right = [r.grade.correct for r in by_writer.get("teacher", ()) if r.grade]
+        if not (case.wants_prefixes and right and np.mean(right) >= thresholds.USEFUL_LEAD):
             return {}
         drafts = [response for response in by_writer["student"] if response.grade]
         for share in thresholds.PREFIX_SHARES:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from opd_jax.doctoring import programs
+from opd_jax.doctoring import programs, thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response, joined, token_text, truncated_share
 from opd_jax.evaluation import repetition, statistics
 from opd_jax.reporting import loops
 from opd_jax.step import token_signals
+from opd_jax.tasks.grading import notation
 
 Measured = dict[str, Any]
 
@@ -27,6 +29,7 @@ _MEANS = (
     "entropy_gap",
 )
 _REWARDED_TOKENS = 8
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}\b)*(?:\.\d+)?")
 
 
 def measure(case: Case, gathered: Gathered) -> Measured:
@@ -59,7 +62,30 @@ def measure(case: Case, gathered: Gathered) -> Measured:
 
 def accuracies(responses: Sequence[Response]) -> np.ndarray:
     """[P], of the problems that are graded."""
-    graded = [(r.number, r.grade.correct) for r in responses if r.grade]
+    return _by_problem([(r.number, r.grade.correct) for r in responses if r.grade])
+
+
+def by_last_number(gathered: Gathered) -> Measured | None:
+    """Rough accuracies, for models that mark no answer. None unless most references are numbers."""
+
+    def of(writer: str) -> np.ndarray:
+        graded = []
+        for response in gathered.by_writer[writer]:
+            reference = notation.bare(response.example.problem.answer or "")
+            if _NUMBER.fullmatch(reference):
+                last = "".join(_NUMBER.findall(response.text)[-1:])
+                is_right = not response.truncated and notation.plainly_equal(last, reference)
+                graded.append((response.number, bool(is_right)))
+        return _by_problem(graded)
+
+    student_P, teacher_P = of("student"), of("teacher")
+    if len(teacher_P) <= thresholds.MOST * len(accuracies(gathered.by_writer["teacher"])):
+        return None
+    means = {"student": float(student_P.mean()), "teacher": float(teacher_P.mean())}
+    return means | {"lead": _difference(teacher_P, student_P)}
+
+
+def _by_problem(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
     by_problem = itertools.groupby(graded, lambda pair: pair[0])
     return np.array([np.mean([correct for _, correct in own]) for _, own in by_problem])
 

@@ -8,6 +8,7 @@ from opd_jax.doctoring.findings import DoctorResult, Finding
 from opd_jax.reporting import wording
 
 _WIDTH = 100
+_UNDECIDED = ("no_answers", "not_graded", "lead_unknown")
 _OUTLOOKS = {
     "error": "Do not train like this",
     "warning": "Training can start, but read the warnings first",
@@ -25,6 +26,8 @@ def verdict(result: DoctorResult) -> str:
     text = ": ".join(filter(None, (_OUTLOOKS[result.verdict], " and ".join(counted)))) + "."
     if not result.measurements:
         text += " No model was run, so only the static checks were made."
+    if any(finding.kind in _UNDECIDED for finding in result.findings if finding.severity == "info"):
+        text += " The grades leave open whether training can raise accuracy here."
     return text
 
 
