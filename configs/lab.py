@@ -10,12 +10,14 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from opd_jax.errors import UserError, suggestion
 from opd_jax.studies.lab import arms, protocol, site
-
-PRESETS = tuple(name for name, arm in arms.ARMS.items() if arm.trains)
 
 
 def get_config(preset: str = "topk") -> ConfigDict:
+    trained = [name for name, arm in arms.ARMS.items() if arm.trains]
+    if preset not in trained:
+        raise UserError(f"The lab trains no arm {preset}. {suggestion(preset, trained)}")
     lab = site.Site(Path("runs/lab"), protocol.FULL)
     config = arms.config(lab, preset, seed=1, rate=3e-3)
     config.data.holdout = 64

@@ -1,0 +1,73 @@
+"""What `plan` hands to the compiler, for each method's config at its full size.
+
+It is lowered for simulated devices, so it needs no TPU compiler.
+"""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import opd_jax
+from opd_jax.config import validation
+from opd_jax.planning import footprint, layout, plan, slices, staged_plan, tpu_step
+
+CONFIGS = (
+    "self_distillation.py",
+    "self_distillation.py:live",
+    "self_distillation.py:ema",
+    "anchored.py",
+    "off_policy.py",
+    "trd.py",
+    "trd.py:self",
+    "grpo.py",
+    "grpo.py:distil",
+    "lora.py",
+    "cold_start.py",
+    "adapted_teacher.py",
+    "stages.py",
+)
+V6E_BYTES = 33.6e9
+
+
+def lowered_plan(settings, _):
+    devices = jax.devices()
+    job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, V6E_BYTES)
+    settings = layout.choose_together({"": settings}, {"": job})[""]
+    held, programs = (
+        footprint.estimate(settings, job).held,
+        tpu_step.programs(settings, job, devices),
+    )
+    arguments = jax.tree.leaves(programs[-1].lowered.in_avals)
+    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments) / len(devices)
+    assert given == pytest.approx(sum(held.values()), rel=0.02)
+    return {"fits": True, "bytes_per_chip": given, "layout": {}, "proposal": None}
+
+
+def lower_each():
+    plan.make = lowered_plan
+    for name in CONFIGS:
+        settings = validation.resolve(opd_jax.load_config(f"configs/{name}"))
+        print(name, staged_plan.make(settings, slices.parse("v6e-8"))["bytes_per_chip"], flush=True)
+
+
+@pytest.mark.slow
+def test_every_method_lowers_with_the_weights_that_plan_counts():
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"import {__name__} as tests; tests.lower_each()"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "8", "HF_HUB_OFFLINE": "1"},
+        text=True,
+    )
+    print(printed)
+    sizes = {name: float(size) for name, size in map(str.split, printed.splitlines())}
+    live, initial, average = (
+        sizes[f"self_distillation.py{kind}"] for kind in (":live", "", ":ema")
+    )
+    assert len(sizes) == len(CONFIGS)
+    # Bytes a weight: 12 for the student and Adam, and 2 or 4 for a teacher.
+    assert (initial / live, average / live) == pytest.approx((14 / 12, 16 / 12), rel=0.01)
