@@ -5,8 +5,9 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.doctoring import cases, distributions, forbidden
-from opd_jax.doctoring.case import Response
+from opd_jax.doctoring import accuracy, cases, distributions, forbidden, measuring
+from opd_jax.doctoring.case import Gathered, Response
+from opd_jax.tasks.grading import Grade
 from tests import tiny
 
 TOKENIZER = tiny.make_tokenizer()
@@ -61,3 +62,43 @@ def test_late_gaps_and_negative_rewards(ward, late_gap, share, is_fault):
         {"objective.name": "topk", "objective.gamma": 0.0},
         {"rollout.max_new_tokens": 256},
     ]
+
+
+def unanswered(case, student, teacher):
+    """The findings on grades, if each writes these texts in turn. A dash at the end is a cut."""
+
+    def written(texts):
+        for number, example in enumerate(case.examples):
+            text = texts[number % len(texts)]
+            grade = Grade(False, None, "unfinished" if text.endswith("-") else "no_answer")
+            yield Response(number, example, [0], text.endswith("-"), text, grade)
+
+    gathered = Gathered({"student": list(written(student)), "teacher": list(written(teacher))})
+    for own in gathered.by_writer["student"]:
+        own.scores = dict.fromkeys(("loss_mask", "is_trained"), np.array([False]))
+    found = accuracy.check(case, gathered, measuring.measure(case, gathered), True)
+    return {finding.kind: finding for finding in found}
+
+
+def test_models_that_mark_no_answer_are_compared_by_their_last_number(ward):
+    wrong = ["7 or 8", "-7", "1,007", "0.7", "so 7 -", "none"]
+    found = unanswered(open_case(ward, {}), wrong, ["9-7", "It is 7.", "7.0", "77"])
+    rough = found["no_answers"].evidence["by_last_number"]
+    assert (rough["student"], rough["teacher"]) == (0, 0.75) and rough["lead"]["low"] > 0
+    assert "not tried" in found["prefix_damage"].message
+    words = open_case(ward, {"data.answer_key": "hint"})
+    assert "by_last_number" not in unanswered(words, wrong, wrong)["no_answers"].evidence
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "keys"),
+    [
+        ("{problem}", "7", {"data.template"}),
+        ("{problem}", "7-", {"data.template", "rollout.max_new_tokens"}),
+        ("{problem} End with Answer: N", "7-", {"rollout.max_new_tokens"}),
+        ("{problem} Use \\boxed{}.", "7", set()),
+    ],
+)
+def test_missing_answers_are_traced_to_the_prompt_or_the_cap(ward, template, text, keys):
+    found = unanswered(open_case(ward, {"data.template": template}), [text], [text])
+    assert set(found["no_answers"].fix) == keys

@@ -63,6 +63,15 @@ def test_another_template_is_shown_and_is_no_fault(ward):
     assert notes(result)["template"].evidence["teacher"].endswith("[user] QUESTION [you]")
 
 
+def test_prompts_that_training_would_skip(ward):
+    rows = [{"prompt": "a" * length} for length in (1, 2, 3, 30)]
+    changes = {"data.source": str(tiny.write_jsonl(ward.folder / "long.jsonl", rows))}
+    changes |= STATIC | {"data.max_prompt_tokens": 32}
+    found = faults(ward.examine(changes=changes))["skipped_prompts"]
+    assert found.evidence == {"skipped": 1, "prompts": 4}
+    assert faults(ward.examine(changes=changes | found.fix)) == {}
+
+
 def test_static_findings_come_before_the_weights(ward, capsys):
     with pytest.raises(opd_jax.UserError, match="weights were asked for"):
         ward.examine("other_stop")
