@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick plan tpu-compile try-tpu-compiler
+.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick plan tpu-compile try-tpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -29,6 +29,9 @@ lint: $(VENV)/.installed-test
 format: $(VENV)/.installed-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m opd_jax.config.reference docs/settings.md
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -1,4 +1,7 @@
-"""Every setting, with its type, default and allowed range. docs/configuration.md explains them."""
+"""Every setting, with its type, range, default and description.
+
+`make docs` writes docs/settings.md from these. A description is Markdown, with links from docs/.
+"""
 
 import dataclasses
 from typing import Annotated, Any, Literal
@@ -73,48 +76,75 @@ ObjectiveName = Annotated[
 @dataclasses.dataclass(frozen=True)
 class Model:
     model: str = ""
+    """A hub name, or a Hugging Face folder on a disk or in a bucket."""
     system_prompt: str = ""
+    """Replaces the data's system message. Empty leaves it to the data and the template."""
     template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Passed to the chat template: `enable_thinking`, `tools`."""
     strip_think: bool = False
+    """Removes a `<think>` with which the chat template ends a prompt."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Teacher(Model):
     weights: Literal["own", "initial", "live", "ema"] = "own"
+    """`own` is `teacher.model`'s. The others are [the student's](methods.md#self-distillation)."""
     ema_decay: Decay = 0.99
+    """What the average keeps of itself at each step."""
     template: str = ""
+    """Wraps the last user message for the teacher alone: `{problem}`, and `{privileged}` for the
+    column `data.privileged_key`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Lora:
     rank: CountOrZero = 0
+    """The rank of [the adapters](methods.md#lora). 0 is full fine-tuning."""
     alpha: Positive = 32.0
+    """The adapters are scaled by this over the rank."""
     targets: tuple[str, ...] = LORA_TARGETS
+    """The projections that get adapters. The default has all that can."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Responses:
     writer: Literal["student", "teacher", "data", "rewrite"] = "student"
+    """[Whose responses](methods.md#other-writers) are trained on."""
     student_share: Fraction = 0.0
+    """With another writer, the share of steps that the student writes."""
     rewrite_template: str = REWRITE_TEMPLATE
+    """[TRD's prompt](methods.md#trd), with `{problem}` and `{draft}`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
     compute: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on TPUs and on GPUs that have it. Trained weights and the loss are always
+    float32."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
     prompts: Count = 16
+    """Prompts a step."""
     group_size: Count = 8
+    """Responses a prompt."""
     max_new_tokens: Count = 1024
+    """The cap. A response that reaches it gets no stop token."""
     temperature: NonNegative = 1.0
+    """By default it also divides both models' logits in the loss. 0 is greedy, and leaves the loss
+    at 1."""
     top_p: Share = 0.9
+    """Shapes sampling only. Applied after `top_k`."""
     top_k: CountOrZero = 0
+    """Samples among so many of the likeliest tokens. 0 is off."""
     slots: CountOrZero = 0
+    """Responses that decode at once. 0 is all, or [as many as fit](pods.md#the-layout). Changes
+    memory, not the result."""
     ignore_stop: bool = False
+    """Every response runs to the cap. For benchmarks."""
     tensor: CountOrZero = 0
+    """Decoding's own tensor degree, which divides `mesh.fsdp` x `mesh.tensor`. 0 has one chosen."""
 
     @property
     def rows(self) -> int:
@@ -129,139 +159,232 @@ class Sampling:
 @dataclasses.dataclass(frozen=True)
 class Environment:
     name: EnvironmentName = ""
+    """Trains [an agent](agents.md), with no `data.source`."""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Keyword arguments for [the class](environments.md)."""
     max_turns: Count = 30
+    """The most actions in an episode."""
     history: CountOrZero = 2
+    """Past observations and actions in a prompt."""
     workers: CountOrZero = 0
+    """Processes on each host that step environments. 0 is one a core, and at most 32."""
     timeout_seconds: Positive = 60.0
+    """The time that one reset or one step may take."""
     eval_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Laid over `options` for evaluation, such as another `split`."""
     eval_games: CountOrZero = 128
+    """Games that an evaluation plays, `eval.samples` times each. 0 is none."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
     name: ObjectiveName = "topk"
+    """A [built-in objective](objectives.md), or [a function of your
+    own](objectives.md#your-own-objective)."""
     k: SupportSize = 32
+    """The size of the support."""
     reduction: Literal["token", "sequence", "sum"] = "token"
+    """How positions' losses become [an update's](method.md#top-k-local-support-matching)."""
     support: Literal["teacher", "student", "intersection", "union"] = "teacher"
+    """Whose top K make the support."""
     add_sampled: bool = False
+    """Adds the sampled token to the support."""
     gamma: Fraction = 0.0
+    """The discount of `sampled`'s return-to-go."""
     student_temperature: NonNegative = 0.0
+    """Divides the student's logits in the loss. 0 follows `rollout.temperature`."""
     teacher_temperature: NonNegative = 0.0
+    """Divides the teacher's logits in the loss. 0 follows `rollout.temperature`."""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Keyword arguments of the objective: `objective.options.beta=0.1` for `jsd`."""
     weight: Positive = 1.0
+    """The objective's factor in the loss."""
     reward_weight: NonNegative = 0.0
+    """Adds [`grpo`](methods.md#rewards) with this factor."""
     reward_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """The added `grpo` term's `clip` and `dual_clip`."""
     anchor_share: Fraction = 0.0
+    """The share of each response's positions with [an anchored
+    target](methods.md#the-anchored-target). 0 is off."""
     anchor_temperature: Positive = 1.0
+    """The anchored target's τ."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Mask:
     strings: tuple[str, ...] = ()
+    """Text whose tokens get no loss, 256 bytes in all at most."""
     tokens: tuple[str | int, ...] = ()
+    """Tokens, by text or by id, that get no loss."""
     stop: Literal["keep", "mask", "merge"] = "keep"
+    """`mask` gives stop tokens no loss; `merge` makes them one event."""
     first_only: bool = False
+    """Masks each of `mask.tokens` at its first occurrence in a response only."""
     top_entropy: Share = 1.0
+    """The share of each response that trains: its positions of highest entropy."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     match: Literal["auto", "ids", "text", "bytes"] = "auto"
+    """[How the two models' tokens correspond](models.md#different-vocabularies)."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Train:
     updates_per_rollout: Count = 1
+    """Optimiser updates in a step. Must divide the step's responses."""
     microbatch_tokens: CountOrZero = 0
+    """Response positions on one device at once, in whole responses and at least one. 0 is 512 on a
+    CPU and 8,192 elsewhere, or as many as fit. Changes memory, not the result."""
     remat: bool = False
+    """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     learning_rate: NonNegative = 2e-6
+    """AdamW's peak rate."""
     warmup_steps: CountOrZero = 0
+    """Step s has s / `warmup_steps` of the rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` would reach 0 one step after the last."""
     weight_decay: NonNegative = 0.01
+    """On every trained weight, as in PyTorch."""
     clip_norm: NonNegative = 1.0
+    """The largest global norm of a gradient. 0 is off."""
     beta1: Decay = 0.9
+    """The decay of Adam's first moment."""
     beta2: Decay = 0.999
+    """The decay of Adam's second moment."""
     epsilon: Positive = 1e-8
+    """Added to the root of the second moment."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Mesh:
     data: AxisSize = 1
+    """Replicas. One of the three axes may be -1: all remaining devices. With all three at their
+    defaults, [the mesh is chosen](pods.md#the-layout)."""
     fsdp: AxisSize = -1
+    """Splits rows, weights and optimiser state."""
     tensor: AxisSize = 1
+    """Splits heads, the MLP and the vocabulary."""
     check_memory: bool = True
+    """Refuses a run whose lower bound on memory exceeds the device's, before any weights are
+    downloaded. On a CPU, also checks the compiled step."""
     attention: Literal["auto", "plain", "splash"] = "auto"
+    """[The device's own kernels](pods.md#kernels). `plain` is XLA alone; `splash` forces the TPU's,
+    interpreted on other devices."""
     offload_teachers: bool = False
+    """With several teachers, the idle ones wait in host memory."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     every: CountOrZero = 50
+    """Steps between checkpoints. 0 is off. The last step is always saved, and so is one that scores
+    `eval.sources`."""
     every_minutes: NonNegative = 30.0
+    """Minutes between checkpoints, if they pass before the steps do. 0 is off."""
     keep: Count = 2
+    """How many of the latest checkpoints stay."""
     best: str = ""
+    """A metric, such as `eval/mean/pass@1`. [Keeps and exports](evaluation.md#the-best-checkpoint)
+    the student at its best value."""
     grace_seconds: NonNegative = 25.0
+    """After SIGTERM, how long to wait for the running step, so as to save it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Eval:
     every: CountOrZero = 20
+    """Steps between evaluations, which also run before and after training. 0 is never."""
     samples: Count = 1
+    """Responses a problem, held-out ones too."""
     show: CountOrZero = 0
+    """Held-out prompts whose responses before and after are printed at the end."""
     sources: str = ""
+    """[Sources](data.md#sources) to score, with commas between them."""
     grader: Grader = None
+    """[A function of your own](grading.md#your-own-grader), for training's rollouts too."""
     grade_seconds: Positive = 5.0
+    """The time that grading one answer may take."""
     per_source: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    # A source can have its own of `samples` and of these. None follows the training's.
+    """One source's own `samples`, or its own of any `eval.*` key below:
+    `eval.per_source.aime25.samples=32`."""
     max_problems: CountOrZero = 0
+    """Scores the first so many of each source. 0 is all."""
     template: str = ""
+    """Empty follows `data.template`; `{problem}` is none."""
     prompt_key: str = ""
+    """As `data.prompt_key`."""
     answer_key: str = ""
+    """As `data.answer_key`."""
     strip_instruction: bool | None = None
+    """As `data.strip_instruction`. None: if a template adds text."""
     drop_duplicates: bool = False
+    """As `data.drop_duplicates`. A repeated problem would make the intervals too narrow."""
     grade: bool | None = None
+    """False gives `kl` in place of accuracy. None grades unless most references are prose (over 12
+    words) and there is no `eval.grader`."""
     max_prompt_tokens: Count | None = None
+    """Longer problems are left out, and counted. None follows `data.max_prompt_tokens`."""
     max_new_tokens: Count | None = None
+    """None follows `rollout.max_new_tokens`."""
     temperature: NonNegative | None = None
+    """None follows `rollout.temperature`. 0 is greedy."""
     top_p: Share | None = None
+    """None follows `rollout.top_p`."""
     top_k: CountOrZero | None = None
+    """None follows `rollout.top_k`."""
     batch_size: CountOrZero = 0
+    """Responses that decode, and are saved, at once. 0 is a training step's. Changes memory and
+    speed, not the result."""
     teacher: bool = False
+    """The teacher answers the graded sources and plays the games, once, for [gap
+    recovery](evaluation.md#gap-recovery)."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Log:
     rollouts_every: CountOrZero = 10
+    """Steps between saved rollouts. 0 is never."""
     tensorboard: bool = True
+    """Writes events through CLU, which loads TensorFlow."""
     accuracy: bool = True
+    """Grades the training rollouts that have a reference."""
     signals: bool = True
+    """Logs [the signals](diagnostics.md#signals)."""
     wandb_project: str = ""
+    """Also logs to this project of [Weights & Biases](runs.md#weights--biases). Empty is off."""
     wandb_entity: str = ""
+    """The project's team or user. Empty leaves it to W&B."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Alarms:
     enabled: bool = True
+    """Warns of [failing training](alarms.md)."""
     ignore: Annotated[
         tuple[str, ...],
         Range(lambda kinds: set(kinds) <= set(ALARMS), f"some of: {', '.join(ALARMS)}"),
     ] = ()
+    """Kinds of alarm to leave out."""
     stop: bool = False
+    """An alarm saves a checkpoint and [ends the run](alarms.md#stopping)."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
     steps: CountOrZero = 0
+    """Writes [a profiler's trace](pods.md#profiling) of this many steps."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Sixteen bits can round away a small learning rate's changes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,6 +392,7 @@ class Task:
     """The keys of `tasks.NAME`. A task keeps only those that it sets, and inherits the rest."""
 
     weight: Positive = 1.0
+    """The task's share of the steps is in proportion to this."""
     data: Data = dataclasses.field(default_factory=Data)
     environment: Environment = dataclasses.field(default_factory=Environment)
     teacher: Teacher = dataclasses.field(default_factory=Teacher)
@@ -285,40 +409,71 @@ class Stage:
     """The keys that `stages.NAME` has beside those of `Settings`."""
 
     order: float | None = None
+    """Required. The lowest number runs first."""
     command: Literal["train", "write"] = "train"
+    """What the stage runs."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     seed: CountOrZero = 0
+    """Decides the held-out prompts, the data order and the sampling."""
     steps: Count = 400
+    """A step is one rollout and its updates."""
     origin: str = ""
+    """Set by `load_config`: the file and preset. It names the default workdir."""
     student: Model = dataclasses.field(default_factory=Model)
+    """The model that learns. [Models](models.md) says what loads."""
     teacher: Teacher = dataclasses.field(default_factory=Teacher)
+    """The model that scores the responses. It also has the keys of [`student`](#student), such as
+    `teacher.model`."""
     precision: Precision = Precision()
+    """The dtype that both models compute in."""
     data: Data = dataclasses.field(default_factory=Data)
+    """The training problems. [Data](data.md) has the formats."""
     rollout: Sampling = Sampling()
+    """How a step's responses are sampled."""
     objective: Objective = dataclasses.field(default_factory=Objective)
+    """The loss."""
     mask: Mask = Mask()
+    """[Positions that get no loss](method.md#masking)."""
     train: Train = Train()
+    """How a rollout is split into updates and micro-batches."""
     optimizer: Optimizer = Optimizer()
+    """AdamW and its schedule."""
     mesh: Mesh = Mesh()
+    """How arrays are laid out on the devices."""
     checkpoint: Checkpoint = Checkpoint()
+    """When [checkpoints](runs.md#checkpoints) are saved."""
     eval: Eval = dataclasses.field(default_factory=Eval)
+    """[Evaluation](evaluation.md), in training and by `opd eval`."""
     log: Log = Log()
+    """What a run records in [its workdir](runs.md)."""
     export: Export = Export()
+    """The student's Hugging Face folder."""
     vocabulary: Vocabulary = Vocabulary()
+    """For models whose tokenizers differ."""
     profile: Profile = Profile()
+    """For finding where a step's time goes."""
     environment: Environment = dataclasses.field(default_factory=Environment)
+    """[An environment](environments.md) in place of data."""
     # By name, the keys of `Task` that each sets. `validation.by_task` turns them into settings.
     tasks: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """[Several tasks](agents.md#several-tasks), each with its own keys:
+    `tasks.math.teacher.model`."""
     lora: Lora = Lora()
+    """Adapters in place of full fine-tuning."""
     responses: Responses = Responses()
+    """For training on responses that the student did not write."""
     # By name, the keys that each sets. `stages.resolve` turns them into plain configs.
     stages: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """[Several runs in turn](stages.md). Each can set any other key: `stages.distil.steps`."""
     write: Write = dataclasses.field(default_factory=Write)
+    """[Teacher-written data](data.md#teacher-written-data), from `opd write`."""
     doctor: Doctor = dataclasses.field(default_factory=Doctor)
+    """How much `opd doctor` samples."""
     alarms: Alarms = Alarms()
+    """Warnings while a run trains."""
 
     def __post_init__(self) -> None:
         if type(self.teacher) is Model:

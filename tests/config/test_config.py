@@ -1,11 +1,10 @@
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 
 import opd_jax
-from opd_jax.config import files, schema, validation
+from opd_jax.config import schema, validation
 
 
 def resolve(spec="configs/demo.py", **overrides):
@@ -97,14 +96,6 @@ def test_bundled_configs_load_from_any_folder(tmp_path, monkeypatch):
     assert (paper.objective.k, paper.train.updates_per_rollout, paper.steps) == (32, 2, 400)
     assert paper.optimizer == schema.Optimizer(2e-6, 0, "constant", 0.01, 1.0, 0.9, 0.999)
     assert "SmolLM2" in resolve("configs/math.py:cpu").student.model
-
-
-def test_the_manual_lists_exactly_the_settings_that_exist():
-    pages = [Path(__file__).parents[2] / "docs" / name for name in ("configuration.md", "data.md")]
-    manual = "".join(page.read_text().partition("## Settings")[2] for page in pages)
-    documented = set(re.findall(r"(?m)^\| `([a-z_.0-9]+)` \|", manual))
-    keys = [key for key, _ in files.dotted_items(dataclasses.asdict(schema.Settings()))]
-    assert documented == {"tasks", *(key for key in keys if not key.startswith("teacher."))}
 
 
 @pytest.mark.parametrize(
