@@ -65,7 +65,10 @@ setup(
             "dashscope",  # It ships the real Qwen vocabulary.
             "hypothesis",
             "import-linter",
+            "ipykernel",
+            "ipywidgets",  # With it, progress bars in a notebook are widgets, as on Colab.
             "mypy",
+            "nbclient",
             "peft",
             "pytest",
             "pytest-xdist",
