@@ -14,6 +14,7 @@ setup(
     description="On-policy distillation of language models in JAX",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="Apache-2.0",
     python_requires=">=3.11",
     # configs/ ships inside the package: at the top level, its math.py could shadow Python's.
     packages=[*find_packages(include=["opd_jax", "opd_jax.*"]), "opd_jax.configs"],
