@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opd_jax.evaluation.comparison import compare
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
+    from opd_jax.reporting.inline import view
     from opd_jax.reporting.page import report
     from opd_jax.tasks.environments import Observation, Situation
     from opd_jax.tasks.grading import Attempt
@@ -44,6 +45,7 @@ __all__ = [
     "report",
     "token_loss",
     "train",
+    "view",
     "write_responses",
 ]
 __version__ = "0.1.0"
@@ -59,6 +61,7 @@ _HOMES = {
     "objective": "opd_jax.objectives.contract",
     "token_loss": "opd_jax.objectives.dense",
     "report": "opd_jax.reporting.page",
+    "view": "opd_jax.reporting.inline",
     "Attempt": "opd_jax.tasks.grading",
     "Observation": "opd_jax.tasks.environments",
     "Situation": "opd_jax.tasks.environments",

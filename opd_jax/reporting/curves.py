@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from opd_jax.reporting import catalogue, drawing, wording
 from opd_jax.reporting.catalogue import Entry
 from opd_jax.reporting.changes import HELD_OUT, Score
+from opd_jax.reporting.contents import Contents
 from opd_jax.reporting.runs import Series, Track, is_number
 
 MOST_FOLDED = 100
@@ -43,23 +44,33 @@ class Curves:
     constants: dict[str, list[str]]
     undrawn: list[str]
     is_thinned: bool
+    # Of the metrics that were asked for by name.
+    named: list[Chart]
 
 
-def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
+def draw(tracks: Sequence[Track], scores: Sequence[Score], contents: Contents) -> Curves:
     logged = {name for track in tracks for name in track.metrics}
     left = logged - {name + end for name in logged for end in ("_low", "_high")}
-    evaluations = []
+    evaluated: dict[str, tuple[Entry, list[Score]]] = {}
     for metric, score in {score.metric: score for score in scores}.items():
         own = [other for other in scores if other.metric == metric]
         left.discard(metric)
         if any(len(other.track.metrics[metric]) > 1 for other in own):
-            evaluations.append(_chart(tracks, metric, _entry(score, own), own))
+            evaluated[metric] = _entry(score, own), own
     for metric, entry in _HELD_OUT.items():
         if any(len(track.metrics.get(metric, ())) > 1 for track in tracks):
             left.remove(metric)
-            evaluations.append(_chart(tracks, metric, entry))
+            evaluated[metric] = entry, []
+    described = {name: entry for own in catalogue.GROUPS.values() for name, entry in own.items()}
+
+    def chart(name: str) -> Chart:
+        return _chart(tracks, name, *evaluated.get(name, (described.get(name, Entry(name)), [])))
+
+    evaluations = [chart(name) for name in evaluated if "evaluation" in contents.parts]
+    if "curves" not in contents.parts:
+        left.clear()
     groups = {
-        title: [_chart(tracks, name, entry) for name, entry in entries.items() if name in left]
+        title: [chart(name) for name in entries if name in left]
         for title, entries in catalogue.GROUPS.items()
     }
     left -= {name for entries in catalogue.GROUPS.values() for name in entries}
@@ -75,7 +86,7 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
     varying = sorted(left - constants.keys(), key=lambda name: (name.startswith("eval/"), name))
     folded = collections.defaultdict(list)
     for name in varying[:MOST_FOLDED]:
-        folded[name.partition("/")[0]].append(_chart(tracks, name, Entry(name)))
+        folded[name.partition("/")[0]].append(chart(name))
     return Curves(
         evaluations,
         {title: charts for title, charts in groups.items() if charts},
@@ -83,6 +94,7 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score]) -> Curves:
         constants,
         varying[MOST_FOLDED:],
         any(len(track.steps) > _most_points(tracks) for track in tracks),
+        [chart(name) for name in contents.metrics],
     )
 
 

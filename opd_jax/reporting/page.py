@@ -5,8 +5,9 @@ import dataclasses
 import datetime
 import hashlib
 import importlib.resources
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from opd_jax.reporting import (
     verdict,
     wording,
 )
+from opd_jax.reporting.contents import Contents
 from opd_jax.training import workdir as locations
 
 # The responses get what the charts leave of this, within these bounds.
@@ -33,6 +35,7 @@ _PAGE_BYTES = 8_500_000
 _RESPONSE_BYTES = 500_000, 4_500_000
 
 _Location = str | os.PathLike[str]
+Workdirs = _Location | Iterable[_Location]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,28 +52,16 @@ class _Part:
     shown: list[responses.Shown] = dataclasses.field(default_factory=list)
 
 
-def report(*workdirs: _Location | Iterable[_Location], output: _Location | None = None) -> Path:
+def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
     """Writes one self-contained HTML page on a run, or comparing several, and returns its path.
 
     The runs may still be working. `output` is by default `report.html` in the first workdir.
     """
-    paths = [
-        locations.locate(os.fspath(workdir), "")
-        for given in workdirs
-        for workdir in ([given] if isinstance(given, str | os.PathLike) else given)
-    ]
-    if not paths:
-        raise UserError("report needs a workdir: opd_jax.report('runs/demo').")
+    paths = locate(workdirs, "report")
     target = paths[0] / "report.html" if output is None else storage.locate(os.fspath(output))
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The output {target} is not an HTML file. End its name in .html.")
-    try:
-        with drawing.style():
-            page = _render(runs.read(paths))
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the workdir: {first_line(error)}. Check the path and its permissions."
-        ) from error
+    page = render(paths, lambda _: Contents())
     try:
         with storage.explaining_access(target):
             storage.write_whole(target, page)
@@ -81,10 +72,32 @@ def report(*workdirs: _Location | Iterable[_Location], output: _Location | None 
     return target
 
 
-def _render(found: Sequence[runs.Run]) -> str:
-    tracks = runs.tracks(found)
-    parts = _parts(tracks)
-    drawn = curves.draw(tracks, [score for part in parts for score in part.scores])
+def locate(workdirs: Iterable[Workdirs], caller: str) -> list[Path]:
+    paths = [
+        locations.locate(os.fspath(workdir), "")
+        for given in workdirs
+        for workdir in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
+    if not paths:
+        raise UserError(f"{caller} needs a workdir: opd_jax.{caller}('runs/demo').")
+    return paths
+
+
+def render(paths: Sequence[Path], choose: Callable[[Sequence[runs.Track]], Contents]) -> str:
+    try:
+        with drawing.style():
+            found = runs.read(paths)
+            tracks = runs.tracks(found)
+            return _render(found, tracks, choose(tracks))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the workdir: {first_line(error)}. Check the path and its permissions."
+        ) from error
+
+
+def _render(found: Sequence[runs.Run], tracks: Sequence[runs.Track], contents: Contents) -> str:
+    parts = _parts(tracks, contents)
+    drawn = curves.draw(tracks, [score for part in parts for score in part.scores], contents)
     parts = _with_responses(parts, drawn)
     assets = importlib.resources.files(__package__) / "assets"
     template, style, script = (
@@ -99,9 +112,11 @@ def _render(found: Sequence[runs.Run]) -> str:
     )
     environment.filters["script_data"] = responses.as_script_data
     return environment.from_string(template).render(
+        contents=contents,
         runs=found,
         parts=parts,
         curves=drawn,
+        is_scored=any(r.compared_T.any() for part in parts for r in part.sample.responses),
         rankings=verdict.compare([part.scores for part in parts]),
         settings=sorted({key for run in found for key in run.config}),
         differing=_differing(found),
@@ -116,18 +131,19 @@ def _render(found: Sequence[runs.Run]) -> str:
     )
 
 
-def _parts(tracks: Sequence[runs.Track]) -> list[_Part]:
+def _parts(tracks: Sequence[runs.Track], contents: Contents) -> list[_Part]:
+    """Drawing takes most of the time, so what will not be shown is not drawn."""
     samples = [rollouts.sample(track) for track in tracks]
+    gap_charts = figures.gap_charts(tracks, samples) if "gaps" in contents.parts else []
     parts = []
-    for track, sample, gaps in zip(
-        tracks, samples, figures.gap_charts(tracks, samples), strict=True
-    ):
+    for track, sample, gaps in itertools.zip_longest(tracks, samples, gap_charts):
         scores, loop = changes.main_scores(track), None
-        if found := loops.longest(sample.responses):
+        if "loop" in contents.parts and (found := loops.longest(sample.responses)):
             positions = figures.excerpt(found)
             pieces = responses.pieces(found.response, positions)
             loop = {"chart": figures.loop_chart(found), "pieces": pieces, "start": positions.start}
-        judged, agreement = verdict.judge(track, scores), figures.agreement(sample)
+        judged = verdict.judge(track, scores)
+        agreement = figures.agreement(sample) if "agreement" in contents.parts else None
         parts.append(_Part(track, scores, sample, judged, agreement, loop, gaps))
     return parts
 
