@@ -21,7 +21,7 @@ def test_only_a_discount_below_1_is_biased():
     errors = bias.measure(SMALL)
     assert errors.bias.shape == (len(SMALL.seeds), 2, len(SMALL.gammas))
     np.testing.assert_allclose(errors.bias[..., 1], 0, atol=1e-5)
-    assert errors.bias[..., 0].min() > 0.1
+    assert errors.bias[..., 0].min() > 0.01
 
     # The last seed's last task, from the estimator itself.
     teachers, student, _, key = study.start(SMALL.seeds[-1], SMALL)

@@ -1,12 +1,13 @@
-"""The three figures. A bare `Figure`, unlike pyplot, needs no display and picks no backend."""
+"""The figures. A bare `Figure`, unlike pyplot, needs no display and picks no backend."""
 
 import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from opd_jax.studies.toy.bias import Errors
 from opd_jax.studies.toy.measurement import POSITION_EDGES
 from opd_jax.studies.toy.report import Summary
-from opd_jax.studies.toy.settings import STARTS, TARGETS, Settings
+from opd_jax.studies.toy.settings import STARTS, TARGETS, TASKS, Settings
 from opd_jax.studies.toy.study import Results
 
 _CURVE_POINTS = 50
@@ -74,4 +75,24 @@ def horizon_growth(summary: Summary, settings: Settings) -> Figure:
     panel.minorticks_off()
     panel.grid(alpha=0.3)
     panel.legend()
+    return figure
+
+
+def bias_and_noise(errors_SKG: Errors, settings: Settings) -> Figure:
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    labels = (
+        ("Bias", "Distance from the mean at $\\gamma$ = 1,\nover that mean's length"),
+        ("Bias in direction alone", "Angle to the mean at $\\gamma$ = 1, in degrees"),
+        (f"Noise of {settings.batch} walks", "Standard deviation, over\nthe mean's own length"),
+    )
+    for panel, values_SKG, (title, meaning) in zip(
+        figure.subplots(1, 3), errors_SKG, labels, strict=True
+    ):
+        for task, name in enumerate(TASKS):
+            values_SG, colour = values_SKG[:, task], f"C{task}"
+            panel.plot(settings.gammas, values_SG.T, ".", color=colour)
+            panel.plot(settings.gammas, np.median(values_SG, axis=0), color=colour, label=name)
+        panel.set(title=title, xlabel=r"$\gamma$", ylabel=meaning, ylim=(0, None))
+        panel.grid(alpha=0.3)
+    panel.legend(title="Task")
     return figure

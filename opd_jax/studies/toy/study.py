@@ -25,13 +25,27 @@ def _stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves, dtype=np.float64), *trees)
 
 
-def _run_seed(seed: int, settings: Settings) -> Results:
+class Start(NamedTuple):
+    """What a seed decides before any distillation."""
+
+    teachers: tuple[Policy, ...]
+    untrained: Policy
+    walks_key: jax.Array
+    measuring_key: jax.Array
+
+
+def start(seed: int, settings: Settings) -> Start:
     teacher_key, weights_key, walks_key, measuring_key = jax.random.split(jax.random.key(seed), 4)
-    tasks = range(len(TASKS))
     teachers = tuple(
         training.train_teacher(jax.random.fold_in(teacher_key, task), task, settings)
-        for task in tasks
+        for task in range(len(TASKS))
     )
+    return Start(teachers, initial_policy(weights_key, settings), walks_key, measuring_key)
+
+
+def _run_seed(seed: int, settings: Settings) -> Results:
+    teachers, untrained, walks_key, measuring_key = start(seed, settings)
+    tasks = range(len(TASKS))
 
     def on_tasks(measure: Callable[..., Any], policies: Sequence[Policy], using: Settings) -> Any:
         keys = jax.random.split(measuring_key, len(tasks))
@@ -40,7 +54,6 @@ def _run_seed(seed: int, settings: Settings) -> Results:
         )
 
     # Every gamma gets the same start and the same noise, so nothing else separates the students.
-    untrained = initial_policy(weights_key, settings)
     students, variances = [], []
     for gamma in settings.gammas:
         student, variances_I = training.distil(walks_key, untrained, teachers, gamma, settings)
