@@ -3,6 +3,7 @@
 import argparse
 import ast
 import dataclasses
+import functools
 import inspect
 import itertools
 import re
@@ -27,6 +28,7 @@ _PLAIN_KINDS = {bool: "True, False", int: "Integer", float: "Number", str: "Text
 _NAMED = {"tasks": schema.Task, "stages": schema.Stage}
 
 
+@functools.cache
 def descriptions(section: type) -> dict[str, str]:
     """The string under each of the class's own fields, which Python does not keep."""
     definition: Any = ast.parse(inspect.getsource(section)).body[0]
