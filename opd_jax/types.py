@@ -10,7 +10,7 @@ A suffix names each axis:
     Q query heads   N key-value heads   H head width
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -44,7 +44,24 @@ class Rollout(NamedTuple):
     # Both are None where another wrote the responses, until the student has read them.
     logprobs_PGT: IfNeeded
     entropy_PGT: IfNeeded
-    advantages_PG: IfNeeded = None
+
+    @property
+    def advantages_PG(self) -> IfNeeded:
+        return None
+
+    def with_advantages(self, advantages_PG: IfNeeded) -> "Rollout":
+        return self if advantages_PG is None else cast(Rollout, _Rewarded(*self, advantages_PG))
+
+
+class _Rewarded(NamedTuple):
+    """A `Rollout` with a sixth array. Callers unpack the sampler's into five."""
+
+    ids_PGT: jax.Array
+    lengths_PG: jax.Array
+    truncated_PG: jax.Array
+    logprobs_PGT: IfNeeded
+    entropy_PGT: IfNeeded
+    advantages_PG: jax.Array
 
 
 class Alignment(NamedTuple):

@@ -112,7 +112,8 @@ def as_rows(
     if writing.has_rewards(settings):
         advantages_PG = np.zeros(shape[:2], np.float32)
         advantages_PG[places, 0] = advantages
-    rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT, advantages_PG)  # type: ignore[arg-type]
+    rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT)  # type: ignore[arg-type]
+    rollout = rollout.with_advantages(advantages_PG)
     return PromptPair(pad(ours, length), pad(theirs, length)), rollout, places
 
 

@@ -80,4 +80,4 @@ def empty_rollout(settings: schema.Settings, writer: str) -> Rollout:
         return empty
     zeros_PGT = np.zeros(empty.ids_PGT.shape, np.float32)
     advantages_PG = zeros_PGT[..., 0] if has_rewards(settings) else None
-    return Rollout(*empty[:3], zeros_PGT, zeros_PGT, advantages_PG)
+    return Rollout(*empty[:3], zeros_PGT, zeros_PGT).with_advantages(advantages_PG)

@@ -39,10 +39,11 @@ class Checkpoints:
             lambda: 0 < 60 * minutes <= time.monotonic() - self._last_save
         )
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState | dict[str, Any]) -> None:
         """Returns once the arrays are copied. They are written in the background."""
         kept = [*self._folder.steps, step][-self._settings.keep :]
-        self._folder.save(step, weights.by_name(state.without_base()), kept)
+        arrays = state.without_base() if isinstance(state, TrainState) else state
+        self._folder.save(step, weights.by_name(arrays), kept)
         self._last_save = time.monotonic()
 
     def restore(self, step: int, shapes: Tree) -> Tree:

@@ -151,7 +151,7 @@ class WriterStep:
         rewards_PG = np.full(rollout.lengths_PG.shape, np.nan)
         for row, grade in grades.items():
             rewards_PG[row] = grade.correct
-        rollout = rollout._replace(advantages_PG=advantages.of_groups(rewards_PG))
+        rollout = rollout.with_advantages(advantages.of_groups(rewards_PG))
         return Written("student", examples, rollout, (), grades, rewards_PG)
 
     def _prompts(self, examples: Sequence[Example], writer: str, longest: int = 0) -> PromptPair:

@@ -200,7 +200,7 @@ def test_a_stages_fix_reaches_that_stage_alone(tmp_path):
     watch.look(history(FAULTS["gradient_spikes"], steps=23), "")
     (alarm,) = tiny.read_jsonl(folder / "alarms.jsonl")
     rates = [s.values["optimizer"]["learning_rate"] for s in stages_with(alarm["fix"]).values()]
-    assert rates == [2.5e-4, schema.Optimizer().learning_rate]
+    assert rates == [2.5e-4, opd_jax.load_config().optimizer.learning_rate]
 
 
 def test_an_unknown_kind_is_refused():

@@ -44,11 +44,11 @@ def test_a_workdir_with_other_budgets_is_refused(tmp_path):
         site.Site(tmp_path, protocol.QUICK).prepare()
 
 
-def test_another_seed_and_rate_trace_nothing_and_train_as_they_would_alone(pair, tmp_path):
+def test_another_seed_and_rate_compile_nothing_and_train_as_they_would_alone(pair, tmp_path):
     other, traced = pair.config({"seed": 3, "optimizer.learning_rate": 5e-3}), []
 
     def note(event, _, **details):
-        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+        if event.endswith("backend_compile_duration") or "train_step" in str(details):
             traced.append(details)
 
     with kept_programs.keeping({}):

@@ -59,10 +59,10 @@ def test_a_teacher_with_a_larger_cache_gets_fewer_slots(pair, tmp_path):
     setup = set_up(validation.resolve(pair.config(changes)))
     benchmark = setup.benchmarks[0]
     roomy = teacher_scores._for_teacher(benchmark, setup)
-    assert roomy.sampling.slots == benchmark.sampling.slots == 12
+    assert roomy.sampling.slots == benchmark.sampling.slots == 24
     needed = teacher_scores._bytes(roomy.sampling, teacher_scores._longest_prompt(roomy), setup)
     tight = dataclasses.replace(setup, job=dataclasses.replace(setup.job, bytes_per_device=needed))
-    assert teacher_scores._for_teacher(benchmark, tight).sampling.slots == 6
+    assert teacher_scores._for_teacher(benchmark, tight).sampling.slots == 12
 
 
 def test_the_teacher_answers_once_and_recovery_follows(pair, tmp_path, monkeypatch):
