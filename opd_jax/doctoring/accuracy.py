@@ -54,7 +54,7 @@ def _nothing_graded(case: Case) -> Finding:
     return Finding("not_graded", "info", message)
 
 
-def _getting_answers(case: Case, own: Measured) -> tuple[str, dict[str, Any]]:
+def _getting_answers(case: Case, role: str, own: Measured) -> tuple[str, dict[str, Any]]:
     """Why the grader finds no answers, and the fix."""
     if own["unfinished"] > thresholds.MOST >= own["truncated"]:
         return "They stop without closing their reasoning with </think>.", {}
@@ -64,7 +64,7 @@ def _getting_answers(case: Case, own: Measured) -> tuple[str, dict[str, Any]]:
         advice.append("The prompt asks for no \\boxed{} answer. Ask for one, or set eval.grader.")
         fix["data.template"] = (case.settings.data.template or "{problem}") + _ASK_FOR_A_BOX
     if own["truncated"] > thresholds.MOST:
-        advice.append(f"{own['truncated']:.0%} are cut at the cap, so raise it.")
+        advice.append(f"The cap cuts {own['truncated']:.0%} of the {role}'s responses: raise it.")
         fix |= {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
     ignored = "They ignore the form that the prompt asks for. Set eval.grader to read their own."
     return " ".join(advice) or ignored, fix
@@ -72,7 +72,7 @@ def _getting_answers(case: Case, own: Measured) -> tuple[str, dict[str, Any]]:
 
 def _no_answers(case: Case, gathered: Gathered, writers: Measured) -> Finding:
     evidence = {role: writers[role]["no_answer"] for role in ("teacher", "student")}
-    advice, fix = _getting_answers(case, writers["teacher"])
+    advice, fix = _getting_answers(case, "teacher", writers["teacher"])
     message = (
         f"The grader finds no final answer in {evidence['teacher']:.0%} of the teacher's responses "
         f"and {evidence['student']:.0%} of the student's, so it cannot tell which model is better. "
@@ -185,7 +185,7 @@ def _groups(case: Case, responses: Sequence[Response], own: Measured) -> Finding
     elif tied == groups and not case.objective.needs_teacher:
         severity = "error"
     if own["no_answer"] > thresholds.MOST:
-        advice, fix = _getting_answers(case, own)
+        advice, fix = _getting_answers(case, "student", own)
         message += f" The grader finds no final answer in {own['no_answer']:.0%} of them. {advice}"
         return Finding("no_answers", severity, message, fix, evidence)
     message += f" Choose {'easier' if wrong > right else 'harder'} problems"

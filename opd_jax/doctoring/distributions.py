@@ -127,7 +127,7 @@ def _rewards(case: Case, compared: Measured) -> Finding:
 
 def _positions(rows: list[Measured]) -> Finding:
     stretches = ", ".join(f"{r['mean_absolute']:.2f} from position {r['from']:,}" for r in rows)
-    message = f"The mean gap between a token's two log-probabilities is {stretches}."
+    message = f"The mean absolute gap between a token's two log-probabilities is {stretches}."
     for place, row in enumerate(rows[1:], 1):
         tokens = sum(earlier["tokens"] for earlier in rows[:place])
         before = sum(earlier["mean_absolute"] * earlier["tokens"] for earlier in rows[:place])

@@ -32,7 +32,7 @@ def verdict(result: DoctorResult) -> str:
 
 
 def of_result(result: DoctorResult) -> str:
-    parts = [of_findings(result.findings), verdict(result)]
+    parts = [of_findings(result.findings), textwrap.fill(verdict(result), _WIDTH)]
     if sum(bool(f.fix) for f in result.findings if f.severity != "info") > 1:
         parts.append(f"All their fixes: {wording.visible(wording.flags(result.fix))}")
     return "\n".join(filter(None, parts))

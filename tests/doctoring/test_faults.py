@@ -105,6 +105,22 @@ def test_a_looping_student_needs_wider_sampling(ward):
     assert "loops" not in faults(ward.examine("looping", changes=narrow | found.fix))
 
 
+def test_a_cap_that_cuts_the_teacher_too(ward):
+    short = {"rollout.max_new_tokens": 12}
+    result = ward.examine(changes=short)
+    assert faults(result)["truncation"].fix == {"rollout.max_new_tokens": 24}
+    assert faults(ward.examine(changes=short | result.fix | {"doctor.prefixes": False})) == {}
+    assert faults(ward.examine(changes={"doctor.max_new_tokens": 12})) == {}
+
+
+def test_the_suggested_k_holds_the_mass(ward):
+    warm = {"objective.student_temperature": 2.0, "objective.k": 2, "doctor.prefixes": False}
+    found = faults(ward.examine(changes=warm))["support"]
+    cured = notes(ward.examine(changes=warm | found.fix))["support"]
+    mass = {row["k"]: row["student"] for row in cured.evidence["mass_by_k"]}
+    assert mass[found.fix["objective.k"]] >= 0.9 > mass[found.fix["objective.k"] // 2]
+
+
 @pytest.fixture(scope="module")
 def misled(ward):
     result = ward.examine(teacher="misled")
@@ -123,7 +139,6 @@ def test_a_teacher_that_prefixes_mislead(misled):
     assert found.evidence["after"][0]["accuracy"] == pytest.approx(right) and right < 0.3
 
 
-@pytest.mark.slow
 def test_rewriting_spares_the_teacher_the_prefixes(ward, misled):
     result = ward.examine(teacher="misled", changes=faults(misled[0])["prefix_damage"].fix)
     assert "prefix_damage" not in faults(result)

@@ -42,22 +42,6 @@ def test_sft_on_data_that_is_cut(ward):
     assert result.measurements[0]["student_loss"] == pytest.approx(sum(losses).item() / 24, 1e-4)
 
 
-def test_a_cap_that_cuts_the_teacher_too(ward):
-    short = {"rollout.max_new_tokens": 12}
-    result = ward.examine(changes=short)
-    assert faults(result)["truncation"].fix == {"rollout.max_new_tokens": 24}
-    assert faults(ward.examine(changes=short | result.fix | {"doctor.prefixes": False})) == {}
-    assert faults(ward.examine(changes={"doctor.max_new_tokens": 12})) == {}
-
-
-def test_the_suggested_k_holds_the_mass(ward):
-    warm = {"objective.student_temperature": 2.0, "objective.k": 2, "doctor.prefixes": False}
-    found = faults(ward.examine(changes=warm))["support"]
-    cured = notes(ward.examine(changes=warm | found.fix))["support"]
-    mass = {row["k"]: row["student"] for row in cured.evidence["mass_by_k"]}
-    assert mass[found.fix["objective.k"]] >= 0.9 > mass[found.fix["objective.k"] // 2]
-
-
 def test_an_environment_is_played_for_a_few_turns(ward):
     changes = {"data.source": "", "environment.name": corridor.Corridor, "doctor.problems": 4}
     changes |= {"data.max_prompt_tokens": 64, "environment.workers": 1, "doctor.turns": 2}
