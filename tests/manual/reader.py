@@ -28,8 +28,8 @@ _PLACEHOLDERS = {
     "=SLICE": "=v6e-16",
     "=DIR": "=runs/demo",
     "=…": "=runs/demo",
-    "EARLIER": "runs/demo",
-    "LATER": "runs/demo",
+    "EARLIER": "runs/math/eval/0",
+    "LATER": "runs/math",
     "gs://BUCKET": "bucket",
     "eval/400": "eval/2",
 }

@@ -170,8 +170,9 @@ def test_launchers_accept_their_options(page, tmp_path):
             if command.program in ("", "export"):
                 variables.append(command.text)
             elif is_launch(command):
-                # The sandbox's only Python is a stand-in under another name.
+                # The stand-ins know one Python and one TPU, each by its name.
                 text = command.text.replace("command -v python)", "command -v python3)")
+                text = re.sub(r"--name=\S+", "--name=pod", text)
                 shell = ["bash", "-ec", "\n".join([*variables, text])]
                 subprocess.run(shell, cwd=box.checkout, env=box.env, check=True, timeout=60)
     finally:
