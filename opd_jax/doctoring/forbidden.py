@@ -208,8 +208,9 @@ def _tokens(
     ]
     if not habits:
         message = (
-            f"The teacher all but forbids {len(hits):,} of {uses.total():,} tokens, such as "
-            f"{listing(texts)}. That is disagreement about the content, which no mask should hide."
+            f"Apart from stop tokens and markers, the teacher all but forbids {len(hits):,} of "
+            f"{uses.total():,} tokens, such as {listing(texts)}. That is disagreement about the "
+            "content, which no mask should hide."
         )
         yield Finding("forbidden_tokens", "info", message, {}, evidence)
         return
