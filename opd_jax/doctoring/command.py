@@ -64,7 +64,7 @@ def doctor(
             early = summary.of_findings(_ranked([f for c, own in by_case for f in _placed(c, own)]))
             _log.info("Before any weights are read:\n%s", early or "Nothing was found.\n")
 
-        measurements, rows = [], []
+        measurements, rows = [], list[dict[str, Any]]()
         for case, own in by_case:
             if not case.settings.doctor.static_only:
                 gathered = _gather(case)

@@ -14,7 +14,7 @@ from opd_jax.evaluation import attempts, games, shared_grading
 from opd_jax.rollout import episodes, rewrites
 from opd_jax.step import turns, writing
 from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import GraderPool
+from opd_jax.tasks.grading import Attempt, GraderPool
 from opd_jax.training.pair import Member
 
 # Of randomness. The teacher keeps its own after a prefix, which pairs its responses more closely.
@@ -75,7 +75,7 @@ class Gatherer:
         return responses
 
     def _grade(self, member: Member, responses: Sequence[Response]) -> None:
-        submitted = {
+        submitted: dict[tuple[int, ...], Attempt] = {
             (row,): attempts.attempt(member.chat, r.example.problem, r.ids, r.truncated)
             for row, r in enumerate(responses)
             if attempts.is_covered(r.example.problem, self._case.graded)

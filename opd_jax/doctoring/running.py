@@ -34,7 +34,8 @@ class Runner:
     ) -> list[tuple[list[int], bool]]:
         """`samples` responses to each prompt in turn: their ids, and whether they are truncated."""
         case, rollout = self._case, self._case.settings.rollout
-        model, tables = self.student, masks.TokenTables(*self.tables[:3], None)
+        model, full = self.student, self.tables
+        tables = masks.TokenTables(full.is_token_V, full.is_stop_V, full.is_masked_V, None)
         if role == "teacher":
             assert self._teacher is not None
             model = self._teacher
@@ -85,7 +86,8 @@ class Runner:
         # Masks change no score, so another mask needs no other program.
         tables = self.tables._replace(matcher=None, first_only_ids=None)
         if self._case.objective.needs_teacher:
-            alignment = pair.aligner and pair.aligner(rollout.ids_PGT, rollout.lengths_PG)
+            written = np.asarray(rollout.ids_PGT), np.asarray(rollout.lengths_PG)
+            alignment = pair.aligner and pair.aligner(*written)
             arguments = self.student, self._teacher, tables, prompts, rollout, alignment
             scores, alignment = self._run(programs.compare, arguments, **own)
         else:

@@ -13,6 +13,7 @@ import jax
 import pytest
 
 import opd_jax
+from opd_jax import sharding
 from opd_jax.config import validation
 from opd_jax.planning import footprint, layout, plan, slices, staged_plan, tpu_step
 
@@ -38,13 +39,12 @@ def lowered_plan(settings, _):
     devices = jax.devices()
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, V6E_BYTES)
     settings = layout.choose_together({"": settings}, {"": job})[""]
-    held, programs = (
-        footprint.estimate(settings, job).held,
-        tpu_step.programs(settings, job, devices),
-    )
-    arguments = jax.tree.leaves(programs[-1].lowered.in_avals)
-    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments) / len(devices)
-    assert given == pytest.approx(sum(held.values()), rel=0.02)
+    unsplit = dict.fromkeys(sharding.AXES, 1)
+    held = footprint.held_weights(settings, job.student, job.teacher, unsplit)
+    learning = tpu_step.programs(settings, job, devices)[-1]
+    arguments = jax.tree.leaves(learning.lowered.in_avals)
+    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments)
+    assert given == pytest.approx(sum(held.values()), rel=0.01), held
     return {"fits": True, "bytes_per_chip": given, "layout": {}, "proposal": None}
 
 
@@ -69,5 +69,6 @@ def test_every_method_lowers_with_the_weights_that_plan_counts():
         sizes[f"self_distillation.py{kind}"] for kind in (":live", "", ":ema")
     )
     assert len(sizes) == len(CONFIGS)
-    # Bytes a weight: 12 for the student and Adam, and 2 or 4 for a teacher.
-    assert (initial / live, average / live) == pytest.approx((14 / 12, 16 / 12), rel=0.01)
+    # With LoRA the base is held once, and an average adds Qwen2.5-1.5B's adapters of rank 64.
+    assert initial == live
+    assert average - live == pytest.approx(4 * 73.9e6, rel=0.01)

@@ -62,7 +62,7 @@ def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarr
     config.optimizer.learning_rate = 0.0
     setup = TaskSet(validation.resolve(config)).first
     beta, limit = setup.settings.optimizer.beta1, setup.settings.optimizer.clip_norm
-    gradients, before = [], np.float64(0)
+    gradients, before = [], np.zeros(1)
     with closing(Trainer(setup)) as trainer:
         for step in range(1, batches + 1):
             norm = float(trainer.run_step(step).outputs.updates.grad_norm.item())

@@ -31,7 +31,7 @@ _STAND_IN_ROWS = 10_000
 def left_to_run(stages: Stages, ledger: Ledger) -> list[Stage]:
     """Raises if one of them could not start, or if a stage is no longer the one that began."""
     needed, due = {last_trained(stages).name}, list[str]()
-    for name, stage in reversed(stages.items()):
+    for name, stage in reversed(list(stages.items())):
         with about_stage(name):
             record.require_hosts_settings_agree(_as_written(stage))
             goes_on = name in ledger.begun and _goes_on(stage, ledger)

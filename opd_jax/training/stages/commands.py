@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -21,7 +21,7 @@ from opd_jax.training.stages import ledger as ledgers
 
 _log = logging.getLogger(__name__)
 
-Config = ConfigDict | Mapping[str, Any]
+Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
 
 def stage_config(config: Config, name: str = "", workdir: str | Path | None = None) -> ConfigDict:
