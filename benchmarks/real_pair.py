@@ -79,8 +79,9 @@ def run(folder: Path, settings: Mapping[str, Any], test_problems: int = TEST_PRO
 
 def _scores(metrics: Mapping[str, float]) -> str:
     names = ("eval/test/pass@1", "eval/ungraded/kl", "eval/test/truncated", "eval/test/length")
+    ends = ("", "_low", "_high")
     return "\n".join(
-        f"{name}  {metrics[name]:.3f}  [{metrics[f'{name}_low']:.3f}, {metrics[f'{name}_high']:.3f}]"
+        "{}  {:.3f}  [{:.3f}, {:.3f}]".format(name, *(metrics[name + end] for end in ends))
         for name in names
         if name in metrics
     )
