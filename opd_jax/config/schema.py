@@ -237,6 +237,9 @@ class Train:
     microbatch_tokens: CountOrZero = 0
     """Response positions on one device at once, in whole responses and at least one. 0 is 512 on a
     CPU and 8,192 elsewhere, or as many as fit. Changes memory, not the result."""
+    length_buckets: CountOrZero = 0
+    """Scoring and updates [skip padding](performance.md#uneven-lengths) with up to so many lengths:
+    the cap, half of it, and so on. 0 is 7, or 1 on a TPU. Changes speed, not the result."""
     remat: bool = False
     """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
 

@@ -15,6 +15,9 @@ from opd_jax.ops import attention, head
 # One entry a layer, [slots, N, S, H]. A slot holds its prompt and then its response, with no gap.
 Cache = list[KeysValues]
 
+# Each stage compiles the token loop again, so they are few.
+SHORTEST_STAGE, _GROWTH = 128, 4
+
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
     """One layer of the stack, with its adapters merged, cast and gathered over `fsdp`."""
@@ -29,6 +32,14 @@ def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
 
 def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:
     return sharding.constrain(model.embed_tokens.weight[...].astype(dtype), "vocabulary", None)
+
+
+def cache_stages(cap: int, platform: str) -> tuple[int, ...]:
+    """The response lengths that the cache has room for, in turn. Attention reads all of it."""
+    # A TPU has a kernel that reads only what is live.
+    if platform == "tpu" or cap // _GROWTH < SHORTEST_STAGE:
+        return (cap,)
+    return *cache_stages(cap // _GROWTH, platform), cap
 
 
 class TokenDecoder:
@@ -51,10 +62,17 @@ class TokenDecoder:
         self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
         self.embeddings_VD = resident_embeddings(model, dtype)
 
+    def stages(self, cap: int) -> tuple[int, ...]:
+        return cache_stages(cap, sharding.platform())
+
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)
         empty = by_row_and_head(jnp.zeros(shape, self.dtype))
         return [KeysValues(empty, empty) for _ in self.layers]
+
+    def grown(self, cache: Cache, more: int) -> Cache:
+        padding = [(0, 0), (0, 0), (0, more), (0, 0)]
+        return jax.tree.map(lambda x_BNSH: by_row_and_head(jnp.pad(x_BNSH, padding)), cache)
 
     def load_prompts(
         self, cache: Cache, prefix: Prefix, prompt_B: jax.Array, load_B: jax.Array

@@ -27,6 +27,9 @@ class PagedDecoder:
         self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
         self.embeddings_VD = decoding.resident_embeddings(model, dtype)
 
+    def stages(self, cap: int) -> tuple[int, ...]:
+        return (cap,)
+
     def empty_cache(self, slots: int, length: int) -> KeysValues:
         model = self.architecture
         shape = paged_cache.shape(model.layers, slots, model.kv_heads, length, model.head_width)

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import lora, weights
+from opd_jax.models import decoding, lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
@@ -161,6 +161,9 @@ def _rollout(
 
         padding = math.prod(paged_cache.shape(1, 1, 1, length, model.head_width))
         padding /= length * model.head_width
+    else:  # The earlier stages stay allocated.
+        stages = decoding.cache_stages(rollout.max_new_tokens, job.platform)
+        padding = sum(prompt + stage for stage in stages) / length
     prompts = rollout.rows if settings.environment.name else rollout.prompts
     prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0

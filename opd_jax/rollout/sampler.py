@@ -162,18 +162,40 @@ def _decode(
         row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
         return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, written)))
 
-    def needs_no_refill(pool: _Pool) -> jax.Array:
-        busy_B = pool.row_B < rows
-        return jnp.where(pool.next_row < wanted_rows, busy_B.all(), busy_B.any())
+    def is_unfinished(pool: _Pool) -> jax.Array:
+        return (pool.next_row < wanted_rows) | (pool.row_B < rows).any()
 
-    def refill_and_decode(pool: _Pool) -> _Pool:
-        pool = refill(pool)
-        with jax.named_scope(TOKEN_LOOP):
-            return jax.lax.while_loop(needs_no_refill, write_token, pool)
+    def decode_in_stages(pool: _Pool, room: int, *later: int) -> _Written:
+        """Until a response fills the cache's `room`. Only then does the next stage take memory."""
 
+        def has_room(pool: _Pool) -> jax.Array:
+            return (pool.length_B < room).all()
+
+        def needs_no_refill(pool: _Pool) -> jax.Array:
+            busy_B = pool.row_B < rows
+            is_fed = jnp.where(pool.next_row < wanted_rows, busy_B.all(), busy_B.any())
+            return is_fed & has_room(pool)
+
+        def refill_and_decode(pool: _Pool) -> _Pool:
+            pool = refill(pool)
+            with jax.named_scope(TOKEN_LOOP):
+                return jax.lax.while_loop(needs_no_refill, write_token, pool)
+
+        def go_on(pool: _Pool) -> _Written:
+            cache = decoder.grown(pool.cache, later[0] - room)
+            return decode_in_stages(pool._replace(cache=cache), *later)
+
+        pool = jax.lax.while_loop(
+            lambda pool: is_unfinished(pool) & has_room(pool), refill_and_decode, pool
+        )
+        if not later:
+            return pool.written
+        return jax.lax.cond(is_unfinished(pool), go_on, lambda pool: pool.written, pool)
+
+    stages = decoder.stages(cap)
     zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
     pool = _Pool(
-        cache=decoder.empty_cache(slots, prompt_cap + cap),
+        cache=decoder.empty_cache(slots, prompt_cap + stages[0]),
         row_B=zeros_B + rows,
         length_B=zeros_B,
         last_ids_B=zeros_B,
@@ -182,9 +204,7 @@ def _decode(
             zeros_RT.astype(jnp.int32), zeros_RT, zeros_RT, jnp.zeros(rows, jnp.int32)
         ),
     )
-    written = jax.lax.while_loop(
-        lambda pool: pool.next_row < wanted_rows, refill_and_decode, pool
-    ).written
+    written = decode_in_stages(pool, *stages)
 
     truncated_R = ~is_stop_V[written.ids_RT[jnp.arange(rows), written.lengths_R - 1]]
     rollout = Rollout(

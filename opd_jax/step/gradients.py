@@ -11,7 +11,7 @@ from opd_jax.config import schema
 from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.objectives import recipe
-from opd_jax.step import fused, heads, loss, microbatches, score
+from opd_jax.step import buckets, fused, heads, loss, microbatches, score
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import IfNeeded, Prompts
 
@@ -108,10 +108,19 @@ class Gradients:
             gap = loss.sampler_gap(self._head, hidden_BTD, rows, temperature)
             return Totals(sums, gap, outcome.teacher_logprobs_M, outcome.reading_M)
 
-        batches = microbatches.split((rows, weights_RT), rows.ids_BT.shape[1], microbatch_tokens)
-        totals = jax.lax.map(add_microbatch, batches)
+        def add_cut(batch: tuple[loss.Rows, jax.Array], length: int) -> Totals:
+            return add_microbatch((batch[0].cut(length), batch[1][:, :length]))
+
+        whole, cap = (rows, weights_RT), weights_RT.shape[1]
+        cuts = buckets.lengths(settings, cap)
+        # Rows with prompts of their own have to stay in their prompts' order.
+        if len(cuts) == 1 or rows.alignment or rows.prompt_B is None:
+            batches = microbatches.split(whole, cap, microbatch_tokens)
+            totals = jax.lax.map(add_microbatch, batches).joined(len(weights_RT))
+        else:
+            totals = buckets.run(add_cut, whole, rows.lengths_B, cuts, microbatch_tokens)
         _add_into(prompts_backward, jax.tree.map(jax.freeze, cache_sums), self._sums)
-        return totals.joined(len(weights_RT))
+        return totals
 
 
 def _add_into(backward: Any, cotangent: Any, *sums: Any) -> None:

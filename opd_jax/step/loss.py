@@ -35,6 +35,13 @@ class Rows(NamedTuple):
     advantages_B: IfNeeded = None
     is_anchored_BT: IfNeeded = None
 
+    def cut(self, length: int) -> "Rows":
+        """The first `length` positions, of rows without an alignment."""
+        by_position = {name: x for name, x in self._asdict().items() if name.endswith("_BT")}
+        by_position["targets"] = self.targets._replace(probed=None)
+        rows = self._replace(**jax.tree.map(lambda x_BT: x_BT[:, :length], by_position))
+        return rows._replace(targets=rows.targets._replace(probed=self.targets.probed))
+
 
 class Sums(NamedTuple):
     """A micro-batch's part of the loss, and its metrics summed over `measured` positions."""

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from opd_jax.objectives.divergences import renormalised
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution
+from opd_jax.text import masks
 from opd_jax.types import Alignment, Probed
 
 Sums = dict[str, jax.Array]
@@ -13,11 +14,16 @@ Sums = dict[str, jax.Array]
 _FEWEST, _MOST, _CAP_PER_PROBE = 4, 32, 64
 
 
-def positions(ids_BT: jax.Array, lengths_B: jax.Array) -> jax.Array:
+def per_response(cap: int) -> int:
+    return min(max(cap // _CAP_PER_PROBE, _FEWEST), _MOST)
+
+
+def positions(ids_BT: jax.Array, lengths_B: jax.Array, count: int = 0) -> jax.Array:
     """[B, C], evenly spaced. The tokens' sum shifts them, so that no position is favoured."""
-    count = min(max(ids_BT.shape[1] // _CAP_PER_PROBE, _FEWEST), _MOST)
-    spread_B1 = lengths_B[:, None].clip(1)
-    shift_B1 = ids_BT.astype(jnp.uint32).sum(1, keepdims=True) % spread_B1.astype(jnp.uint32)
+    count = count or per_response(ids_BT.shape[1])
+    spread_B1, real_BT = lengths_B[:, None].clip(1), masks.within(lengths_B, ids_BT.shape[1])
+    total_B1 = ids_BT.astype(jnp.uint32).sum(1, keepdims=True, where=real_BT)
+    shift_B1 = total_B1 % spread_B1.astype(jnp.uint32)
     return (jnp.arange(count) * spread_B1 + shift_B1.astype(jnp.int32)) // count
 
 
@@ -74,7 +80,7 @@ def sums(
     def of_chunk(hidden_MD: jax.Array, teacher: Probed) -> Sums:
         return compare(Distribution.of(head.logits(own, hidden_MD, temperature)), teacher)
 
-    positions_BC = positions(ids_BT, lengths_B)
+    positions_BC = positions(ids_BT, lengths_B, teacher.entropy_C.shape[1])
     hidden_BCD = at(hidden_BTD, positions_BC)
     values = chunks.map_positions(
         of_chunk, hidden_BCD, teacher, limit=head.chunk_length(hidden_BCD)

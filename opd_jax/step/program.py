@@ -157,9 +157,9 @@ def learn(
         if scores_ahead(settings):
             model = roles.teacher(state, teacher, settings)
             assert model is not None
-            probed_PG = rollout.lengths_PG if settings.log.signals else None
+            lengths_PG = rollout.lengths_PG
             scores = score.score(
-                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment, probed_PG
+                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment, lengths_PG
             )
             targets, prompts = jax.lax.optimization_barrier((scores, prompts))
         apply: Any = update.update_on_turns if settings.has_prompt_per_row else update.update

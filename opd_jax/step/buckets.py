@@ -1,0 +1,104 @@
+"""Micro-batches of rows of like length, each computed only as far as its longest row needs.
+
+Shapes are fixed when a program is compiled, so there is one for the cap, one for half of it, and so
+on. The responses' lengths decide how often each runs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.ops import chunks
+from opd_jax.step import microbatches
+
+# A shorter bucket saves less than it costs to compile.
+SHORTEST = 64
+_MOST = 7
+
+
+def lengths(settings: schema.Settings, cap: int) -> tuple[int, ...]:
+    """The buckets' lengths, from the cap down."""
+    # No TPU compiler has seen more than one, so there it takes a setting.
+    is_single = sharding.platform() == "tpu" or settings.rollout.ignore_stop
+    count = settings.train.length_buckets or (1 if is_single else _MOST)
+    halves = (-(-cap // 2**times) for times in range(1, min(count, cap.bit_length())))
+    return cap, *(length for length in halves if length >= SHORTEST)
+
+
+def run(
+    function: Callable[[Any, int], Any],
+    rows_R: Any,
+    lengths_R: jax.Array,
+    buckets: tuple[int, ...],
+    tokens: int,
+) -> Any:
+    """Calls `function(rows_B, length)` on micro-batches, whose rows end within `length`.
+
+    The scalars that it returns are summed. Its arrays, [B, ...], come back as [R, ...] in the rows'
+    own order, with zeros where they were cut short. Rows of zeros fill the last micro-batch.
+    """
+    count, shards = len(lengths_R), sharding.row_shards()
+    order_R = jnp.argsort(-lengths_R)
+    dealt = jax.tree.map(lambda x_R: _dealt(x_R[order_R], shards), rows_R)
+    depth = -(-count // shards)
+
+    done, results = jnp.int32(0), None
+    for length, shorter in zip(buckets, (*buckets[1:], 0), strict=True):
+        size = microbatches.rows_per_shard(count, length, tokens, shards)
+
+        def on_microbatch(start: jax.Array, length: int = length, size: int = size) -> Any:
+            take = functools.partial(_take, places=start + jnp.arange(size))
+            return function(jax.tree.map(take, dealt), length)
+
+        # Traced once, for both the results' shapes and the loop.
+        traced, shapes = jax.make_jaxpr(on_microbatch, return_shape=True)(done)
+        if results is None:
+            results = jax.tree.map(lambda x: _empty(x, depth, shards), shapes)
+
+        def advance(carry: Any, traced: Any = traced, size: int = size) -> Any:
+            start, results = carry
+            new = jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(traced)(start))
+            put = functools.partial(_put, places=start + jnp.arange(size))
+            return start + size, jax.tree.map(put, results, new)
+
+        too_long = (lengths_R > shorter).sum()
+        done, results = jax.lax.while_loop(
+            lambda carry, rows=too_long: carry[0] * shards < rows, advance, (done, results)
+        )
+
+    place_R = jnp.argsort(order_R)
+    return jax.tree.map(
+        lambda x: sharding.constrain(jax.lax.collapse(x, 0, 2)[place_R], "rows") if x.ndim else x,
+        results,
+    )
+
+
+def _dealt(sorted_R: jax.Array, shards: int) -> jax.Array:
+    """[depth, shards, ...], like cards: every shard then has its part of any run of rows."""
+    filled = chunks.padded(sorted_R, 0, shards)
+    return sharding.constrain(filled.reshape(-1, shards, *sorted_R.shape[1:]), None, "rows")
+
+
+def _empty(like: Any, depth: int, shards: int) -> jax.Array:
+    if not like.shape:
+        return jnp.zeros((), like.dtype)
+    return sharding.constrain(jnp.zeros((depth, shards, *like.shape[1:]), like.dtype), None, "rows")
+
+
+def _take(dealt: jax.Array, places: jax.Array) -> jax.Array:
+    taken = dealt.at[places].get(mode="fill", fill_value=0)
+    return sharding.constrain(jax.lax.collapse(taken.swapaxes(0, 1), 0, 2), "rows")
+
+
+def _put(dealt: jax.Array, new_B: jax.Array, places: jax.Array) -> jax.Array:
+    if not new_B.ndim:
+        return dealt + new_B
+    new = new_B.reshape(-1, len(places), *new_B.shape[1:]).swapaxes(0, 1)
+    corner = places, *map(slice, new.shape[1:])
+    return sharding.constrain(dealt.at[corner].set(new, mode="drop"), None, "rows")

@@ -1,0 +1,127 @@
+"""Skipping padding and growing the cache, at lengths small enough for tiny models."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import opd_jax
+from opd_jax.config import schema
+from opd_jax.models import decoding
+from opd_jax.step import buckets
+from tests import reference, tiny
+from tests.step import test_equivalence
+
+UNEVEN = {
+    "rollout.max_new_tokens": 24,
+    "rollout.slots": 5,
+    "train.microbatch_tokens": 24,
+    "train.length_buckets": 3,
+    "train.updates_per_rollout": 2,
+    "mask.strings": ("a",),
+}
+SHRINK = """
+from opd_jax.models import decoding
+from opd_jax.step import buckets
+buckets.SHORTEST = decoding.SHORTEST_STAGE = 4
+"""
+
+
+def shrink(monkeypatch):
+    monkeypatch.setattr(buckets, "SHORTEST", 4)
+    monkeypatch.setattr(decoding, "SHORTEST_STAGE", 4)
+
+
+@pytest.mark.parametrize(
+    ("cap", "most", "expected"),
+    [
+        (126, 0, (126,)),
+        (1000, 0, (1000, 500, 250, 125)),
+        (16384, 0, (16384, 8192, 4096, 2048, 1024, 512, 256)),
+        (16384, 2, (16384, 8192)),
+    ],
+)
+def test_buckets_halve_from_the_cap(cap, most, expected):
+    settings = schema.Settings(train=schema.Train(length_buckets=most))
+    assert buckets.lengths(settings, cap) == expected
+
+
+@pytest.mark.parametrize(
+    ("lengths", "calls"),
+    [
+        # The second micro-batch has room for a row that is shorter than it needs to be.
+        ([3, 16, 1, 7, 4, 2, 0], [(1, 16), (2, 8), (4, 4)]),
+        ([2, 3, 1, 4, 4, 2, 1], [(4, 4), (4, 4)]),
+        ([9] * 7, [(1, 16)] * 7),
+        ([0] * 7, []),
+    ],
+)
+def test_each_row_runs_once_in_the_shortest_bucket_that_is_left(lengths, calls):
+    lengths, seen = np.array(lengths), []
+    values = np.arange(1, 7 * 16 + 1).reshape(7, 16) * (np.arange(16) < lengths[:, None])
+
+    def doubled(rows, length):
+        jax.debug.callback(lambda: seen.append((len(rows), length)), ordered=True)
+        return rows[:, :length].sum(), 2 * rows[:, :length]
+
+    total, by_row = jax.jit(lambda *arrays: buckets.run(doubled, *arrays, (16, 8, 4), 16))(
+        jnp.asarray(values), jnp.asarray(lengths)
+    )
+    jax.effects_barrier()
+    assert total == values.sum()
+    np.testing.assert_array_equal(by_row, 2 * values)
+    assert seen == calls
+
+
+def test_a_run_matches_pytorch(pair, tmp_path, monkeypatch):
+    shrink(monkeypatch)
+    config = pair.config(UNEVEN)
+    result = opd_jax.train(config, tmp_path)
+    lengths = [len(row["response_ids"]) for row in tiny.read_jsonl(tmp_path / "rollouts/1.jsonl")]
+    assert min(lengths) <= 6 and max(lengths) > 12
+
+    expected, history = reference.replay(config, tmp_path, [1e-3, 1e-3])
+    logged = [[row["train/loss"], row["train/grad_norm"]] for row in result.metrics]
+    np.testing.assert_allclose(logged, history, rtol=1e-4)
+    start, exported = reference.load(pair.student), reference.load(result.export_path)
+    assert reference.change_error(start, expected, exported) < 5e-3
+    # Decoding across the cache's stages agrees with reading whole responses.
+    assert max(row["signal/sampler_logprob_gap"] for row in result.metrics) < 1e-4
+
+
+def assert_same_metrics(expected, actual):
+    wanted, got = (tiny.read_jsonl(run / "metrics.jsonl")[-1] for run in (expected, actual))
+    wanted = {name: value for name, value in wanted.items() if not name.startswith("perf/")}
+    assert {name: got[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"objective.name": "sampled", "objective.gamma": 0.9},
+        *(
+            pytest.param(method, marks=pytest.mark.slow)
+            for method in (
+                {"objective.name": "topk_tail_bucket", "mask.stop": "merge"},
+                {"objective.name": "jsd", "objective.anchor_share": 0.3, "lora.rank": 2},
+                {"objective.name": "forward_kl", "responses.writer": "teacher"},
+            )
+        ),
+    ],
+)
+def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, method):
+    config = pair.config(UNEVEN | method)
+    opd_jax.train(config, tmp_path / "padded")
+    shrink(monkeypatch)
+    opd_jax.train(config, tmp_path / "skipped")
+    assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
+
+
+def test_eight_devices_give_the_padded_step_of_one(pair, tmp_path, monkeypatch):
+    opd_jax.train(pair.config(UNEVEN), tmp_path / "one")
+    monkeypatch.setattr(test_equivalence, "TRAIN_EACH", SHRINK + test_equivalence.TRAIN_EACH)
+    mesh = {"mesh.fsdp": 4, "mesh.tensor": 2}
+    test_equivalence.train_on_eight_devices(
+        [(str(tmp_path / "eight"), pair.overrides(UNEVEN | mesh))]
+    )
+    assert_same_metrics(tmp_path / "one", tmp_path / "eight")
