@@ -42,14 +42,14 @@ def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tu
     return setup, Trainer(setup)
 
 
-def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     started = time.perf_counter()
     result = jax.block_until_ready(function(*arguments))
     return result, time.perf_counter() - started
 
 
 def measure(trainer: Trainer, steps: int) -> dict[str, Any]:
-    runs = [_timed(trainer.start_step, step) for step in range(1, steps + 1)]
+    runs = [timed(trainer.start_step, step) for step in range(1, steps + 1)]
     return {
         "step_seconds": [seconds for _, seconds in runs],
         "tokens_per_step": [int(outputs.rollout.lengths_PG.sum()) for outputs, _ in runs],
@@ -70,7 +70,7 @@ def measure_phases(setup: Setup, trainer: Trainer) -> dict[str, float]:
                 .lower(*arguments)
                 .compile(program.compiler_options(setup.mesh))
             )
-        result, seconds[name] = _timed(compiled, *arguments)
+        result, seconds[name] = timed(compiled, *arguments)
         return result
 
     settings, state, tables = setup.settings, trainer.state, trainer.tables

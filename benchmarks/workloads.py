@@ -43,17 +43,24 @@ def workload(name: str, scratch: Path) -> Workload:
 
 def write_long_pair(scratch: Path) -> None:
     """Saves two narrow random Qwen2 models with a vocabulary of Qwen's size."""
+    write_random_pair(workload("long", scratch), 151_936, widths=(128, 256))
+
+
+def write_random_pair(
+    pair: Workload, vocabulary_size: int, widths: tuple[int, int], stop_every: int = 0
+) -> None:
+    """With `stop_every`, one token in so many is a stop token, which is then the mean length."""
     import tokenizers
     import torch
     import transformers
 
-    vocabulary_size = 151_936
     specials = ["<|im_start|>", "<|im_end|>"]
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = ("".join(w) for n in (1, 2, 3) for w in itertools.product(alphabet, repeat=n))
-    vocabulary = dict(zip(words, range(vocabulary_size - len(specials)), strict=False))
     # Merging pairs of letters keeps the prompts near 150 tokens.
     merges = list(itertools.product("Ġetaoinshrdlu", repeat=2))
+    fillers = (f"#{number}" for number in itertools.count())
+    words = itertools.chain(alphabet, map("".join, merges), fillers)
+    vocabulary = dict(zip(words, range(vocabulary_size - len(specials)), strict=False))
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=vocabulary,
         merges=merges,
@@ -66,8 +73,7 @@ def write_long_pair(scratch: Path) -> None:
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    pair = workload("long", scratch)
-    for folder, width in ((pair.student, 128), (pair.teacher, 256)):
+    for folder, width in zip((pair.student, pair.teacher), widths, strict=True):
         torch.manual_seed(width)
         config = transformers.Qwen2Config(
             vocab_size=vocabulary_size,
@@ -79,5 +85,8 @@ def write_long_pair(scratch: Path) -> None:
             tie_word_embeddings=False,
             eos_token_id=tokenizer.eos_token_id,
         )
-        transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
+        model = transformers.Qwen2ForCausalLM(config)
+        if stop_every:
+            model.generation_config.eos_token_id = list(range(vocabulary_size - 1, 0, -stop_every))
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

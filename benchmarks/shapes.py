@@ -1,0 +1,90 @@
+"""Steps that are not a neat block: uneven lengths, a cap far above them, and long prompts."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks import compare, opd_side, workloads
+
+_STEPS = 3
+# The weights stay as they are, so that the lengths do too.
+_STOPPING = {"rollout.ignore_stop": False, "optimizer.learning_rate": 0.0}
+
+
+def _pair(scratch: Path, group_size: int, cap: int, mean_length: int = 0) -> workloads.Workload:
+    pair = workloads.Workload(str(scratch / "student"), str(scratch / "teacher"), group_size, cap)
+    compare.in_fresh_process(workloads.write_random_pair, pair, 8192, (256, 384), mean_length)
+    return pair
+
+
+def _in_turn(
+    pair: workloads.Workload, scratch: Path, sides: Mapping[str, dict[str, Any]]
+) -> dict[str, tuple[float, list[int]]]:
+    """Each side's seconds a step, and its responses' lengths. They take turns, against drift."""
+    trainers = {name: opd_side.prepare(pair, scratch, **own)[1] for name, own in sides.items()}
+    seconds, lengths = ({name: list[Any]() for name in sides} for _ in range(2))
+    for step in range(_STEPS + 1):
+        for name, trainer in trainers.items():
+            outputs, taken = opd_side.timed(trainer.start_step, step + 1)
+            if step:  # The first touches its memory.
+                seconds[name].append(taken)
+                lengths[name] += outputs.rollout.lengths_PG.ravel().tolist()
+    return {name: (statistics.mean(seconds[name]), lengths[name]) for name in sides}
+
+
+def ragged(scratch: Path) -> Iterator[str]:
+    pair = _pair(scratch, group_size=32, cap=512, mean_length=128)
+    refilled = _STOPPING | {"rollout.slots": 8}
+    sides = {
+        "even": {"rollout.max_new_tokens": 128},
+        "ragged, 8 slots": refilled,
+        "ragged, all slots": _STOPPING,
+        "ragged, 8 slots, padded": refilled | {"train.length_buckets": 1},
+    }
+    even = None
+    for name, (seconds, lengths) in _in_turn(pair, scratch, sides).items():
+        rate = sum(lengths) / _STEPS / seconds
+        even = even or rate
+        yield (
+            f"{name}: {seconds:.1f} s, mean length {statistics.mean(lengths):.0f}, "
+            f"{rate:.0f} tokens/s, {rate / even:.0%} of even"
+        )
+
+
+def cap(scratch: Path) -> Iterator[str]:
+    pair = _pair(scratch, group_size=32, cap=0, mean_length=32)
+    sides = {str(size): _STOPPING | {"rollout.max_new_tokens": size} for size in (1024, 16384)}
+    (low, lengths), (high, same) = _in_turn(pair, scratch, sides).values()
+    if lengths != same or max(lengths) > 256:
+        raise RuntimeError(f"Expected the same responses, ending by 256: {lengths}, {same}.")
+    yield f"cap 1,024: {low:.2f} s; cap 16,384: {high:.2f} s, {high / low - 1:+.0%}"
+
+
+def prompts(scratch: Path) -> Iterator[str]:
+    pair, data = _pair(scratch, group_size=8, cap=64), scratch / "long.jsonl"
+    # A digit is a token, and the template adds 13.
+    data.write_text("".join(json.dumps({"prompt": str(i) * 1011}) + "\n" for i in range(8)))
+    long = {"data.source": str(data), "data.holdout": 0, "data.max_prompt_tokens": 1024}
+    sides = {
+        "shared": long | {"rollout.prompts": 1},
+        "whole": long | {"rollout.prompts": 8, "rollout.group_size": 1},
+    }
+    (shared, _), (whole, _) = _in_turn(pair, scratch, sides).values()
+    yield f"prompt shared: {shared:.2f} s; each row whole: {whole:.2f} s, {whole / shared:.1f} times"
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (ragged, cap, prompts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", nargs="*", choices=cases, default=cases)
+    for name in parser.parse_args().case:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(name, *cases[name](Path(scratch)), sep="\n  ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
