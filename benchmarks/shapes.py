@@ -74,7 +74,7 @@ def prompts(scratch: Path) -> Iterator[str]:
         "whole": long | {"rollout.prompts": 8, "rollout.group_size": 1},
     }
     (shared, _), (whole, _) = _in_turn(pair, scratch, sides).values()
-    yield f"prompt shared: {shared:.2f} s; each row whole: {whole:.2f} s, {whole / shared:.1f} times"
+    yield f"shared: {shared:.2f} s; each row whole: {whole:.2f} s, {whole / shared:.1f} times"
 
 
 def main() -> None:
