@@ -36,6 +36,7 @@ def compilations():
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    training.train_teacher.clear_cache()  # Another file's tests may have trained one.
     workdir, printed, before = tmp_path_factory.mktemp("toy"), io.StringIO(), compilations()
     with contextlib.redirect_stdout(printed):
         assert main([f"--workdir={workdir}"], SMALL) == 0
