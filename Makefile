@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick plan tpu-compile try-tpu-compiler
+.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -56,6 +56,9 @@ lab: $(VENV)/.installed
 
 lab-quick: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.lab --quick $(ARGS)
+
+lab-real: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.real_pair $(ARGS)
 
 plan: $(VENV)/.installed $(VENV)/.tpu-compiler
 	$(BIN)/python -m opd_jax.main plan $(ARGS)

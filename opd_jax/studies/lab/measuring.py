@@ -12,7 +12,7 @@ from opd_jax import storage
 from opd_jax.config import validation
 from opd_jax.studies.lab import arms, journeys, site
 from opd_jax.tasks.grading import Attempt
-from opd_jax.training import standalone
+from opd_jax.training import console, standalone
 from opd_jax.training.stages import commands
 from opd_jax.training.task_set import TaskSet
 from opd_jax.training.trainer import Trainer
@@ -60,7 +60,8 @@ def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarr
     """
     config = commands.stage_config(config, workdir=workdir).copy_and_resolve_references()
     config.optimizer.learning_rate = 0.0
-    setup = TaskSet(validation.resolve(config)).first
+    with console.messages():  # Its warnings belong in the arm's log.
+        setup = TaskSet(validation.resolve(config)).first
     beta, limit = setup.settings.optimizer.beta1, setup.settings.optimizer.clip_norm
     gradients, before = [], np.zeros(1)
     with closing(Trainer(setup)) as trainer:
