@@ -53,7 +53,9 @@ def _arm_row(name: str, result: Mapping[str, Any]) -> list[str]:
     def mean(metric: str) -> Estimate:
         return statistics.mean([seed[metric] for seed in result["seeds"]], minimum=0)
 
-    scores = [_interval(mean("accuracy"), ".1f", 100), _interval(mean("kl"), ".3f")]
+    accuracy = mean("accuracy")
+    accuracy = dataclasses.replace(accuracy, high=min(accuracy.high, 1))
+    scores = [_interval(accuracy, ".1f", 100), _interval(mean("kl"), ".3f")]
     if not arms.ARMS[name].trains:
         return [_code(name), "untrained", *scores, "", ""]
     noise = statistics.mean(claims.noise(result["seeds"]), minimum=0)
