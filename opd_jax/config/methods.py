@@ -83,6 +83,11 @@ def _check_teacher(settings: schema.Settings, is_scored: bool) -> None:
             f"teacher.weights={teacher.weights} makes the student its own teacher, but "
             f"teacher.model is {teacher.model}. Set teacher.model='', or teacher.weights=own."
         )
+    if settings.precision.int8_teacher and teacher.model == settings.student.model:
+        raise UserError(
+            "precision.int8_teacher is for a teacher with weights of its own, and this one has the "
+            "student's. Set precision.int8_teacher=False."
+        )
     if "{privileged}" in teacher.template and not key:
         raise UserError(
             "teacher.template has {privileged}, and nothing fills it. Set data.privileged_key to "

@@ -121,6 +121,10 @@ class Precision:
     compute: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on TPUs and on GPUs that have it. Trained weights and the loss are always
     float32."""
+    int8_teacher: bool = False
+    """`train` holds the teacher's projections [in int8](performance.md#int8)."""
+    int8_cache: bool = False
+    """In a training step, the student samples with its keys and values in int8."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,11 +241,14 @@ class Train:
     microbatch_tokens: CountOrZero = 0
     """Response positions on one device at once, in whole responses and at least one. 0 is 512 on a
     CPU and 8,192 elsewhere, or as many as fit. Changes memory, not the result."""
+    remat: bool = False
+    """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
     length_buckets: CountOrZero = 0
     """Scoring and updates [skip padding](performance.md#uneven-lengths) with up to so many lengths:
     the cap, half of it, and so on. 0 is 7, or 1 on a TPU. Changes speed, not the result."""
-    remat: bool = False
-    """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
+    share_prompts: bool | None = None
+    """An agent's turns with equal prompts [compute them once](performance.md#long-prompts). None is
+    yes, except on a TPU. Changes speed, not the result."""
 
 
 @dataclasses.dataclass(frozen=True)

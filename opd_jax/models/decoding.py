@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.models import lora, weights
+from opd_jax.models import int8_cache, lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
 from opd_jax.ops import attention, head
@@ -49,9 +49,15 @@ class TokenDecoder:
     layers would copy each weight for every token.
     """
 
-    def __init__(self, model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        is_token_V: jax.Array,
+        dtype: jnp.dtype,
+        cache_scales_L: KeysValues | None = None,
+    ) -> None:
         self.architecture = model.architecture
-        self.dtype = dtype
+        self.dtype, self.cache_scales_L = dtype, cache_scales_L
         self.norm = jax.tree.map(sharding.constrain, model.norm)
         layers = [
             resident(jax.tree.map(operator.itemgetter(index), model.layers), dtype)
@@ -67,7 +73,7 @@ class TokenDecoder:
 
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)
-        empty = by_row_and_head(jnp.zeros(shape, self.dtype))
+        empty = by_row_and_head(jnp.zeros(shape, jnp.int8 if self.cache_scales_L else self.dtype))
         return [KeysValues(empty, empty) for _ in self.layers]
 
     def grown(self, cache: Cache, more: int) -> Cache:
@@ -92,12 +98,15 @@ class TokenDecoder:
             write = jax.vmap(lambda slot, new, position: slot.at[:, position].set(new[:, 0]))
             keys = by_row_and_head(write(stored.keys, keys, positions_B))
             values = by_row_and_head(write(stored.values, values, positions_B))
-            return attention.attend(queries, keys, values, visible_BTS), KeysValues(keys, values)
+            read = keys.astype(queries.dtype), values.astype(queries.dtype)
+            return attention.attend(queries, *read, visible_BTS), KeysValues(keys, values)
 
         hidden_BTD = sharding.constrain(self.embeddings_VD[ids_B, None], "rows")
         new_cache = []
-        for layer, stored in zip(self.layers, cache, strict=True):
-            hidden_BTD, stored = layer(hidden_BTD, angles, functools.partial(attend, stored))
+        for index, (layer, stored) in enumerate(zip(self.layers, cache, strict=True)):
+            scales = jax.tree.map(operator.itemgetter(index), self.cache_scales_L)
+            own = int8_cache.rounding(functools.partial(attend, stored), scales)
+            hidden_BTD, stored = layer(hidden_BTD, angles, own)
             new_cache.append(stored)
         return head.logits(self.head, self.norm(hidden_BTD)[:, 0]), new_cache
 

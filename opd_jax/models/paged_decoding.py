@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.models import decoding
+from opd_jax.models import decoding, int8_cache
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.models.layers import Layer
 from opd_jax.ops import head, paged_cache
@@ -17,9 +17,15 @@ def _pin(cache: jax.Array) -> jax.Array:
 class PagedDecoder:
     """Used like `decoding.TokenDecoder`. A TPU reads a layer's weights in the stack, uncopied."""
 
-    def __init__(self, model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        is_token_V: jax.Array,
+        dtype: jnp.dtype,
+        cache_scales_L: KeysValues | None = None,
+    ) -> None:
         self.architecture = model.architecture
-        self.dtype = dtype
+        self.dtype, self.cache_scales_L = dtype, cache_scales_L
         self.norm = jax.tree.map(sharding.constrain, model.norm)
         # A layer at a time: moving a weight between two layouts can pass through a whole copy.
         layers = jax.lax.map(lambda layer: decoding.resident(layer, dtype), model.layers)
@@ -33,7 +39,7 @@ class PagedDecoder:
     def empty_cache(self, slots: int, length: int) -> KeysValues:
         model = self.architecture
         shape = paged_cache.shape(model.layers, slots, model.kv_heads, length, model.head_width)
-        empty = _pin(jnp.zeros(shape, self.dtype))
+        empty = _pin(jnp.zeros(shape, jnp.int8 if self.cache_scales_L else self.dtype))
         return KeysValues(empty, empty)
 
     def load_prompts(
@@ -61,9 +67,9 @@ class PagedDecoder:
         angles = self.architecture.rope.angles(positions_B[:, None])
 
         def run_layer(
-            carry: tuple[jax.Array, KeysValues], inputs: tuple[Layer, jax.Array]
+            carry: tuple[jax.Array, KeysValues], inputs: tuple[Layer, jax.Array, KeysValues | None]
         ) -> tuple[tuple[jax.Array, KeysValues], None]:
-            (hidden_BTD, cache), (layer, index) = carry, inputs
+            (hidden_BTD, cache), (layer, index, scales) = carry, inputs
             cache = jax.tree.map(_pin, cache)
 
             def attend(
@@ -74,10 +80,10 @@ class PagedDecoder:
                 )
                 return mixed_BQH[:, None], KeysValues(*stored)
 
-            return layer(hidden_BTD, angles, attend), None
+            return layer(hidden_BTD, angles, int8_cache.rounding(attend, scales)), None
 
         hidden_BTD = sharding.constrain(self.embeddings_VD[ids_B, None], "rows")
-        stacked = self.layers, jnp.arange(self.architecture.layers)
+        stacked = self.layers, jnp.arange(self.architecture.layers), self.cache_scales_L
         with jax.named_scope("layers"):
             (hidden_BTD, cache), _ = jax.lax.scan(run_layer, (hidden_BTD, cache), stacked)
         return head.logits(self.head, self.norm(hidden_BTD)[:, 0]), cache

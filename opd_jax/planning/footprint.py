@@ -107,6 +107,16 @@ def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> flo
     return job.compute_bytes * tokens * (3 * model.mlp_width / tensor + 4 * model.width)
 
 
+def _teacher_bytes(
+    settings: schema.Settings, model: Architecture, sizes: Mapping[str, int]
+) -> float:
+    exact = 2.0 * weights_per_device(model, sizes)
+    if not settings.precision.int8_teacher:
+        return exact
+    tables = model.vocabulary * model.width * (1 if model.tied_head else 2)
+    return exact * (1 + tables / weights_per_device(model, dict.fromkeys(sizes, 1))) / 2
+
+
 def held_weights(
     settings: schema.Settings,
     student: Architecture,
@@ -119,7 +129,7 @@ def held_weights(
     held = {
         "student": trained + frozen_student * bool(settings.lora.rank),
         "optimiser": 2 * trained,
-        "teacher": 2.0 * weights_per_device(teacher, sizes) * roles.holds_teacher(settings),
+        "teacher": _teacher_bytes(settings, teacher, sizes) * roles.holds_teacher(settings),
         "average": trained * (settings.teacher.weights == "ema"),
         "anchor": frozen_student * roles.holds_anchor(settings),
     }
@@ -130,12 +140,14 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
     sizes = job.mesh_sizes(settings)
     held = held_weights(settings, job.student, job.teacher, sizes)
     if job.idle_teachers:
-        held["idle teachers"] = sum(2 * weights_per_device(t, sizes) for t in job.idle_teachers)
+        held["idle teachers"] = sum(_teacher_bytes(settings, t, sizes) for t in job.idle_teachers)
     phases, update = {}, _update(settings, job)
     if writing.student_samples(settings):
         phases["rollout"] = _rollout(
             settings, job, job.student, settings.rollout, job.prompt_tokens
         )
+        if settings.precision.int8_cache:
+            phases["rollout"]["cache"] /= job.compute_bytes
     if writing.teacher_samples(settings):
         sampling, prompt = writing.teacher_sampling(settings), teacher_prompt_tokens(settings, job)
         phases["teacher writes"] = _rollout(settings, job, job.teacher, sampling, prompt)

@@ -40,7 +40,8 @@ def least_bytes_per_device(
 
     slots = sampler.slot_count(rollout, rollout.rows, devices // decoding["tensor"])
     cache = slots * (prompt_tokens + length) * cache_width(student) / devices
-    sampling = compute_bytes * (weights_per_device(student, decoding, resident=True) + cache)
+    cache *= 1 if settings.precision.int8_cache else compute_bytes
+    sampling = compute_bytes * weights_per_device(student, decoding, resident=True) + cache
     sampling *= writing.student_samples(settings)
 
     update_rows = rollout.rows // train.updates_per_rollout

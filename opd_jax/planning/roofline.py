@@ -67,14 +67,15 @@ def of_step(
     slots = sampler.slot_count(settings.rollout, responses_PG.size, job.devices // sizes["tensor"])
     steps = decoding_steps(responses_PG.ravel(), slots)
 
-    def writing_by(model: Architecture) -> Work:
+    def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
         weights_read = steps * _all_weights(model) / sizes["tensor"]
         cache_read = response_pairs * cache_width(model) / job.devices
-        return Work(forward(model), job.compute_bytes * (weights_read + cache_read))
+        cache_read *= 1 if int8_cache else job.compute_bytes
+        return Work(forward(model), job.compute_bytes * weights_read + cache_read)
 
     work, objective = {}, recipe.from_settings(settings.objective)
     if writing.student_samples(settings):
-        work["rollout"] = writing_by(student)
+        work["rollout"] = writing_by(student, settings.precision.int8_cache)
     if writing.teacher_samples(settings):
         work["teacher writes"] = writing_by(teacher)
     if objective.needs_teacher:

@@ -13,7 +13,7 @@ import numpy as np
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import weights
+from opd_jax.models import int8_weights, weights
 from opd_jax.objectives import recipe
 from opd_jax.planning import footprint, memory
 from opd_jax.planning.compiled_text import Program
@@ -54,6 +54,8 @@ def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device])
     state = optimizer.abstract_state(job.student, mesh, settings)
     frozen: roles.Frozen = None
     teacher, anchor = (weights.abstract(m, mesh, jnp.bfloat16) for m in (job.teacher, job.student))
+    if settings.precision.int8_teacher:
+        teacher = int8_weights.quantised(teacher)
     frozen = held = teacher if roles.holds_teacher(settings) else None
     if roles.holds_anchor(settings):
         frozen = roles.Anchored(held, anchor)
@@ -86,7 +88,14 @@ def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device])
 
     with jax.set_mesh(mesh):
         if settings.environment.name:
-            writer = turns.TurnWriter(settings, settings.rollout, job.prompt_tokens, mesh, dtype)
+            writer = turns.TurnWriter(
+                settings,
+                settings.rollout,
+                job.prompt_tokens,
+                mesh,
+                dtype,
+                settings.precision.int8_cache,
+            )
             both, rollout, _ = turns.as_rows([], settings, job.prompt_tokens)
             return [
                 sampling(writer.jitted, *writer.largest_arguments()),

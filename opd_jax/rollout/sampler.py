@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import decoding
-from opd_jax.models.decoder import Decoder, Prefix
+from opd_jax.models import int8_cache as int8
+from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.ops import kernels, sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.text.masks import TokenTables
@@ -64,6 +65,8 @@ def sample(
     loss_temperature: float | None = None,
     first_prompt: jax.Array | int = 0,
     numbers_P: jax.Array | None = None,
+    copies_P: jax.Array | None = None,
+    int8_cache: bool = False,
 ) -> Rollout:
     """Writes `settings.group_size` responses to each prompt, and returns when all have stopped.
 
@@ -72,9 +75,11 @@ def sample(
     log-probabilities are at `loss_temperature`, by default the sampling one.
 
     `numbers_P` numbers the prompts otherwise. The last ones may have -1, and get no response.
+    With `copies_P`, prompt p is a copy of `prompts[copies_P[p]]`, which is read only once.
     """
     if numbers_P is None:
-        numbers_P = first_prompt + jnp.arange(len(prompts.lengths_P))
+        count = len(prompts.lengths_P if copies_P is None else copies_P)
+        numbers_P = first_prompt + jnp.arange(count)
     prefix = model.read_prompts(prompts, dtype)
     temperature = loss_temperature or settings.loss_temperature
     with sharding.for_decoding(settings.tensor):
@@ -83,31 +88,37 @@ def sample(
             lambda x: sharding.constrain(x, None, "rows", "heads"), prefix.cache_LP
         )
         prefix = Prefix(cache_LP, *_everywhere(prefix[1:]))
-        key, tables, numbers_P = _everywhere((key, tables, numbers_P))
-        decoder = _token_decoder(model, tables.is_token_V, dtype)
-        rollout = _decode(decoder, prefix, prompts, key, tables, settings, temperature, numbers_P)
+        key, tables, numbers_P, copies_P = _everywhere((key, tables, numbers_P, copies_P))
+        scales = None
+        if int8_cache:
+            scales = int8.scales(cache_LP, _everywhere(prompts.lengths_P))
+            prefix = prefix._replace(cache_LP=int8.rounded(cache_LP, scales))
+        decoder = _token_decoder(model, tables.is_token_V, dtype, scales)
+        rollout = _decode(decoder, prefix, key, tables, settings, temperature, numbers_P, copies_P)
     return _everywhere(rollout)
 
 
-def _token_decoder(model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype) -> Any:
+def _token_decoder(
+    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KeysValues | None
+) -> Any:
     if not kernels.pages_the_cache(dtype):
-        return decoding.TokenDecoder(model, is_token_V, dtype)
+        return decoding.TokenDecoder(model, is_token_V, dtype, scales)
     from opd_jax.models import paged_decoding  # Pallas takes a second to import.
 
-    return paged_decoding.PagedDecoder(model, is_token_V, dtype)
+    return paged_decoding.PagedDecoder(model, is_token_V, dtype, scales)
 
 
 def _decode(
     decoder: Any,
     prefix: Prefix,
-    prompts: Prompts,
     key: jax.Array,
     tables: TokenTables,
     settings: schema.Sampling,
     temperature: float,
     numbers_P: jax.Array,
+    copies_P: jax.Array | None,
 ) -> Rollout:
-    prompt_count, prompt_cap = prompts.ids_PS.shape
+    prompt_count, prompt_cap = len(numbers_P), prefix.cache_LP.keys.shape[3]
     group, cap = settings.group_size, settings.max_new_tokens
     rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
     slots = slot_count(settings, rows, sharding.row_shards())
@@ -115,6 +126,9 @@ def _decode(
 
     def prompt_of(row_B: jax.Array) -> jax.Array:
         return jnp.minimum(row_B, rows - 1) // group
+
+    def prefix_of(row_B: jax.Array) -> jax.Array:
+        return prompt_of(row_B) if copies_P is None else copies_P[prompt_of(row_B)]
 
     def token_key(row: jax.Array, position: jax.Array) -> jax.Array:
         prompt_key = jax.random.fold_in(key, numbers_P[prompt_of(row)])
@@ -126,15 +140,15 @@ def _decode(
         row_B = pool.next_row + jnp.cumsum(free_B) - 1
         row_B = jnp.where(row_B < wanted_rows, row_B, rows)
         return pool._replace(
-            cache=decoder.load_prompts(pool.cache, prefix, prompt_of(row_B), free_B),
+            cache=decoder.load_prompts(pool.cache, prefix, prefix_of(row_B), free_B),
             row_B=jnp.where(free_B, row_B, pool.row_B),
             length_B=jnp.where(free_B, 0, pool.length_B),
-            last_ids_B=jnp.where(free_B, prefix.last_ids_P[prompt_of(row_B)], pool.last_ids_B),
+            last_ids_B=jnp.where(free_B, prefix.last_ids_P[prefix_of(row_B)], pool.last_ids_B),
             next_row=jnp.minimum(pool.next_row + free_B.sum(), wanted_rows),
         )
 
     def write_token(pool: _Pool) -> _Pool:
-        positions_B = prefix.lengths_P[prompt_of(pool.row_B)] + pool.length_B
+        positions_B = prefix.lengths_P[prefix_of(pool.row_B)] + pool.length_B
         logits_BV, cache = decoder(pool.cache, pool.last_ids_B, positions_B)
         logits_BV = sharding.constrain(logits_BV, "rows", "vocabulary")
         logits_BV = sharding.constrain(logits_BV, "whole_rows")

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
 from opd_jax import sharding
 from opd_jax.config import schema
@@ -56,16 +55,14 @@ def run(
             take = functools.partial(_take, places=start + jnp.arange(size))
             return function(jax.tree.map(take, dealt), length)
 
-        # Traced once, for both the results' shapes and the loop.
-        traced, shapes = jax.make_jaxpr(on_microbatch, return_shape=True)(done)
+        traced, shapes = microbatches.traced_once(on_microbatch)
         if results is None:
             results = jax.tree.map(lambda x: _empty(x, depth, shards), shapes)
 
         def advance(carry: Any, traced: Any = traced, size: int = size) -> Any:
             start, results = carry
-            new = jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(traced)(start))
             put = functools.partial(_put, places=start + jnp.arange(size))
-            return start + size, jax.tree.map(put, results, new)
+            return start + size, jax.tree.map(put, results, traced(start))
 
         too_long = (lengths_R > shorter).sum()
         done, results = jax.lax.while_loop(

@@ -1,5 +1,6 @@
 """One update's gradients, summed in place over its micro-batches."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,12 @@ class Totals(NamedTuple):
         return Totals(sums, gap, *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:rows], by_row))
 
 
+# Takes a micro-batch's rows and their positions' weights.
+AddMicrobatch = Callable[[loss.Rows, jax.Array], Totals]
+# Calls it for every micro-batch, and joins the results.
+OverRows = Callable[[AddMicrobatch], Totals]
+
+
 class Gradients:
     """Backward passes add into its arrays, so the gradients never exist twice."""
 
@@ -60,10 +67,29 @@ class Gradients:
         scorer: score.Scorer | None,
         microbatch_tokens: int,
     ) -> Totals:
-        """Adds the gradient of these rows' weighted losses. With a `scorer`, they are not scored.
+        """Adds the gradient of these rows' weighted losses. A `scorer` is for unscored rows."""
+        whole, cap = (rows, weights_RT), weights_RT.shape[1]
+        cuts = buckets.lengths(self._settings, cap)
 
-        The prompts run forward once, before the micro-batches, and backward once, after them, with
-        the sum of what every response asks of their keys and values.
+        def over_rows(add: AddMicrobatch) -> Totals:
+            def add_cut(batch: tuple[loss.Rows, jax.Array], length: int) -> Totals:
+                return add(batch[0].cut(length), batch[1][:, :length])
+
+            # Rows with prompts of their own have to stay in their prompts' order.
+            if len(cuts) == 1 or rows.alignment or rows.prompt_B is None:
+                batches = microbatches.split(whole, cap, microbatch_tokens)
+                return jax.lax.map(lambda batch: add(*batch), batches).joined(len(weights_RT))
+            return buckets.run(add_cut, whole, rows.lengths_B, cuts, microbatch_tokens)
+
+        return self.with_prompts(prompts, scorer, over_rows)
+
+    def with_prompts(
+        self, prompts: Prompts, scorer: score.Scorer | None, over_rows: OverRows
+    ) -> Totals:
+        """Adds the gradient of the micro-batches that `over_rows` chooses.
+
+        The prompts run forward once, before them, and backward once, after them, with the sum of
+        what every response asks of their keys and values.
         """
         settings, dtype = self._settings, self._dtype
         remat, temperature = settings.train.remat, settings.student_temperature
@@ -87,8 +113,7 @@ class Gradients:
             anchor_head=scorer.anchor_head if scorer else None,
         )
 
-        def add_microbatch(batch: tuple[loss.Rows, jax.Array]) -> Totals:
-            rows, weights_BT = batch
+        def add_microbatch(rows: loss.Rows, weights_BT: jax.Array) -> Totals:
             if scorer:
                 probed_B = rows.lengths_B if settings.log.signals else None
                 targets = scorer(rows.prompt_B, rows.ids_BT, rows.alignment, probed_B)
@@ -108,17 +133,7 @@ class Gradients:
             gap = loss.sampler_gap(self._head, hidden_BTD, rows, temperature)
             return Totals(sums, gap, outcome.teacher_logprobs_M, outcome.reading_M)
 
-        def add_cut(batch: tuple[loss.Rows, jax.Array], length: int) -> Totals:
-            return add_microbatch((batch[0].cut(length), batch[1][:, :length]))
-
-        whole, cap = (rows, weights_RT), weights_RT.shape[1]
-        cuts = buckets.lengths(settings, cap)
-        # Rows with prompts of their own have to stay in their prompts' order.
-        if len(cuts) == 1 or rows.alignment or rows.prompt_B is None:
-            batches = microbatches.split(whole, cap, microbatch_tokens)
-            totals = jax.lax.map(add_microbatch, batches).joined(len(weights_RT))
-        else:
-            totals = buckets.run(add_cut, whole, rows.lengths_B, cuts, microbatch_tokens)
+        totals = over_rows(add_microbatch)
         _add_into(prompts_backward, jax.tree.map(jax.freeze, cache_sums), self._sums)
         return totals
 

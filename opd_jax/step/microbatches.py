@@ -33,18 +33,20 @@ def split(tree_R: Tree, length: int, tokens: int) -> Tree:
     return jax.tree.map(split_array, tree_R)
 
 
+def traced_once(function: Callable[[jax.Array], Tree]) -> tuple[Callable[[jax.Array], Tree], Tree]:
+    """A loop's body, and the shapes of its results, which the loop needs beforehand."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(jnp.int32(0))
+    structure = jax.tree.structure(shapes)
+    return lambda index: jax.tree.unflatten(structure, jaxpr_as_fun(traced)(index)), shapes
+
+
 def map_first(function: Callable[..., Tree], batches: tuple[Any, ...], rows: jax.Array) -> Tree:
     """`lax.map` over the micro-batches that hold the first `rows` rows. The others give zeros."""
     count, size = jax.tree.leaves(batches)[0].shape[:2]
-
-    def run(index: jax.Array) -> Tree:
-        return function(*jax.tree.map(lambda x: x[index], batches))
-
-    traced, shapes = jax.make_jaxpr(run, return_shape=True)(jnp.int32(0))
+    run, shapes = traced_once(lambda index: function(*jax.tree.map(lambda x: x[index], batches)))
 
     def fill(index: jax.Array, results: Tree) -> Tree:
-        new = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(traced)(index))
-        return jax.tree.map(lambda stack, x: stack.at[index].set(x), results, new)
+        return jax.tree.map(lambda stack, x: stack.at[index].set(x), results, run(index))
 
     zeros = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), shapes)
     return jax.lax.fori_loop(0, -(-rows // size), fill, zeros)

@@ -72,7 +72,14 @@ def write_responses(
     prompts, key = inputs.prompts.student, step_key(inputs.seed, inputs.step)
     with precision.numerics(settings, dtype):
         return sampler.sample(
-            student, prompts, key, tables, settings.rollout, dtype, settings.student_temperature
+            student,
+            prompts,
+            key,
+            tables,
+            settings.rollout,
+            dtype,
+            settings.student_temperature,
+            int8_cache=settings.precision.int8_cache,
         )
 
 
@@ -82,10 +89,12 @@ def write_turn(
     prompts: Prompts,
     episodes_P: jax.Array,
     key_path: jax.Array,
+    copies_P: jax.Array | None = None,
     *,
     settings: schema.Settings,
     sampling: schema.Sampling,
     dtype: jnp.dtype,
+    int8_cache: bool = False,
 ) -> Rollout:
     """One response for each of these episodes. `key_path` holds the seed, the step and the turn."""
     key = jax.random.fold_in(step_key(key_path[0], key_path[1]), key_path[2])
@@ -100,6 +109,8 @@ def write_turn(
             dtype,
             settings.student_temperature,
             numbers_P=episodes_P,
+            copies_P=copies_P,
+            int8_cache=int8_cache,
         )
 
 

@@ -1,5 +1,6 @@
 """Turns come in any number and length. This fits them to a few shapes, so little is compiled."""
 
+import collections
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.models.decoder import Decoder
 from opd_jax.rollout.episodes import Move, Write
-from opd_jax.step import program, writing
+from opd_jax.step import program, shared_prompts, writing
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.prompt_set import pad
@@ -49,11 +50,18 @@ class TurnWriter:
         max_prompt_tokens: int,
         mesh: Mesh,
         dtype: jnp.dtype,
+        int8_cache: bool = False,
     ) -> None:
         self._seed, self._episodes, self._cap = settings.seed, sampling.rows, max_prompt_tokens
-        self._mesh = mesh
+        self._mesh, self._games = mesh, sampling.prompts
+        with jax.set_mesh(mesh):
+            self._shares = shared_prompts.is_on(settings) and sampling.group_size > 1
         write = functools.partial(
-            program.write_turn, settings=settings, sampling=sampling, dtype=dtype
+            program.write_turn,
+            settings=settings,
+            sampling=sampling,
+            dtype=dtype,
+            int8_cache=int8_cache,
         )
         self.jitted = program.jit_replicated(write, mesh)
 
@@ -62,15 +70,19 @@ class TurnWriter:
         prompts = [example.student_ids for example in examples.values()]
         spare = episode_count(len(prompts), self._episodes) - len(prompts)
         length = prompt_length(max(map(len, prompts)), self._cap)
-        return (
-            pad(prompts + [(0,)] * spare, length),
-            np.array([*examples, *[-1] * spare], np.int32),
-            np.array([self._seed, step, turn], np.int32),
-        )
+        episodes_P = np.array([*examples, *[-1] * spare], np.int32)
+        key_path = np.array([self._seed, step, turn], np.int32)
+        distinct = {p: index for index, p in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        # As at the first turn, where a game's episodes all see the same.
+        if self._shares and len(distinct) <= self._games and len(episodes_P) == self._episodes:
+            copies_P = np.array([distinct[tuple(p)] for p in prompts] + [0] * spare, np.int32)
+            few = [*distinct, *[(0,)] * (self._games - len(distinct))]
+            return pad(few, length), episodes_P, key_path, copies_P
+        return pad(prompts + [(0,)] * spare, length), episodes_P, key_path
 
     def largest_arguments(self) -> tuple[Any, ...]:
-        longest = Example(Problem.from_text(""), (0,) * self._cap, ())
-        return self.arguments(dict.fromkeys(range(self._episodes), longest), 1, 0)
+        empty, episodes = Problem.from_text(""), range(self._episodes)
+        return self.arguments({n: Example(empty, (n,) * self._cap, ()) for n in episodes}, 1, 0)
 
     def for_step(self, student: Decoder, tables: TokenTables, step: int) -> Write:
         """Step 0 is evaluation's."""
@@ -93,7 +105,10 @@ def as_rows(
     rows, updates = capacity(settings), settings.train.updates_per_rollout
     shares = np.array_split(np.arange(len(moves)), updates)
     places = np.concatenate(
-        [update * rows // updates + np.arange(len(share)) for update, share in enumerate(shares)]
+        [
+            update * rows // updates + _by_prompt([moves[index] for index in share])
+            for update, share in enumerate(shares)
+        ]
     )
     shape = rows, 1, settings.rollout.max_new_tokens
     ids_PGT, lengths_PG = np.zeros(shape, np.int32), np.zeros(shape[:2], np.int32)
@@ -115,6 +130,15 @@ def as_rows(
     rollout = Rollout(ids_PGT, lengths_PG, truncated_PG, logprobs_PGT, entropy_PGT)  # type: ignore[arg-type]
     rollout = rollout.with_advantages(advantages_PG)
     return PromptPair(pad(ours, length), pad(theirs, length)), rollout, places
+
+
+def _by_prompt(moves: Sequence[Move]) -> np.ndarray:
+    """Each move's place, with equal prompts side by side. The others fill whole micro-batches."""
+    groups = collections.defaultdict(list)
+    for index, move in enumerate(moves):
+        groups[tuple(move.example.student_ids), tuple(move.example.teacher_ids)].append(index)
+    order = [index for group in sorted(groups.values(), key=len) for index in group]
+    return np.argsort(order)
 
 
 def real_rows(outputs: program.StepOutputs, places: np.ndarray) -> program.StepOutputs:

@@ -12,8 +12,8 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import lora
 from opd_jax.objectives import recipe, reductions
-from opd_jax.step import loss, microbatches, optimizer, roles, score
-from opd_jax.step.gradients import Gradients, Totals
+from opd_jax.step import loss, microbatches, optimizer, roles, score, shared_prompts
+from opd_jax.step.gradients import Gradients, OverRows, Totals
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks
 from opd_jax.text.masks import TokenTables
@@ -173,19 +173,27 @@ def update_on_turns(
         )
         gradients = Gradients(state.student, tables, settings, dtype)
 
-        def add_microbatch(both_prompts: Any, rows: loss.Rows, weights_BT: jax.Array) -> Totals:
+        def read(both_prompts: Any) -> tuple[Prompts, score.Scorer | None]:
             # Padding reads a prompt of one token.
             both = PromptPair(*(p._replace(lengths_P=p.lengths_P.clip(1)) for p in both_prompts))
-            scorer = unscored.scorer(state, both, tables, settings, dtype)
-            return gradients.add(both.student, rows, weights_BT, scorer, weights_BT.size)
+            return both.student, unscored.scorer(state, both, tables, settings, dtype)
 
-        batches = microbatches.split(
-            (both_prompts, rows, weights_RT), length, settings.train.microbatch_tokens
-        )
-        totals = microbatches.map_first(add_microbatch, batches, real_rows)
-        return _applied(
-            state, gradients.total(), totals.joined(len(weights_RT)), rows, rate, settings
-        )
+        def with_prompts(both_prompts: Any, over_rows: OverRows) -> Totals:
+            return gradients.with_prompts(*read(both_prompts), over_rows)
+
+        def add_microbatch(both_prompts: Any, rows: loss.Rows, weights_BT: jax.Array) -> Totals:
+            own, scorer = read(both_prompts)
+            return gradients.add(own, rows, weights_BT, scorer, weights_BT.size)
+
+        count, tokens = len(weights_RT), settings.train.microbatch_tokens
+        if shared_prompts.is_on(settings):
+            shards = sharding.row_shards()
+            size = shards * microbatches.rows_per_shard(count, length, tokens, shards)
+            totals = shared_prompts.run(with_prompts, both_prompts, rows, weights_RT, size)
+        else:
+            batches = microbatches.split((both_prompts, rows, weights_RT), length, tokens)
+            totals = microbatches.map_first(add_microbatch, batches, real_rows).joined(count)
+        return _applied(state, gradients.total(), totals, rows, rate, settings)
 
     return jax.lax.scan(update_once, state, by_update)
 

@@ -25,7 +25,9 @@ class AgentStep:
     ) -> None:
         settings, pair, mesh = setup.settings, setup.pair, setup.mesh
         self._setup, limit = setup, settings.data.max_prompt_tokens
-        self._writer = turns.TurnWriter(settings, settings.rollout, limit, mesh, setup.dtype)
+        self._writer = turns.TurnWriter(
+            settings, settings.rollout, limit, mesh, setup.dtype, settings.precision.int8_cache
+        )
         self._learner = Learner(setup)
         # The longest prompts now, so that a lack of memory shows before any episode is played.
         self._learner.prepare(state, teacher, tables, *self._batch([], 0, 0.0, (), limit)[:2])

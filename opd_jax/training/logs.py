@@ -5,6 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,18 @@ class Logs:
         self._workdir, self._setup = workdir, setup
         self._metrics_path = workdir / "metrics.jsonl"
         self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
-        self._events = None
+        self._opening: Future[Events] | None = None
         if not hosts.index():
             others = tracking.writers(workdir, record) if record else []
             if (tensorboard := setup.settings.log.tensorboard) or others:
-                self._events = Events(workdir, tensorboard, others)
+                # TensorFlow's import takes seconds, in which the first step can run.
+                opener = ThreadPoolExecutor(1, "opd_jax-events")
+                self._opening = opener.submit(Events, workdir, tensorboard, others)
+                opener.shutdown(wait=False)
+
+    @property
+    def _events(self) -> Events | None:
+        return self._opening.result() if self._opening else None
 
     @functools.cached_property
     def _tokens(self) -> vocabulary.Vocabulary:
@@ -136,7 +144,8 @@ class Logs:
         return self._workdir / "eval" / str(step) / task / "holdout.jsonl"
 
     def flush(self) -> None:
-        if self._events:
+        # Nothing has been written while they are still opening.
+        if self._opening and self._opening.done() and self._events:
             self._events.upload()
 
     def close(self) -> None:

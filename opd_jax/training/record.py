@@ -23,7 +23,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
-_FREE |= {"alarms", "doctor", "train.length_buckets"}
+_FREE |= {"alarms", "doctor", "train.length_buckets", "train.share_prompts"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "environment.name"}

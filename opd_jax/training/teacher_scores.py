@@ -68,7 +68,8 @@ def _identity(setup: Setup) -> list[Any]:
     teacher = setup.pair.teacher
     chat = vars(setup.settings.teacher) | {"model": teacher.chat.tokenizer.chat_template}
     revision = hosts.from_first(teacher.source.revision)
-    return [revision, chat, setup.pair.stop_ids, setup.settings.seed, str(setup.dtype)]
+    precision = str(setup.dtype) + " from int8" * setup.settings.precision.int8_teacher
+    return [revision, chat, setup.pair.stop_ids, setup.settings.seed, precision]
 
 
 def _for_teacher(benchmark: Benchmark, setup: Setup) -> Benchmark:

@@ -1,0 +1,51 @@
+"""A frozen decoder whose projections are held in int8, with a scale for each output."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from opd_jax.models import weights
+from opd_jax.models.decoder import Decoder
+from opd_jax.models.layers import Linear
+from opd_jax.ops import linear
+
+
+class Int8Linear(nnx.Module):
+    """A stacked `Linear`, rounded. An abstract one stays abstract."""
+
+    def __init__(self, exact: Linear) -> None:
+        (weight,), axes = jax.tree.leaves(exact.weight), exact.weight.axes
+        mesh, spec = weight.sharding.mesh, weight.sharding.spec
+        places = weight.sharding, NamedSharding(mesh, jax.P(*spec[:2]))
+        rounding = jax.jit(_rounded, out_shardings=places)
+        whole, scale = (rounding if isinstance(weight, jax.Array) else rounding.eval_shape)(weight)
+        self.weight, self.scale = nnx.Param(whole, axes=axes), nnx.Param(scale, axes=axes[:2])
+        self.bias = exact.bias
+
+    def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
+        dtype = inputs_BTD.dtype
+        outputs = linear.project(inputs_BTD, self.weight[...].astype(dtype), dtype)
+        outputs *= self.scale[...]
+        return (outputs if self.bias is None else outputs + self.bias[...]).astype(dtype)
+
+
+def _rounded(weight_LOD: jax.Array) -> tuple[jax.Array, jax.Array]:
+    largest_LO = jnp.abs(weight_LOD).max(-1).astype(jnp.float32)
+    scale_LO = jnp.where(largest_LO > 0, largest_LO / 127, 1)
+    return jnp.round(weight_LOD / scale_LO[..., None]).astype(jnp.int8), scale_LO
+
+
+def quantised(model: Decoder) -> Decoder:
+    """Uses `model` up: each projection is freed as soon as it has been rounded."""
+
+    def replace(path: Any, node: Any) -> Any:
+        if not (isinstance(node, Linear) and weights.name_of(path).startswith("layers.")):
+            return node
+        rounded = jax.block_until_ready(Int8Linear(node))
+        weights.free([x for x in jax.tree.leaves(node.weight) if isinstance(x, jax.Array)])
+        return rounded
+
+    return jax.tree.map_with_path(replace, model, is_leaf=lambda node: isinstance(node, Linear))
