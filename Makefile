@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler
+.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -33,20 +33,14 @@ format: $(VENV)/.installed-test
 docs: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.config.reference docs/settings.md
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench $(if $(shell command -v nvidia-smi),$(VENV)/.installed-cuda)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
-
-bench-objectives: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.objectives $(ARGS)
 
 bench-environments: $(VENV)/.installed-alfworld
 	$(BIN)/python -m benchmarks.environments $(ARGS)
 
-bench-lora: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.lora $(ARGS)
-
-bench-signals: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.signals $(ARGS)
+bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8: bench-%: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy

@@ -1,22 +1,29 @@
-"""Runs opd_jax and TRL one after the other, each in a process of its own, and prints the ratios."""
+"""Runs opd_jax and a peer one after the other, each in a process of its own, and prints the ratios.
+
+The peer is TRL if that is installed, and else a plain PyTorch step.
+"""
 
 import argparse
 import concurrent.futures
+import importlib.util
 import multiprocessing
+import os
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from benchmarks import workloads
+from benchmarks import random_models, workloads
 
 # TRL's rows a micro-batch: all at once, and the size that was fastest with less memory.
-TRL_MICROBATCHES = {"smol": (16, 4), "long": (8, 2)}
+TRL_MICROBATCHES = {"smol": (16, 4), "long": (8, 2), "1.5b": (16, 4), "7b": (8, 2)}
 # On `long`, one of TRL's steps takes minutes.
-TRL_STEPS = {"smol": 2, "long": 1}
+TRL_STEPS = {"smol": 2, "long": 1, "1.5b": 2, "7b": 2}
 OUR_STEPS = 2
 
 
@@ -28,19 +35,37 @@ def peak_gb() -> float:
 def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
     # transformers imports PyTorch wherever it finds it. Users of opd_jax do not have it.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     from benchmarks import opd_side
 
-    setup, trainer = opd_side.prepare(workloads.workload(name, scratch), scratch)
-    result = opd_side.measure(trainer, OUR_STEPS) | {"peak_gb": peak_gb()}
-    return result | {"phases": opd_side.measure_phases(setup, trainer)}
+    workload = workloads.workload(name, scratch)
+    setup, trainer = opd_side.prepare(workload, scratch)
+    if workload.on_gpu and setup.job.platform == "cpu":
+        raise RuntimeError("JAX does not see the GPU. Install it with: pip install '.[cuda]'")
+    if workload.on_gpu:
+        opd_side.measure(trainer, steps=1)  # The first step loads kernels.
+    result = opd_side.measure(trainer, OUR_STEPS)
+    on_device = (setup.mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    result["peak_gb"] = on_device / 1e9 or peak_gb()
+    phases = opd_side.measure_phases(setup, trainer)
+    return result | {"phases": phases, "utilisation": opd_side.utilisation(setup, phases)}
 
 
-def run_trl(name: str, scratch: Path, microbatch_rows: int) -> dict[str, Any]:
-    from benchmarks import trl_side
+def run_peer(name: str, scratch: Path, microbatch_rows: int, peer: str = "TRL") -> dict[str, Any]:
+    import torch
 
     workload = workloads.workload(name, scratch)
-    result = trl_side.measure(workload, TRL_STEPS[name], scratch, microbatch_rows)
-    return result | {"peak_gb": peak_gb()}
+    steps = TRL_STEPS[name] + workload.on_gpu
+    if peer == "TRL":
+        from benchmarks import trl_side
+
+        result = trl_side.measure(workload, steps, scratch, microbatch_rows)
+    else:
+        from benchmarks import pytorch_side
+
+        result = pytorch_side.measure(workload, steps, microbatch_rows)
+    peak = torch.cuda.max_memory_allocated() / 1e9 if workload.on_gpu else peak_gb()
+    return {key: values[-TRL_STEPS[name] :] for key, values in result.items()} | {"peak_gb": peak}
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,21 +86,21 @@ def line(label: str, result: dict[str, Any], workload: workloads.Workload) -> st
     return f"  {label}: steps of {steps} s, {rate:.1f} tokens/s, peak {result['peak_gb']:.2f} GB"
 
 
-def _compare(name: str, scratch: Path, with_trl: bool) -> list[str]:
+def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -> list[str]:
     workload = workloads.workload(name, scratch)
-    if name == "long":
-        in_fresh_process(workloads.write_long_pair, scratch)
+    in_fresh_process(random_models.write, name, scratch)
     ours = in_fresh_process(_run_ours, name, scratch)
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in ours["phases"].items())
     lines = [
         name,
         line("opd_jax", ours, workload),
         f"    compiled in {ours['compile_seconds']:.0f} s; phases on their own: {phases}",
+        *(f"    {text}" for text in ours["utilisation"]),
     ]
-    for rows in TRL_MICROBATCHES[name] if with_trl else ():
-        theirs = in_fresh_process(run_trl, name, scratch, rows)
+    for rows in microbatches:
+        theirs = in_fresh_process(run_peer, name, scratch, rows, peer)
         lines += [
-            line(f"TRL, {rows} rows a micro-batch", theirs, workload),
+            line(f"{peer}, {rows} rows a micro-batch", theirs, workload),
             f"    opd_jax has {speed(ours, workload) / speed(theirs, workload):.2f} times this "
             f"speed, in {ours['peak_gb'] / theirs['peak_gb']:.0%} of this memory",
         ]
@@ -84,15 +109,23 @@ def _compare(name: str, scratch: Path, with_trl: bool) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=TRL_MICROBATCHES, help="default: all")
-    parser.add_argument("--alone", action="store_true", help="leave out TRL, whose side is slow")
+    add, peer = parser.add_argument, "TRL" if importlib.util.find_spec("trl") else "PyTorch"
+    add("--workload", choices=TRL_MICROBATCHES, help="default: those for a GPU, or for a CPU")
+    add("--peer", choices=("TRL", "PyTorch"), default=peer)
+    add("--rows", type=int, help="the peer's rows a micro-batch; default: two sizes")
+    add("--alone", action="store_true", help="leave out the peer, whose side is slow")
     options = parser.parse_args()
-    report = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in [options.workload] if options.workload else TRL_MICROBATCHES:
-            report += _compare(name, Path(scratch), with_trl=not options.alone)
-    print("", *report, sep="\n")
-    if not options.alone:
+    names = ("1.5b", "7b") if shutil.which("nvidia-smi") else ("smol", "long")
+    for name in [options.workload] if options.workload else names:
+        # The peers use one device, so both sides do.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        with tempfile.TemporaryDirectory() as scratch:
+            on_gpu = workloads.workload(name, Path(scratch)).on_gpu
+            sizes = [options.rows] if options.rows else TRL_MICROBATCHES[name]
+            with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible * on_gpu):
+                lines = _compare(name, Path(scratch), options.peer, () if options.alone else sizes)
+        print("", *lines, sep="\n", flush=True)
+    if options.peer == "TRL" and not options.alone:
         print("TRL has no top-K loss: it computes the KL over the whole vocabulary.")
 
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import compare, workloads
+from benchmarks import compare, random_models, workloads
 from opd_jax.config import schema
 
 # Each is an objective's name, and then perhaps a support.
@@ -34,7 +34,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         workload = workloads.workload("long", scratch)
-        compare.in_fresh_process(workloads.write_long_pair, scratch)
+        compare.in_fresh_process(random_models.write, "long", scratch)
         for case in options.cases:
             ours = compare.in_fresh_process(_run, case, scratch)
             single, double = ours["scratch"]
@@ -45,7 +45,7 @@ def main() -> None:
             )
             # Straight after, since a shared machine's speed drifts.
             if case == "reverse_kl" and not options.alone:
-                theirs = compare.in_fresh_process(compare.run_trl, "long", scratch, TRL_MICROBATCH)
+                theirs = compare.in_fresh_process(compare.run_peer, "long", scratch, TRL_MICROBATCH)
                 ratio = compare.speed(ours, workload) / compare.speed(theirs, workload)
                 print(f"{compare.line('TRL', theirs, workload)}; ours is {ratio:.1f} times as fast")
 

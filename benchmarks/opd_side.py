@@ -7,38 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 import opd_jax
 from benchmarks import workloads
 from opd_jax.config import validation
+from opd_jax.planning import chips, roofline
 from opd_jax.rollout import sampler
-from opd_jax.step import program, score, update
+from opd_jax.step import precision, program, score, update
 from opd_jax.text import masks
 from opd_jax.training.preparation import Setup, set_up
 from opd_jax.training.trainer import Trainer
 
 
-def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tuple[Setup, Trainer]:
-    data = scratch / "prompts.jsonl"
-    data.write_text("".join(f'{{"prompt": "{prompt}"}}\n' for prompt in workloads.PROMPTS))
-    config = opd_jax.load_config(
-        overrides={
-            "student.model": workload.student,
-            "teacher.model": workload.teacher,
-            "data.source": str(data),
-            "precision.compute": "float32",
-            "rollout.prompts": len(workloads.PROMPTS),
-            "rollout.group_size": workload.group_size,
-            "rollout.max_new_tokens": workload.new_tokens,
-            "rollout.top_p": workloads.TOP_P,
-            "rollout.ignore_stop": True,
-            "optimizer.learning_rate": workloads.LEARNING_RATE,
-            "eval.every": 0,
-            **overrides,
-        }
-    )
+def setup_of(workload: workloads.Workload, scratch: Path, **overrides: Any) -> Setup:
+    config = opd_jax.load_config(overrides=workload.settings(scratch) | overrides)
     jax.config.update("jax_enable_compilation_cache", False)
-    setup = set_up(validation.resolve(config))
+    return set_up(validation.resolve(config))
+
+
+def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tuple[Setup, Trainer]:
+    setup = setup_of(workload, scratch, **overrides)
     return setup, Trainer(setup)
 
 
@@ -64,7 +53,7 @@ def measure_phases(setup: Setup, trainer: Trainer) -> dict[str, float]:
     def run(name: str, phase: Callable[..., Any], settings: Any, *arguments: Any) -> Any:
         bound = functools.partial(phase, settings=settings, dtype=setup.dtype)
         donated = (0,) if phase is update.update else ()
-        with jax.set_mesh(setup.mesh):
+        with jax.set_mesh(setup.mesh), precision.numerics(setup.settings, setup.dtype):
             compiled = (
                 jax.jit(bound, donate_argnums=donated)
                 .lower(*arguments)
@@ -96,3 +85,25 @@ def measure_phases(setup: Setup, trainer: Trainer) -> dict[str, float]:
         rate,
     )
     return seconds
+
+
+def utilisation(setup: Setup, seconds: dict[str, float]) -> list[str]:
+    """Each phase against the hardware's limit: a known chip's rates, or a measured product's."""
+    rollout = setup.settings.rollout
+    prompts_P = np.array([len(example.student_ids) for example in setup.prompts.for_step(1)])
+    responses_PG = np.full((rollout.prompts, rollout.group_size), rollout.max_new_tokens)
+    work = roofline.of_step(setup.settings, setup.job, prompts_P, responses_PG)
+    chip = chips.KNOWN.get(jax.devices()[0].device_kind)
+    flops = chip.flops if chip else _product_flops(setup.dtype)
+    shares = ", ".join(f"{n} {work[n].flops / flops / seconds[n]:.0%}" for n in seconds)
+    floor = sum(phase.flops for phase in work.values()) / flops
+    lines = [f"the arithmetic alone takes {floor:.1f} s at {flops / 1e9:.0f} GFLOP/s: {shares}"]
+    if chip:
+        share = work["rollout"].bytes / chip.memory_bytes_per_second / seconds["rollout"]
+        lines.append(f"decoding takes {share:.0%} of the memory's bandwidth")
+    return lines
+
+
+def _product_flops(dtype: Any, size: int = 2048) -> float:
+    matrix, product = jax.numpy.ones((size, size), dtype), jax.jit(jax.numpy.matmul)
+    return 2 * size**3 / min(timed(product, matrix, matrix)[1] for _ in range(10))

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from benchmarks import compare, opd_side, workloads
+from benchmarks import compare, opd_side, random_models, workloads
 from opd_jax.step import heads, microbatches, probes, token_signals
 from opd_jax.training import metrics
 from opd_jax.training.preparation import Setup
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        compare.in_fresh_process(workloads.write_long_pair, Path(folder))
+        compare.in_fresh_process(random_models.write, "long", Path(folder))
         for name in options.workload:
             print(compare.in_fresh_process(_run, name, Path(folder), options.steps), flush=True)
 

@@ -30,19 +30,21 @@ def measure(
         for prompt in workloads.PROMPTS
         for _ in range(workload.group_size)
     ]
+    settings = {
+        "generation_kwargs": {"min_new_tokens": workload.new_tokens},
+        "learning_rate": workloads.LEARNING_RATE,
+    } | settings
     arguments = trl.DistillationConfig(
         output_dir=str(scratch / "trl"),
         max_steps=steps,
         per_device_train_batch_size=microbatch_rows,
         gradient_accumulation_steps=workload.rows // microbatch_rows,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
         top_p=workloads.TOP_P,
-        learning_rate=workloads.LEARNING_RATE,
-        model_init_kwargs={"dtype": "float32"},
-        teacher_model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
+        model_init_kwargs={"dtype": workload.dtype if workload.lora_rank else "float32"},
+        teacher_model_init_kwargs={"dtype": workload.dtype},
+        bf16=workload.on_gpu,
+        use_cpu=not workload.on_gpu,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
         pad_to_multiple_of=None,  # The default pads every prompt to 128 tokens.
@@ -60,6 +62,7 @@ def measure(
         args=arguments,
         train_dataset=datasets.Dataset.from_list(rows * steps),
         callbacks=[clock],
+        peft_config=workload.adapters(),
     )
     trainer.train()
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history[:steps]]

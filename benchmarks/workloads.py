@@ -1,8 +1,9 @@
 """The models, prompts and sizes that both sides of a benchmark run."""
 
 import dataclasses
-import itertools
+import json
 from pathlib import Path
+from typing import Any
 
 TOP_P = 0.9
 LEARNING_RATE = 1e-6
@@ -24,6 +25,12 @@ class Workload:
     teacher: str
     group_size: int
     new_tokens: int
+    on_gpu: bool = False
+    lora_rank: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.on_gpu else "float32"
 
     @property
     def rows(self) -> int:
@@ -33,60 +40,46 @@ class Workload:
     def tokens_per_step(self) -> int:
         return self.rows * self.new_tokens
 
+    def settings(self, scratch: Path) -> dict[str, Any]:
+        """As config keys. The prompts are saved in `scratch`."""
+        data = scratch / "prompts.jsonl"
+        data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+        return {
+            "student.model": self.student,
+            "teacher.model": self.teacher,
+            "data.source": str(data),
+            "precision.compute": self.dtype,
+            "lora.rank": self.lora_rank,
+            "rollout.prompts": len(PROMPTS),
+            "rollout.group_size": self.group_size,
+            "rollout.max_new_tokens": self.new_tokens,
+            "rollout.top_p": TOP_P,
+            "rollout.ignore_stop": True,
+            "optimizer.learning_rate": LEARNING_RATE,
+            "eval.every": 0,
+        }
+
+    def adapters(self) -> Any:
+        """The same adapters for peft, if there are any."""
+        if not self.lora_rank:
+            return None
+        import peft
+
+        return peft.LoraConfig(r=self.lora_rank, lora_alpha=32, target_modules="all-linear")
+
 
 def workload(name: str, scratch: Path) -> Workload:
-    if name == "smol":
-        family = "HuggingFaceTB/SmolLM2"
-        return Workload(f"{family}-135M-Instruct", f"{family}-360M-Instruct", 8, 128)
-    return Workload(str(scratch / "long-student"), str(scratch / "long-teacher"), 4, 1024)
+    family = "HuggingFaceTB/SmolLM2"
+    small, large = (str(scratch / folder) for folder in ("1.5b", "7b"))
+    return {
+        "smol": Workload(f"{family}-135M-Instruct", f"{family}-360M-Instruct", 8, 128),
+        "long": random_pair(scratch, 4, 1024),
+        "1.5b": Workload(small, large, 32, 512, on_gpu=True),
+        # All its weights, with Adam's moments and gradients, would take 122 GB.
+        "7b": Workload(f"{large}-student", large, 32, 512, on_gpu=True, lora_rank=16),
+    }[name]
 
 
-def write_long_pair(scratch: Path) -> None:
-    """Saves two narrow random Qwen2 models with a vocabulary of Qwen's size."""
-    write_random_pair(workload("long", scratch), 151_936, widths=(128, 256))
-
-
-def write_random_pair(
-    pair: Workload, vocabulary_size: int, widths: tuple[int, int], stop_every: int = 0
-) -> None:
-    """With `stop_every`, one token in so many is a stop token, which is then the mean length."""
-    import tokenizers
-    import torch
-    import transformers
-
-    specials = ["<|im_start|>", "<|im_end|>"]
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    # Merging pairs of letters keeps the prompts near 150 tokens.
-    merges = list(itertools.product("Ġetaoinshrdlu", repeat=2))
-    fillers = (f"#{number}" for number in itertools.count())
-    words = itertools.chain(alphabet, map("".join, merges), fillers)
-    vocabulary = dict(zip(words, range(vocabulary_size - len(specials)), strict=False))
-    tokenizer = transformers.Qwen2Tokenizer(
-        vocab=vocabulary,
-        merges=merges,
-        unk_token=None,
-        eos_token=specials[1],
-        pad_token=specials[1],
-    )
-    tokenizer.add_special_tokens({"additional_special_tokens": specials[:1]})
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-    for folder, width in zip((pair.student, pair.teacher), widths, strict=True):
-        torch.manual_seed(width)
-        config = transformers.Qwen2Config(
-            vocab_size=vocabulary_size,
-            hidden_size=width,
-            intermediate_size=3 * width,
-            num_hidden_layers=4,
-            num_attention_heads=4,
-            num_key_value_heads=2,
-            tie_word_embeddings=False,
-            eos_token_id=tokenizer.eos_token_id,
-        )
-        model = transformers.Qwen2ForCausalLM(config)
-        if stop_every:
-            model.generation_config.eos_token_id = list(range(vocabulary_size - 1, 0, -stop_every))
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+def random_pair(scratch: Path, group_size: int, new_tokens: int) -> Workload:
+    """Of the models that `random_models.write_narrow` saves."""
+    return Workload(str(scratch / "student"), str(scratch / "teacher"), group_size, new_tokens)

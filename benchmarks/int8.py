@@ -1,0 +1,47 @@
+"""What int8 does to the loss and the gradient of `smol`'s first step, and to what is held."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import compare, opd_side, workloads
+
+_SMALLER = {"rollout.group_size": 4, "rollout.max_new_tokens": 64}
+
+
+def _first_step(scratch: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    smol = workloads.workload("smol", scratch)
+    _, trainer = opd_side.prepare(smol, scratch, **_SMALLER | overrides)
+    outputs = trainer.run_step(1).outputs
+    # After one step, Adam's first moment is a multiple of the gradient.
+    moments = jax.tree.leaves(trainer.state.adam.mu)
+    return {
+        "ids": outputs.rollout.ids_PGT,
+        "loss": outputs.updates.loss.item(),
+        "gap": outputs.updates.sampler_gap.item(),
+        "teacher": sum(weight.nbytes for weight in jax.tree.leaves(trainer.teacher)),
+        "gradient": np.concatenate([np.ravel(m) for m in moments]),
+    }
+
+
+def main() -> None:
+    exact = None
+    with tempfile.TemporaryDirectory() as scratch:
+        for key in ("", "precision.int8_teacher", "precision.int8_cache"):
+            run = compare.in_fresh_process(_first_step, Path(scratch), {key: True} if key else {})
+            exact = exact or run
+            same = (run["ids"] == exact["ids"]).cumprod(-1).mean()
+            a, b = (each["gradient"].astype(np.float64) for each in (run, exact))
+            print(
+                f"{key or 'exact'}: loss {run['loss']:.4f}, sampler's gap {run['gap']:.2g}, "
+                f"teacher {run['teacher'] / 1e6:.0f} MB; {same:.0%} of the tokens are the exact "
+                f"run's, and the gradients' cosine is {a @ b / np.sqrt((a @ a) * (b @ b)):.4f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

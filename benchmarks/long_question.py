@@ -1,0 +1,18 @@
+"""An environment of one turn with a long prompt."""
+
+from opd_jax.tasks.environments import Observation
+from opd_jax.tasks.environments.protocol import Situation
+
+# A digit is a token. With the chat template they make 1,024.
+DIGITS = 1007
+
+
+class LongQuestion:
+    def reset(self, seed: int) -> Observation:
+        return Observation(str(seed % 10) * DIGITS)
+
+    def step(self, action: str) -> Observation:
+        return Observation("", done=True)
+
+    def prompt(self, situation: Situation) -> str:
+        return situation.observation

@@ -1,0 +1,89 @@
+"""Saves Qwen2 models with random weights, and a tokenizer that needs no download."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+
+_QWEN_TOKENS = 151_936
+
+
+def write(name: str, scratch: Path) -> None:
+    """Those that the workload `name` needs."""
+    if name == "long":
+        write_narrow(scratch, _QWEN_TOKENS, widths=(128, 256))
+    if (pair := workloads.workload(name, scratch)).on_gpu:
+        _write_like(f"Qwen/Qwen2.5-{name.upper()}-Instruct", pair.student, seed=0)
+        _write_like("Qwen/Qwen2.5-7B-Instruct", pair.teacher, seed=1)
+
+
+def write_narrow(scratch: Path, tokens: int, widths: tuple[int, int], stop_every: int = 0) -> None:
+    """With `stop_every`, one token in so many is a stop token, which is then the mean length."""
+    import torch
+
+    pair = workloads.random_pair(scratch, 0, 0)
+    for folder, width in zip((pair.student, pair.teacher), widths, strict=True):
+        torch.manual_seed(width)
+        sizes = {"vocab_size": tokens, "hidden_size": width, "intermediate_size": 3 * width}
+        sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+        _save(folder, tokens, stop_every, dtype="float32", tie_word_embeddings=False, **sizes)
+
+
+def _write_like(name: str, folder: str, seed: int) -> None:
+    import torch
+
+    from opd_jax.planning import shapes
+
+    shape = shapes.of_model(name)
+    torch.manual_seed(seed)
+    _save(
+        folder,
+        _QWEN_TOKENS,
+        dtype="bfloat16",
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        tie_word_embeddings=shape.tied_head,
+    )
+
+
+def _save(folder: str, tokens: int, stop_every: int = 0, *, dtype: str, **sizes: Any) -> None:
+    import transformers
+
+    tokenizer = _tokenizer(tokens)
+    config = transformers.Qwen2Config(eos_token_id=tokenizer.eos_token_id, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if stop_every:
+        model.generation_config.eos_token_id = list(range(tokens - 1, 0, -stop_every))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _tokenizer(vocabulary_size: int) -> Any:
+    import tokenizers
+    import transformers
+
+    specials = ["<|im_start|>", "<|im_end|>"]
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    # Merging pairs of letters keeps the prompts near 150 tokens.
+    merges = list(itertools.product("Ġetaoinshrdlu", repeat=2))
+    fillers = (f"#{number}" for number in itertools.count())
+    words = itertools.chain(alphabet, map("".join, merges), fillers)
+    vocabulary = dict(zip(words, range(vocabulary_size - len(specials)), strict=False))
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=vocabulary,
+        merges=merges,
+        unk_token=None,
+        eos_token=specials[1],
+        pad_token=specials[1],
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": specials[:1]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return tokenizer

@@ -1,0 +1,82 @@
+"""On `smol`: the time from the command to the first step, and the device's wait between steps."""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import compare, workloads
+
+_STEPS, _CHECKPOINT_EVERY = 4, 2
+
+
+class _Started(BaseException):
+    """Ends the run as its first step begins."""
+
+
+def _train(scratch: Path, name: str, ends_at_once: bool) -> list[float]:
+    """The times at which the device began and ended each step."""
+    os.environ["XDG_CACHE_HOME"] = str(scratch / "caches")
+    from opd_jax import main
+    from opd_jax.training import trainer
+
+    marks, compile_checked = [], trainer.compile_checked
+
+    def compile_with_clock(*arguments: Any) -> Any:
+        import jax
+
+        compiled = compile_checked(*arguments)
+
+        def step(*arguments: Any) -> Any:
+            marks.append(time.time())
+            if ends_at_once:
+                raise _Started
+            outputs = jax.block_until_ready(compiled(*arguments))
+            marks.append(time.time())
+            return outputs
+
+        return step
+
+    trainer.compile_checked = compile_with_clock
+    settings = workloads.workload("smol", scratch).settings(scratch) | {
+        "data.source": str(scratch / "graded.jsonl"),
+        "steps": _STEPS,
+        "checkpoint.every": _CHECKPOINT_EVERY,
+    }
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    try:
+        if main.main(["train", f"--workdir={scratch / name}", *flags]):
+            sys.exit("The run failed.")
+    except _Started:
+        pass
+    return marks
+
+
+def main() -> None:
+    from huggingface_hub import constants, snapshot_download
+
+    os.environ["HF_HOME"] = constants.HF_HOME  # Or it would move with the compile cache.
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        smol = workloads.workload("smol", scratch)
+        for model in (smol.student, smol.teacher):
+            snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+        rows = [{"prompt": p, "answer": "28"} for p in workloads.PROMPTS]
+        (scratch / "graded.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        for name in ("cold", "warm"):
+            started = time.time()
+            marks = compare.in_fresh_process(_train, scratch, name, name == "cold")
+            print(f"{name}: the first step starts after {marks[0] - started:.1f} s", flush=True)
+    spans = [end - start for start, end in itertools.pairwise(marks)]
+    steps, waits = spans[::2], spans[1::2]
+    print(f"steps of {', '.join(f'{seconds:.1f}' for seconds in steps)} s")
+    print(f"waits of {', '.join(f'{seconds:.2f}' for seconds in waits)} s")
+    print(f"the device waits {sum(waits) / sum(spans):.1%} of the time")
+
+
+if __name__ == "__main__":
+    main()
