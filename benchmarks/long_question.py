@@ -4,7 +4,7 @@ from opd_jax.tasks.environments import Observation
 from opd_jax.tasks.environments.protocol import Situation
 
 # A digit is a token. With the chat template they make 1,024.
-DIGITS = 1007
+DIGITS = 1011
 
 
 class LongQuestion:

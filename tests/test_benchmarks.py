@@ -18,8 +18,7 @@ def test_the_plain_step_has_the_top_k_loss_of_unpadded_rows(tmp_path):
 
     losses = []
     for row, is_real in zip(ids, real.bool(), strict=True):
-        prompt, response = row[is_real][:-3].tolist(), row[-3:].tolist()
-        ours, theirs = (reference.logits(model, prompt, response) for model in (student, teacher))
+        ours, theirs = (model(row[None, is_real]).logits[0, -4:-1] for model in (student, teacher))
         support = theirs.argsort(descending=True)[:, :32]
         p, q = (
             torch.distributions.Categorical(logits=x.gather(1, support)) for x in (ours, theirs)
