@@ -26,7 +26,7 @@ def entropy_collapse(settings: schema.Settings) -> Remedies:
     if settings.objective.name in ("topk", "reverse_kl"):
         yield Remedy(
             "A reverse KL lets the student settle on one of the teacher's modes.",
-            _objective(settings, "jsd"),
+            switch_objective(settings, "jsd"),
         )
     yield _slower(settings, "The updates overshoot the teacher.")
 
@@ -163,13 +163,13 @@ def _one_token_objective(settings: schema.Settings) -> Remedies:
     if settings.objective.name == "sampled":
         yield Remedy(
             "The objective sampled judges one token a position, so a few tokens steer each update.",
-            _objective(settings, "topk")
+            switch_objective(settings, "topk")
             | ({"rollout.top_p": 0.9} if settings.rollout.top_p == 1 else {}),
         )
 
 
-def _objective(settings: schema.Settings, name: str) -> dict[str, Any]:
-    """Also resets what only the present objective accepts."""
+def switch_objective(settings: schema.Settings, name: str) -> dict[str, Any]:
+    """The fix that changes the objective, and resets the settings that the new one would refuse."""
     default = schema.Objective()
     return {"objective.name": name} | {
         f"objective.{key}": getattr(default, key)

@@ -65,7 +65,7 @@ def _getting_answers(case: Case, role: str, own: Measured) -> tuple[str, dict[st
         fix["data.template"] = (case.settings.data.template or "{problem}") + _ASK_FOR_A_BOX
     if own["truncated"] > thresholds.MOST:
         advice.append(f"The cap cuts {own['truncated']:.0%} of the {role}'s responses: raise it.")
-        fix |= {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
+        fix |= _higher_cap(case)
     ignored = "They ignore the form that the prompt asks for. Set eval.grader to read their own."
     return " ".join(advice) or ignored, fix
 
@@ -95,6 +95,11 @@ def _points(change: Measured) -> str:
     return f"{value} points (95% interval {low} to {high})"
 
 
+def _higher_cap(case: Case) -> dict[str, Any]:
+    """Lifts doctor's own cap before the run's."""
+    return {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
+
+
 def _more_problems(case: Case) -> dict[str, Any]:
     """Four times as many halve an interval."""
     has_more = len(case.setup.prompts.training) > case.settings.doctor.problems
@@ -120,7 +125,7 @@ def _lead(case: Case, writers: Measured, lead: Measured) -> Finding:
         message += (
             f"But {teacher['truncated']:.0%} of its responses are cut at the cap: raise that."
         )
-        fix = {"doctor.max_new_tokens": 0} if case.has_lower_cap else case.longer_cap()
+        fix = _higher_cap(case)
         severity = "info" if case.has_lower_cap else severity
     elif case.shares_weights and not case.settings.data.privileged_key and lead["high"] >= 0:
         message += "That is no fault if its prompt is meant to teach a style."

@@ -94,14 +94,13 @@ def _truncation(
         will_stay = teachers["truncated"] > thresholds.MOST
     elif writer == "data":
         is_common = thresholds.recurs(len(cut), len(responses))
-    if not cut and not (writer == "student" and teachers and will_stay):
+    will_grow = bool(writer == "student" and teachers and will_stay)
+    if not cut and not will_grow:
         return
     if case.has_lower_cap:
         message += " That is doctor.max_new_tokens, which says little about the run's own cap."
     elif not is_common:
-        message += " Expect the student's to grow." * bool(
-            writer == "student" and teachers and will_stay
-        )
+        message += " Expect the student's to grow." * will_grow
     elif not will_stay and case.settings.mask.stop != "mask":
         message += " The student should learn to finish in time."
     elif sum(loop_of(response) is not None for response in cut) > thresholds.MOST * len(cut):

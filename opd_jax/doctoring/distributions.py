@@ -1,8 +1,8 @@
 """What the two models' next-token distributions say about the pair."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from opd_jax.diagnostics import remedies
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case
 from opd_jax.doctoring.findings import Finding, listing
@@ -95,15 +95,8 @@ def _support(case: Case, compared: Measured) -> Finding:
     if best:
         return Finding("support", "warning", message, {"objective.k": best["k"]}, evidence)
     message += " reverse_kl compares the whole vocabulary, at a higher cost."
-    return Finding("support", "warning", message, _switch(case, "reverse_kl"), evidence)
-
-
-def _switch(case: Case, name: str) -> dict[str, Any]:
-    """To another objective, without the settings that it would refuse."""
-    own = vars(case.settings.objective)
-    defaults = {"support": "teacher", "add_sampled": False, "gamma": 0.0, "options": {}}
-    resets = {f"objective.{key}": value for key, value in defaults.items() if own[key] != value}
-    return {"objective.name": name} | resets
+    fix = remedies.switch_objective(case.settings, "reverse_kl")
+    return Finding("support", "warning", message, fix, evidence)
 
 
 def _rewards(case: Case, compared: Measured) -> Finding:
@@ -122,7 +115,8 @@ def _rewards(case: Case, compared: Measured) -> Finding:
         " This objective sees the sampled token alone, so those few tokens steer the update. "
         "topk compares distributions instead."
     )
-    return Finding("negative_rewards", "warning", message, _switch(case, "topk"), evidence)
+    fix = remedies.switch_objective(case.settings, "topk")
+    return Finding("negative_rewards", "warning", message, fix, evidence)
 
 
 def _positions(rows: list[Measured]) -> Finding:

@@ -1,7 +1,6 @@
 """Tokens that the student writes and the teacher all but forbids, each traced to its cause."""
 
 import collections
-import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -76,7 +75,7 @@ def _markers(case: Case, response: Response, pattern: re.Pattern[str]) -> dict[i
     return {int(owner): match[0] for match in matches for owner in owners[slice(*match.span())]}
 
 
-def _responses(hits: Iterable[_Hit]) -> int:
+def _count_responses(hits: Iterable[_Hit]) -> int:
     return len({hit.response for hit in hits})
 
 
@@ -87,7 +86,7 @@ def _favourite(case: Case, hits: Sequence[_Hit]) -> str:
 
 def _evidence(case: Case, hits: Sequence[_Hit], count: int) -> dict[str, Any]:
     return {
-        "responses": _responses(hits),
+        "responses": _count_responses(hits),
         "of": count,
         "teacher_logprob": float(np.median([hit.score("teacher_logprobs") for hit in hits])),
         "teacher_prefers": _favourite(case, hits),
@@ -142,7 +141,9 @@ def _stops(case: Case, hits: Sequence[_Hit], count: int) -> Iterator[Finding]:
 
 
 def _split_markers(case: Case, by_marker: dict[str, list[_Hit]], count: int) -> Iterator[Finding]:
-    markers = [m for m, hits in by_marker.items() if thresholds.recurs(_responses(hits), count)]
+    markers = [
+        m for m, hits in by_marker.items() if thresholds.recurs(_count_responses(hits), count)
+    ]
     if not markers:
         return
     evidence = _evidence(case, [hit for marker in markers for hit in by_marker[marker]], count)
@@ -163,13 +164,13 @@ def _openings(case: Case, hits: Sequence[_Hit], count: int) -> Iterator[Finding]
         f"The teacher all but forbids the student's first token {_facts(evidence)}. It expects "
         "another kind of response, and scores the rest after a start that it would never write. "
     )
-    finding = Finding("opening", "warning", message, {}, evidence)
+    fix: dict[str, Any] = {}
     if evidence["teacher_prefers"].startswith("<think") and static.can_stop_thinking(case.teacher):
         advice = "Turn its thinking off, or ask the student to think in data.template."
-        finding.fix["teacher.template_kwargs.enable_thinking"] = False
+        fix["teacher.template_kwargs.enable_thinking"] = False
     else:
         advice = "Compare the two templates, or ask for the teacher's format in data.template."
-    yield dataclasses.replace(finding, message=message + advice)
+    yield Finding("opening", "warning", message + advice, fix, evidence)
 
 
 def _tokens(
@@ -189,13 +190,13 @@ def _tokens(
     uses = collections.Counter(
         token for r in responses for token in np.array(r.ids)[r.scores["is_trained"]].tolist()
     )
-    ranked = sorted(by_token, key=lambda token: -_responses(by_token[token]))
+    ranked = sorted(by_token, key=lambda token: -_count_responses(by_token[token]))
     habits = [
         token
         for token in ranked
         if may_mask
         and not any(map(str.isalnum, (case.tokens[token] or b"").decode(errors="ignore")))
-        and thresholds.recurs(_responses(set(by_token[token]) - followers), len(responses))
+        and thresholds.recurs(_count_responses(set(by_token[token]) - followers), len(responses))
         and len(by_token[token]) > thresholds.MOST * uses[token]
     ]
     shown = (habits or ranked)[:_LISTED]

@@ -45,10 +45,9 @@ class Gatherer:
         if "data" in writers:
             given = [Response(n, e, [], False, e.problem.response or "") for n, e in numbered]
             by_writer["data"] = list(map(self._in_student_ids, given))
-        for writer in (
-            {"teacher", "rewrite"} & {*writers} if case.setup.pair.tables.translation else ()
-        ):
-            by_writer[writer] = list(map(self._in_student_ids, by_writer[writer]))
+        if case.setup.pair.tables.translation:
+            for writer in {"teacher", "rewrite"} & {*writers}:
+                by_writer[writer] = list(map(self._in_student_ids, by_writer[writer]))
         return by_writer
 
     def _write(

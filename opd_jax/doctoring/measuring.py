@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def _by_problem(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
 
 def loop_of(response: Response) -> slice | None:
     """Its longest, as the report finds them."""
-    loop = loops.longest([cast(Any, response)])
+    loop = max(loops.positions(response.ids), key=len, default=None)
     return slice(loop.start, loop.stop) if loop else None
 
 

@@ -73,7 +73,7 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score], contents: Contents) -
         title: [chart(name) for name in entries if name in left]
         for title, entries in catalogue.GROUPS.items()
     }
-    left -= {name for entries in catalogue.GROUPS.values() for name in entries}
+    left -= described.keys()
     constants = {
         name: [
             wording.number(max(track.metrics[name].values())) if name in track.metrics else ""
