@@ -69,7 +69,7 @@ def counterparts(own: Vocabulary, other: Vocabulary) -> list[int]:
 
 
 def show(vocabulary: Vocabulary, token_id: int) -> str:
-    meaning = vocabulary[token_id] if token_id < len(vocabulary) else None
+    meaning = vocabulary[token_id] if 0 <= token_id < len(vocabulary) else None
     return "no token" if meaning is None else repr(meaning.decode(errors="backslashreplace"))
 
 
