@@ -11,7 +11,8 @@ _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$")
 # A shorter value is no credential, and would match ordinary text.
 _SHORTEST_SECRET = 8
 
-# Each says whether Python's own exit would wait for work that cannot be cancelled.
+# Each says whether Python's own exit must be skipped, as when it would wait for work that cannot
+# be cancelled.
 exit_blockers: list[Callable[[], bool]] = []
 
 
@@ -43,6 +44,7 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
     except Exception:
         code, message = 1, traceback.format_exc().rstrip()
     print(redacted(message), file=sys.stderr, flush=True)
+    # Not any(): each must run, since one takes leave of the other hosts.
     if [blocker for blocker in exit_blockers if blocker()]:
         sys.stdout.flush()
         os._exit(code)

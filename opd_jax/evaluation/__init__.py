@@ -1,1 +1,1 @@
-"""Measurements on held-out prompts."""
+"""Scores on held-out prompts, benchmarks and games, and their statistics."""

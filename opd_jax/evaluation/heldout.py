@@ -1,4 +1,4 @@
-"""The exact reverse KL between student and teacher, on the student's held-out responses."""
+"""Held-out prompts: the exact reverse KL on the student's responses, and its loss on the data's."""
 
 import dataclasses
 import functools
@@ -16,7 +16,8 @@ from opd_jax.evaluation.responses import Models, Responder, Response
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops import chunks
 from opd_jax.step import precision, program, reading
-from opd_jax.tasks.prompt_set import Example, PromptSet
+from opd_jax.tasks.examples import Example
+from opd_jax.tasks.prompt_set import PromptSet
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.types import Prompts, Rollout

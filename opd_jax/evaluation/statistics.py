@@ -58,14 +58,14 @@ def rate(values_P: ArrayLike) -> Estimate:
 def mean(values_P: ArrayLike, *, minimum: float = -math.inf) -> Estimate:
     """The mean of unbounded values, with Student's interval, cut off at `minimum`."""
     values = _values(values_P)
-    return _student(float(values.mean()), values, minimum)
+    return _t_interval(float(values.mean()), values, minimum)
 
 
 def ratio(
     numerators_P: ArrayLike, denominators_P: ArrayLike, *, minimum: float = -math.inf
 ) -> Estimate:
     """One sum over another, such as KL over tokens, with the delta method's interval."""
-    return _student(*_linearised(numerators_P, denominators_P), minimum)
+    return _t_interval(*_linearised(numerators_P, denominators_P), minimum)
 
 
 def rate_difference(first_P: ArrayLike, second_P: ArrayLike) -> Estimate:
@@ -89,7 +89,9 @@ def ratio_difference(
     """`ratio(*first) - ratio(*second)` on the same problems."""
     first_value, first_P = _linearised(*first)
     second_value, second_P = _linearised(*second)
-    return _student(first_value - second_value, np.subtract(*_paired(first_P, second_P)), -math.inf)
+    return _t_interval(
+        first_value - second_value, np.subtract(*_paired(first_P, second_P)), -math.inf
+    )
 
 
 def mean_of_benchmarks(estimates: Sequence[Estimate]) -> Estimate:
@@ -116,7 +118,7 @@ def _padded(values_P: np.ndarray, *, lowest: float, highest: float, added: float
     return _around(float(values_P.mean()), centre, margin, lowest, highest)
 
 
-def _student(value: float, spread_P: np.ndarray, minimum: float) -> Estimate:
+def _t_interval(value: float, spread_P: np.ndarray, minimum: float) -> Estimate:
     count, margin = len(spread_P), math.inf
     if count > 1:
         margin = special.stdtrit(count - 1, _UPPER_TAIL) * math.sqrt(spread_P.var(ddof=1) / count)

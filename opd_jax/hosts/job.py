@@ -29,7 +29,7 @@ class Job:
     rounds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     # What the job will raise, once that is decided.
     ending: BaseException | None = None
-    # While these two are set, SIGTERM only sets `deadline`, on the monotonic clock.
+    # While `save` is set, SIGTERM only sets `deadline`, on the monotonic clock.
     save: Callable[[], int] | None = None
     grace_seconds: float = 0.0
     deadline: float | None = None

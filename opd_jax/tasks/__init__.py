@@ -1,1 +1,1 @@
-"""Where problems come from, and the order in which a run sees them."""
+"""Where problems come from, the order in which a run sees them, grading and environments."""

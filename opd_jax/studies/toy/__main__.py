@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from opd_jax import storage
 from opd_jax.errors import UserError, exit_code
 from opd_jax.studies.toy.settings import Settings
 from opd_jax.training import workdir as workdirs
@@ -33,7 +34,7 @@ def _run(workdir: Path, settings: Settings) -> None:
         "horizon.png": figures.horizon_growth(summary, settings),
     }
     try:
-        workdirs.write_whole(workdir / "results.json", report.as_json(summary))
+        storage.write_whole(workdir / "results.json", report.as_json(summary))
         for name, figure in drawn.items():
             figure.savefig(workdir / name, dpi=130)
     except OSError as error:
