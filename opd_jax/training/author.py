@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from opd_jax.config import schema
 from opd_jax.evaluation.responses import Models, Responder, Response
-from opd_jax.models import importing, weights
+from opd_jax.models.decoder import Decoder
 from opd_jax.planning import layout, memory
 from opd_jax.step import precision
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.prompt_set import pad
-from opd_jax.text import masks, vocabulary
-from opd_jax.training import compiling, pair, preparation
+from opd_jax.training import loading, pair, preparation
 from opd_jax.types import PromptPair
 
 # Evaluations have the one above, and the held-out prompts count from 0.
@@ -37,18 +37,16 @@ def loaded(member: pair.Member, settings: schema.Settings) -> Iterator[Respond]:
     memory.require_sampling_fits(settings, jax.devices())
     mesh = preparation.make_mesh(settings)
     dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
-    tokens = vocabulary.token_bytes(member.chat.tokenizer)
-    tables = compiling.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
+    tables = loading.own_tables(member, mesh)
     responder = Responder(settings, mesh, dtype, None)
-    model = importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
 
-    def respond(examples: Sequence[Example], width: int, first: int) -> list[Response]:
+    def respond(
+        model: Decoder, examples: Sequence[Example], width: int, first: int
+    ) -> list[Response]:
         prompts = [example.student_ids for example in examples]
         padded = pad(prompts + prompts[:1] * (settings.rollout.prompts - len(prompts)), width)
         models, batch = Models(model, None, tables), PromptPair(padded, padded)
         return responder(models, examples, batch, settings.rollout, _STREAM, first)
 
-    try:
-        yield respond
-    finally:
-        weights.free(model)
+    with loading.frozen(member, mesh, dtype) as model:
+        yield functools.partial(respond, model)

@@ -1,12 +1,11 @@
 """The `eval` command: scores one model, with no training and as a rule no teacher."""
 
-import contextlib
 import dataclasses
 import datetime
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +20,11 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator, sources
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.planning import layout, memory
 from opd_jax.step import precision
 from opd_jax.tasks.grading import GraderPool
-from opd_jax.text import masks, vocabulary
-from opd_jax.training import compiling, console, pair, preparation
+from opd_jax.training import compiling, console, loading, pair, preparation
 from opd_jax.training import record as records
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.metrics import of_task
@@ -91,7 +88,8 @@ def evaluate(
         path = workdir / "eval" / hosts.from_first(lambda: _folder(workdir, record).name)
 
         _log.info("Evaluating %s into %s", settings.student.model, path)
-        student = stack.enter_context(_loaded(next(iter(tasks.values())).student, mesh, dtype))
+        member = next(iter(tasks.values())).student
+        student = stack.enter_context(loading.frozen(member, mesh, dtype))
         overall = None if "" in tasks else folders.AnswerFolder(path, record | {"sources": {}})
         metrics: dict[str, float] = {}
         for name, task in tasks.items():
@@ -144,15 +142,6 @@ def _prepare(settings: schema.Settings, dtype: jnp.dtype, date: datetime.date) -
     )
 
 
-@contextlib.contextmanager
-def _loaded(member: pair.Member | None, mesh: Mesh, dtype: jnp.dtype) -> Iterator[Any]:
-    model = member and importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
-    try:
-        yield model
-    finally:
-        weights.free(model)
-
-
 def _score(
     task: _Task,
     student: Decoder,
@@ -164,16 +153,15 @@ def _score(
 ) -> dict[str, float]:
     both, chat = task.both, task.student.chat
     if both:
-        tables = both.tables
+        tables = compiling.replicate(both.tables, mesh)
     else:
-        tokens = vocabulary.token_bytes(chat.tokenizer)
-        tables = masks.build_tables(tokens, task.student.stop_ids, schema.Mask())
+        tables = loading.own_tables(task.student, mesh)
     responder = Responder(task.settings, mesh, dtype, both.aligner if both else None)
     with (
-        _loaded(both.teacher if both else None, mesh, dtype) as teacher,
+        loading.frozen(both.teacher, mesh, dtype) if both else nullcontext() as teacher,
         closing(console.EvalProgress()) as progress,
     ):
-        models = Models(student, teacher, compiling.replicate(tables, mesh))
+        models = Models(student, teacher, tables)
         run = evaluator.Evaluator(task.benchmarks, chat, responder, graders, task.name)
         return run(models, path, record, progress.show)
 

@@ -14,12 +14,11 @@ from opd_jax.evaluation import evaluator
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
 from opd_jax.evaluation.sources import Benchmark
-from opd_jax.models import importing, weights
 from opd_jax.planning import footprint
 from opd_jax.tasks.examples import tokenise
 from opd_jax.tasks.grading import GraderPool
-from opd_jax.text import masks, vocabulary
-from opd_jax.training import compiling, console, preparation
+from opd_jax.text import masks
+from opd_jax.training import console, loading, preparation
 from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Trainer
 
@@ -124,23 +123,15 @@ def _follows_student(setup: Setup) -> bool:
     return setup.settings.teacher.weights in ("live", "ema")
 
 
-@contextlib.contextmanager
-def _as_it_began(setup: Setup, trainer: Trainer, step: int) -> Iterator[Any]:
-    if not (step and _follows_student(setup)):
-        yield trainer.teaching
-        return
-    member = setup.pair.teacher
-    model = importing.load(member.source, member.architecture, setup.mesh, setup.dtype, frozen=True)
-    try:
-        yield model
-    finally:
-        weights.free(model)
+def _as_it_began(
+    setup: Setup, trainer: Trainer, step: int
+) -> contextlib.AbstractContextManager[Any]:
+    if step and _follows_student(setup):
+        return loading.frozen(setup.pair.teacher, setup.mesh, setup.dtype)
+    return contextlib.nullcontext(trainer.teaching)
 
 
 def _tables(setup: Setup, trainer: Trainer) -> masks.TokenTables:
     if not setup.pair.tables.translation:
         return trainer.tables
-    teacher = setup.pair.teacher
-    tokens = vocabulary.token_bytes(teacher.chat.tokenizer)
-    own = masks.build_tables(tokens, teacher.stop_ids, schema.Mask())
-    return compiling.replicate(own, setup.mesh)
+    return loading.own_tables(setup.pair.teacher, setup.mesh)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from opd_jax import hosts
-from opd_jax.config import schema
 from opd_jax.evaluation import attempts, shared_grading
 from opd_jax.objectives import advantages
 from opd_jax.rollout import fixed, rewrites
@@ -17,7 +16,8 @@ from opd_jax.step.optimizer import TrainState
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.tasks.prompt_set import pad
-from opd_jax.text import masks, vocabulary
+from opd_jax.text import masks
+from opd_jax.training import loading
 from opd_jax.training.compiling import ByShape, Learner, replicate
 from opd_jax.training.preparation import Setup
 from opd_jax.types import PromptPair, Rollout
@@ -57,9 +57,7 @@ class WriterStep:
         self._teacher = ByShape(setup, writing.jit_teacher(settings, mesh, dtype))
         self._teacher_tables = models.tables
         if pair.tables.translation and writing.teacher_samples(settings):
-            tokens = vocabulary.token_bytes(pair.teacher.chat.tokenizer)
-            own = masks.build_tables(tokens, pair.teacher.stop_ids, schema.Mask())
-            self._teacher_tables = replicate(own, mesh)
+            self._teacher_tables = loading.own_tables(pair.teacher, mesh)
         self._rewriter = rewrites.Rewriter(
             pair.student.chat,
             pair.teacher.chat,
@@ -95,7 +93,7 @@ class WriterStep:
         self, models: Models, inputs: program.StepInputs, written: Written
     ) -> tuple[TrainState, program.StepOutputs]:
         prompts = self._prompts(written.examples, written.writer)
-        return self._learner(*models, self._with(inputs, prompts), written.rollout)
+        return self._learner(*models, self._with_prompts(inputs, prompts), written.rollout)
 
     def of_data(self, examples: Sequence[Example]) -> Rollout:
         rollout = self._encoded([example.problem.response or "" for example in examples], 1)
@@ -162,7 +160,7 @@ class WriterStep:
         length = turns.prompt_length(longest, max(longest, self._rewriter.cap))
         return PromptPair(pad(ours, self._setup.prompts.longest[0]), pad(theirs, length))
 
-    def _with(self, inputs: program.StepInputs, prompts: PromptPair) -> program.StepInputs:
+    def _with_prompts(self, inputs: program.StepInputs, prompts: PromptPair) -> program.StepInputs:
         return inputs._replace(prompts=replicate(prompts, self._setup.mesh))
 
     def _compile(self, models: Models, inputs: program.StepInputs) -> None:
@@ -173,7 +171,7 @@ class WriterStep:
         for writer in writing.writers(settings):
             rollout = writing.empty_rollout(settings, writer)
             prompts = self._prompts([example] * len(rollout.ids_PGT), writer, self._rewriter.cap)
-            self._learner.prepare(*models, self._with(inputs, prompts), rollout)
+            self._learner.prepare(*models, self._with_prompts(inputs, prompts), rollout)
             if writer in ("teacher", "rewrite"):
                 self._teacher.prepare(*self._wave(models, inputs, prompts.teacher, 0))
 
