@@ -32,6 +32,8 @@ def reverse_kl(
 
     On the teacher's K likeliest tokens this is the `topk` objective; on the whole vocabulary it is
     the exact reverse KL. Computed in float32, unreduced, differentiable in the student's logits.
+
+    Kept for callers outside opd_jax. The step uses the objectives in `builtin`.
     """
     log_q = jax.lax.stop_gradient(renormalised(teacher_logits, valid))
     return never_negative(kl(renormalised(student_logits, valid), log_q))

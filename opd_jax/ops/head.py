@@ -86,19 +86,6 @@ def update_chunk_length(head: Head, hidden_BTD: jax.Array) -> int:
     return positions * sharding.row_shards() // len(hidden_BTD)
 
 
-def top_targets(
-    head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, k: int, temperature: float
-) -> Targets:
-    """The K likeliest tokens at each position, and the log-probability of `ids_BT`."""
-
-    def chunk_targets(hidden_MD: jax.Array, ids_M: jax.Array) -> Targets:
-        model = Distribution.of(logits(head, hidden_MD, temperature))
-        _, top_MK = topk.top_k(model.logits_MV, k)
-        return Targets(top_MK, model.at(top_MK), model.at_token(event_ids(head, ids_M)))
-
-    return chunks.map_positions(chunk_targets, hidden_BTD, ids_BT, limit=chunk_length(hidden_BTD))
-
-
 def token_logprobs(
     head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, temperature: float
 ) -> jax.Array:
@@ -113,12 +100,6 @@ def gathered_products(weight_VD: jax.Array, hidden_MD: jax.Array, ids_MK: jax.Ar
     """Float32 products with K rows of the head a position. For a few positions only."""
     rows_MKD = jnp.take(weight_VD, ids_MK, axis=0, mode="clip").astype(hidden_MD.dtype)
     return jnp.einsum("mkd,md->mk", rows_MKD, hidden_MD, preferred_element_type=jnp.float32)
-
-
-def support_logits(weight_VD: jax.Array, hidden_BTD: jax.Array, ids_BTK: jax.Array) -> jax.Array:
-    """`gathered_products` of whole responses, in chunks forward and backward."""
-    products = jax.checkpoint(lambda *chunk: gathered_products(weight_VD, *chunk))
-    return chunks.map_positions(products, hidden_BTD, ids_BTK, limit=chunk_length(hidden_BTD))
 
 
 @contextlib.contextmanager
@@ -173,3 +154,25 @@ def _add_gradient(
     if ids_MK is None:
         return linear.add_gradient(sum_VD, cotangent_MK, hidden_MD)
     return sum_VD.at[ids_MK].add(cotangent_MK[..., None] * hidden_MD[:, None], mode="clip")
+
+
+# Kept for callers outside opd_jax. The step uses `step.score.Scorer` and `step.fused`.
+
+
+def top_targets(
+    head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, k: int, temperature: float
+) -> Targets:
+    """The K likeliest tokens at each position, and the log-probability of `ids_BT`."""
+
+    def chunk_targets(hidden_MD: jax.Array, ids_M: jax.Array) -> Targets:
+        model = Distribution.of(logits(head, hidden_MD, temperature))
+        _, top_MK = topk.top_k(model.logits_MV, k)
+        return Targets(top_MK, model.at(top_MK), model.at_token(event_ids(head, ids_M)))
+
+    return chunks.map_positions(chunk_targets, hidden_BTD, ids_BT, limit=chunk_length(hidden_BTD))
+
+
+def support_logits(weight_VD: jax.Array, hidden_BTD: jax.Array, ids_BTK: jax.Array) -> jax.Array:
+    """`gathered_products` of whole responses, in chunks forward and backward."""
+    products = jax.checkpoint(lambda *chunk: gathered_products(weight_VD, *chunk))
+    return chunks.map_positions(products, hidden_BTD, ids_BTK, limit=chunk_length(hidden_BTD))

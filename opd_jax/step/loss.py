@@ -18,7 +18,7 @@ from opd_jax.types import Alignment, IfNeeded, Targets
 
 # Positions of each response at which the trainer's log-probability is set against the sampler's.
 # All of them would cost the pass over the student's whole head that `topk` exists to avoid.
-_PROBES = 4
+_GAP_POSITIONS = 4
 
 
 class Rows(NamedTuple):
@@ -50,19 +50,6 @@ class Sums(NamedTuple):
     metrics: Metrics
     measured: jax.Array
     signals: IfNeeded = None
-
-
-def with_gradients(
-    fused: FusedLoss,
-    head_sum_VD: jax.Ref,
-    hidden_BTD: jax.Array,
-    rows: Rows,
-    weights_BT: jax.Array,
-    settings: schema.Settings,
-) -> tuple[Sums, jax.Array, jax.Array]:
-    """Of `apply`: the sums, the teacher's log-probabilities, and the hidden states' gradient."""
-    sums, outcome = apply(fused, head_sum_VD, hidden_BTD, rows, weights_BT, settings)
-    return sums, outcome.teacher_logprobs_M, outcome.hidden_gradient_MD
 
 
 def apply(
@@ -107,15 +94,47 @@ def apply(
         measured=measured_BT.sum(),
     )
     if (probed := rows.targets.probed) is not None:
-        own, response = (
-            heads.shared_only(fused.student_head, fused.tables),
-            (rows.ids_BT, rows.lengths_B),
-        )
+        own = heads.shared_only(fused.student_head, fused.tables)
+        response = rows.ids_BT, rows.lengths_B
         signals = probes.sums(
             own, hidden_BTD, *response, probed, rows.alignment, fused.student_temperature
         )
         sums = sums._replace(signals=signals)
     return sums, outcome
+
+
+def sampler_gap(
+    student_head: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float
+) -> jax.Array:
+    """The sum over rows of the mean absolute gap between the two log-probabilities."""
+    if rows.sampler_logprobs_BT is None:
+        return jnp.float32(0)
+    last_B1 = (rows.lengths_B[:, None] - 1).clip(0)
+    positions_BC = last_B1 * jnp.arange(_GAP_POSITIONS) // (_GAP_POSITIONS - 1)
+    logprobs_BC = head.token_logprobs(
+        student_head,
+        probes.at(hidden_BTD, positions_BC),
+        probes.at(rows.ids_BT, positions_BC),
+        temperature=temperature,
+    )
+    gap_B = jnp.abs(logprobs_BC - probes.at(rows.sampler_logprobs_BT, positions_BC)).mean(-1)
+    return jnp.where(rows.lengths_B > 0, gap_B, 0).sum()
+
+
+# Kept for callers outside opd_jax. The step uses `apply`.
+
+
+def with_gradients(
+    fused: FusedLoss,
+    head_sum_VD: jax.Ref,
+    hidden_BTD: jax.Array,
+    rows: Rows,
+    weights_BT: jax.Array,
+    settings: schema.Settings,
+) -> tuple[Sums, jax.Array, jax.Array]:
+    """Of `apply`: the sums, the teacher's log-probabilities, and the hidden states' gradient."""
+    sums, outcome = apply(fused, head_sum_VD, hidden_BTD, rows, weights_BT, settings)
+    return sums, outcome.teacher_logprobs_M, outcome.hidden_gradient_MD
 
 
 def token_losses(
@@ -133,20 +152,3 @@ def token_losses(
         teacher_logits=targets.support_logprobs_TK,
         valid=is_token_V.at[ids_BTK].get(mode="fill", fill_value=False),
     )
-
-
-def sampler_gap(
-    student_head: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float
-) -> jax.Array:
-    """The sum over rows of the mean absolute gap between the two log-probabilities."""
-    if rows.sampler_logprobs_BT is None:
-        return jnp.float32(0)
-    probes_BC = (rows.lengths_B[:, None] - 1).clip(0) * jnp.arange(_PROBES) // (_PROBES - 1)
-    logprobs_BC = head.token_logprobs(
-        student_head,
-        probes.at(hidden_BTD, probes_BC),
-        probes.at(rows.ids_BT, probes_BC),
-        temperature=temperature,
-    )
-    gap_B = jnp.abs(logprobs_BC - probes.at(rows.sampler_logprobs_BT, probes_BC)).mean(-1)
-    return jnp.where(rows.lengths_B > 0, gap_B, 0).sum()

@@ -1,4 +1,4 @@
-"""Orbax checkpoints of the student and its optimiser. The teacher is never in them."""
+"""Orbax checkpoints of the student and its optimiser. Frozen weights are never in them."""
 
 import logging
 import time
@@ -80,6 +80,7 @@ class Checkpoints:
 
 
 def restore(manager: CheckpointFolder | ocp.CheckpointManager, step: int, shapes: Tree) -> Tree:
+    """Orbax's own manager is accepted for callers outside opd_jax."""
     if not isinstance(manager, CheckpointFolder):
         manager = CheckpointFolder(storage.locate(str(manager.directory)), tidy=False)
     try:
