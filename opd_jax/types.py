@@ -6,7 +6,7 @@ A suffix names each axis:
     S prompt or key positions   T response positions   C positions of a chunk
     M positions of any rows, on one axis   U response positions in the teacher's tokens
     V vocabulary   W the teacher's, where it differs   K support   E stop tokens
-    D model width   L layers
+    D model width   L layers   O outputs of a projection   J any other short axis
     Q query heads   N key-value heads   H head width
 """
 

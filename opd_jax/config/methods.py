@@ -63,7 +63,7 @@ def check(settings: schema.Settings) -> None:
 
 
 def check_together(tasks: Sequence[schema.Settings]) -> None:
-    averages = {task.teacher.weights == "ema" and task.teacher.ema_decay + 1 for task in tasks}
+    averages = {task.teacher.ema_decay if task.teacher.weights == "ema" else None for task in tasks}
     if len(averages) > 1:
         raise UserError(
             "Tasks share one student, and so one moving average. Set teacher.weights=ema and "

@@ -48,10 +48,8 @@ class PagedDecoder:
         def load_layer(layer: jax.Array, cache: KeysValues) -> KeysValues:
             def load(stored: jax.Array, prompts_LPNSH: jax.Array) -> jax.Array:
                 new_BNSH = sharding.take_rows(prompts_LPNSH[layer], prompt_B, "heads")
-                new, corner = (
-                    paged_cache.widen(new_BNSH).swapaxes(0, 1)[:, None],
-                    (0, layer, 0, 0, 0),
-                )
+                new = paged_cache.widen(new_BNSH).swapaxes(0, 1)[:, None]
+                corner = 0, layer, 0, 0, 0
                 stored, new = _pin(stored), _pin(new)
                 old = _pin(jax.lax.dynamic_slice(stored, corner, new.shape))
                 new = jnp.where(load_B[:, None, None], new, old)

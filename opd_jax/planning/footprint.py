@@ -1,7 +1,7 @@
 """What a step is likely to hold on a device, from its shapes alone.
 
-Quick enough to try hundreds of layouts. `memory.py` has a lower bound, and `plan` the compiler's
-own account.
+Quick enough to try hundreds of layouts. It can be too high, so it chooses a layout and never
+refuses a run: `memory.py` does that by a lower bound. `plan` has the compiler's own account.
 """
 
 import dataclasses
@@ -213,13 +213,9 @@ def _score(settings: schema.Settings, job: Job) -> dict[str, float]:
 
 
 def _update(settings: schema.Settings, job: Job) -> dict[str, float]:
-    model, sizes, updates = (
-        job.student,
-        job.mesh_sizes(settings),
-        settings.train.updates_per_rollout,
-    )
+    model, sizes = job.student, job.mesh_sizes(settings)
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
-    prompts, tokens = _at_once(settings, job, updates)
+    prompts, tokens = _at_once(settings, job, settings.train.updates_per_rollout)
     prompt_tokens, is_full = prompts * job.prompt_tokens, not settings.lora.rank
     kept: float = model.width
     if not settings.train.remat:

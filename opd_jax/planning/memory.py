@@ -1,4 +1,8 @@
-"""Refuses a run that cannot fit the machine, before anything large is downloaded."""
+"""Refuses a run that cannot fit the machine, before anything large is downloaded.
+
+A refusal must be certain, so this counts only the arrays that are sure to exist. `footprint.py`
+estimates the whole peak, and the two share only their count of the weights and the cache's width.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -41,7 +41,7 @@ class Lowered(NamedTuple):
 
 
 def lower(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> list[Any]:
-    return [program.lowered for program in programs(settings, job, devices)]
+    return [each.lowered for each in programs(settings, job, devices)]
 
 
 def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device]) -> list[Lowered]:
@@ -52,13 +52,11 @@ def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device])
     mesh = sharding.make_mesh(settings.mesh, devices)
     dtype = precision.compute_dtype(settings.precision, devices[0])
     state = optimizer.abstract_state(job.student, mesh, settings)
-    frozen: roles.Frozen = None
     teacher, anchor = (weights.abstract(m, mesh, jnp.bfloat16) for m in (job.teacher, job.student))
     if settings.precision.int8_teacher:
         teacher = int8_weights.quantised(teacher)
-    frozen = held = teacher if roles.holds_teacher(settings) else None
-    if roles.holds_anchor(settings):
-        frozen = roles.Anchored(held, anchor)
+    held = teacher if roles.holds_teacher(settings) else None
+    frozen: roles.Frozen = roles.Anchored(held, anchor) if roles.holds_anchor(settings) else held
     learns_from = {"student", "optimiser", "average", "anchor"}
     learns_from |= {"teacher"} if recipe.from_settings(settings.objective).needs_teacher else set()
 

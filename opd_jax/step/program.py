@@ -132,7 +132,9 @@ def write_as_teacher(
     teacher = roles.teacher(state, frozen, settings)
     assert teacher is not None
     with precision.numerics(settings, dtype):
-        rollout = sampler.sample(teacher, prompts, key, tables, sampling, dtype, None, 0, numbers_P)
+        rollout = sampler.sample(
+            teacher, prompts, key, tables, sampling, dtype, numbers_P=numbers_P
+        )
     return rollout._replace(logprobs_PGT=None, entropy_PGT=None)
 
 
@@ -158,7 +160,7 @@ def learn(
     """Scores a rollout and updates the student on it. With an environment, its rows are turns."""
     prompts, ids_PGT = inputs.prompts, rollout.ids_PGT
     objective = recipe.from_settings(settings.objective)
-    alignment = alignment or align_on_device(tables, rollout) if objective.needs_teacher else None
+    alignment = (alignment or align_on_device(tables, rollout)) if objective.needs_teacher else None
 
     with precision.numerics(settings, dtype):
         if rollout.logprobs_PGT is None and reading.comes_first(settings, alignment):
@@ -198,9 +200,8 @@ def learn(
     report = report._replace(teacher_logprobs_RT=None, reading_RT=None, signal_sums=None)
     is_shared_PGT = tables.translation and tables.translation.teacher_id_V[ids_PGT] >= 0
     outputs = rollout, loss_mask_PGT, teacher_logprobs_PGT, report, alignment, is_shared_PGT
-    return optimizer.averaged(state, settings.teacher.ema_decay), StepOutputs(
-        *outputs, signals=signals
-    )
+    state = optimizer.averaged(state, settings.teacher.ema_decay)
+    return state, StepOutputs(*outputs, signals=signals)
 
 
 def scores_ahead(settings: schema.Settings) -> bool:

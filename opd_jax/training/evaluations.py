@@ -44,7 +44,7 @@ class Evaluations:
             setup.benchmarks, setup.pair.student.chat, Responder(*arguments), graders, setup.name
         )
         self._for_teacher = teacher_scores.benchmarks(setup)
-        self._teachers: gap.Scores = {}
+        self._teacher_scores: gap.Scores = {}
         if setup.settings.eval.teacher and not self._for_teacher:
             _log.info("eval.teacher is idle: it needs a teacher, and graded eval.sources or games.")
 
@@ -112,12 +112,14 @@ class Evaluations:
 
     def _against_teacher(self, step: int, trainer: Trainer, scores: gap.Scores) -> dict[str, float]:
         """The teacher's scores unless the log has them, and after step 0 the gap's recovery."""
-        if not self._teachers:
+        if not self._teacher_scores:
             own = teacher_scores.measure(self._setup, self._workdir, trainer, self._graders, step)
-            self._teachers = gap.only([b.name for b in self._for_teacher], own, scores)
-        named = gap.of_teacher(self._teachers)
+            self._teacher_scores = gap.only([b.name for b in self._for_teacher], own, scores)
+        named = gap.of_teacher(self._teacher_scores)
         is_news = any(self._last_logged(name) != value for name, value in named.items())
-        recovered = gap.recovery(scores, self._at_start(scores), self._teachers) if step else {}
+        recovered = (
+            gap.recovery(scores, self._at_start(scores), self._teacher_scores) if step else {}
+        )
         if recovered:
             shares = (f"{name.split('/')[1]} {share:.0%}" for name, share in recovered.items())
             _log.info("Recovered of the gap to the teacher: %s", ", ".join(shares))
@@ -125,10 +127,8 @@ class Evaluations:
 
     def _at_start(self, scores: gap.Scores) -> gap.Scores:
         """The student's scores at step 0, but for sources whose settings have changed since."""
-        first, benchmarks = (
-            hosts.from_first(folders.read_record, self._folder(0)),
-            self._for_teacher,
-        )
+        first = hosts.from_first(folders.read_record, self._folder(0))
+        benchmarks = self._for_teacher
         now = {
             "sources": evaluator.describe(benchmarks),
             "grading": evaluator.describe_grading(benchmarks),

@@ -150,7 +150,7 @@ def require_hosts_settings_agree(settings: schema.Settings) -> None:
         for key, value in _flatten(task).items()
         if key not in paths
     }
-    require_hosts_agree(shared | {"tasks": _weights(settings)} | _versions())
+    require_hosts_agree(shared | {"tasks": _task_weights(settings)} | _versions())
 
 
 def _versions() -> dict[str, str]:
@@ -172,7 +172,7 @@ def with_saved_filters(saved: schema.Settings, wanted: schema.Settings) -> schem
 
 
 def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.Settings) -> None:
-    if (before := _weights(saved)) != (now := _weights(wanted)):
+    if (before := _task_weights(saved)) != (now := _task_weights(wanted)):
         raise _another_run(
             workdir, [f"the tasks and their weights were {before} and are now {now}"]
         )
@@ -185,7 +185,7 @@ def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.
         raise _another_run(workdir, changes)
 
 
-def _weights(settings: schema.Settings) -> dict[str, float]:
+def _task_weights(settings: schema.Settings) -> dict[str, float]:
     return {name: own["weight"] for name, own in sorted(settings.tasks.items())}
 
 

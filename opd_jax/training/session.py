@@ -1,4 +1,4 @@
-"""What `train`, `evaluate` and the export all run inside."""
+"""What a command that uses the devices runs inside: the hosts, the log and the compile cache."""
 
 import contextlib
 from collections.abc import Iterator
