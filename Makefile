@@ -33,14 +33,14 @@ format: $(VENV)/.installed-test
 docs: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.config.reference docs/settings.md
 
-bench: $(VENV)/.installed-bench $(if $(shell command -v nvidia-smi),$(VENV)/.installed-cuda)
+bench: $(VENV)/.installed-bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu-jax)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-environments: $(VENV)/.installed-alfworld
 	$(BIN)/python -m benchmarks.environments $(ARGS)
 
 bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8: bench-%: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.$* $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.$* $(ARGS)
 
 toy: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.studies.toy
@@ -74,6 +74,11 @@ $(VENV)/.installed-test $(VENV)/.installed-alfworld: $(VENV)/.wheels
 
 $(VENV)/.installed-%: $(VENV)/.installed
 	$(INSTALL) --find-links $(VENV)/wheels --editable '.[$*]'
+	touch $@
+
+# For PyTorch's version of CUDA, since the two share NVIDIA's libraries.
+$(VENV)/.gpu-jax: $(VENV)/.installed-bench
+	$(INSTALL) "jax[cuda$$($(BIN)/python -c 'import torch; print((torch.version.cuda or "12")[:2])')]"
 	touch $@
 
 # Two of ALFWorld's dependencies compile, which `make -j2` overlaps with the rest. One calls `python`,

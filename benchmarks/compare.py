@@ -13,7 +13,7 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -36,9 +36,10 @@ def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
     # transformers imports PyTorch wherever it finds it. Users of opd_jax do not have it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    if not (workload := workloads.workload(name, scratch)).on_gpu:
+        os.environ["JAX_PLATFORMS"] = "cpu"
     from benchmarks import opd_side
 
-    workload = workloads.workload(name, scratch)
     setup, trainer = opd_side.prepare(workload, scratch)
     if workload.on_gpu and setup.job.platform == "cpu":
         raise RuntimeError("JAX does not see the GPU. Install it with: pip install '.[cuda]'")
@@ -86,25 +87,29 @@ def line(label: str, result: dict[str, Any], workload: workloads.Workload) -> st
     return f"  {label}: steps of {steps} s, {rate:.1f} tokens/s, peak {result['peak_gb']:.2f} GB"
 
 
-def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -> list[str]:
+def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -> Iterator[str]:
     workload = workloads.workload(name, scratch)
     in_fresh_process(random_models.write, name, scratch)
     ours = in_fresh_process(_run_ours, name, scratch)
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in ours["phases"].items())
-    lines = [
-        name,
-        line("opd_jax", ours, workload),
-        f"    compiled in {ours['compile_seconds']:.0f} s; phases on their own: {phases}",
-        *(f"    {text}" for text in ours["utilisation"]),
-    ]
+    yield name
+    yield line("opd_jax", ours, workload)
+    yield f"    compiled in {ours['compile_seconds']:.0f} s; phases on their own: {phases}"
+    yield from (f"    {text}" for text in ours["utilisation"])
     for rows in microbatches:
-        theirs = in_fresh_process(run_peer, name, scratch, rows, peer)
-        lines += [
-            line(f"{peer}, {rows} rows a micro-batch", theirs, workload),
+        label = f"{peer}, {rows} rows a micro-batch"
+        try:
+            theirs = in_fresh_process(run_peer, name, scratch, rows, peer)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            yield f"  {label}: out of memory"
+            continue
+        yield line(label, theirs, workload)
+        yield (
             f"    opd_jax has {speed(ours, workload) / speed(theirs, workload):.2f} times this "
-            f"speed, in {ours['peak_gb'] / theirs['peak_gb']:.0%} of this memory",
-        ]
-    return lines
+            f"speed, in {ours['peak_gb'] / theirs['peak_gb']:.0%} of this memory"
+        )
 
 
 def main() -> None:
@@ -122,9 +127,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             on_gpu = workloads.workload(name, Path(scratch)).on_gpu
             sizes = [options.rows] if options.rows else TRL_MICROBATCHES[name]
+            sizes = () if options.alone else sizes
             with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible * on_gpu):
-                lines = _compare(name, Path(scratch), options.peer, () if options.alone else sizes)
-        print("", *lines, sep="\n", flush=True)
+                for text in _compare(name, Path(scratch), options.peer, sizes):
+                    print(text, flush=True)
     if options.peer == "TRL" and not options.alone:
         print("TRL has no top-K loss: it computes the KL over the whole vocabulary.")
 

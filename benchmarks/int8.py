@@ -34,13 +34,13 @@ def main() -> None:
             run = compare.in_fresh_process(_first_step, Path(scratch), {key: True} if key else {})
             exact = exact or run
             same = (run["ids"] == exact["ids"]).cumprod(-1).mean()
-            a, b = (each["gradient"].astype(np.float64) for each in (run, exact))
             print(
                 f"{key or 'exact'}: loss {run['loss']:.4f}, sampler's gap {run['gap']:.2g}, "
-                f"teacher {run['teacher'] / 1e6:.0f} MB; {same:.0%} of the tokens are the exact "
-                f"run's, and the gradients' cosine is {a @ b / np.sqrt((a @ a) * (b @ b)):.4f}",
-                flush=True,
+                f"teacher {run['teacher'] / 1e6:.0f} MB; {same:.0%} of the tokens are unchanged"
             )
+            if same == 1:  # Gradients of different responses cannot be compared.
+                a, b = (each["gradient"].astype(np.float64) for each in (run, exact))
+                print(f"  the gradients' cosine: {a @ b / np.sqrt((a @ a) * (b @ b)):.4f}")
 
 
 if __name__ == "__main__":

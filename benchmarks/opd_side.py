@@ -59,6 +59,9 @@ def measure_phases(setup: Setup, trainer: Trainer) -> dict[str, float]:
                 .lower(*arguments)
                 .compile(program.compiler_options(setup.mesh))
             )
+        if setup.job.platform != "cpu":  # The first call loads kernels.
+            first = jax.block_until_ready(compiled(*arguments))
+            arguments = (first[0], *arguments[1:]) if donated else arguments
         result, seconds[name] = timed(compiled, *arguments)
         return result
 

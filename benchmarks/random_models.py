@@ -41,7 +41,7 @@ def _write_like(name: str, folder: str, seed: int) -> None:
         folder,
         _QWEN_TOKENS,
         dtype="bfloat16",
-        vocab_size=shape.vocabulary,
+        vocab_size=_QWEN_TOKENS,  # The peers need it to be the same in both models.
         hidden_size=shape.width,
         intermediate_size=shape.mlp_width,
         num_hidden_layers=shape.layers,

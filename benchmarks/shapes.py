@@ -61,8 +61,8 @@ def _trl_rate(pair: workloads.Workload, scratch: Path) -> float:
     from benchmarks import trl_side
 
     stops = json.loads(Path(pair.student, "generation_config.json").read_text())["eos_token_id"]
-    run = trl_side.measure(pair, 1, scratch, 8, generation_kwargs={"eos_token_id": stops})
-    return sum(run["tokens_per_step"]) / sum(run["step_seconds"])
+    run = trl_side.measure(pair, 2, scratch, 8, generation_kwargs={"eos_token_id": stops})
+    return run["tokens_per_step"][-1] / run["step_seconds"][-1]
 
 
 def cap(scratch: Path) -> Iterator[str]:

@@ -122,7 +122,7 @@ class Precision:
     """`auto` is bfloat16 on TPUs and on GPUs that have it. Trained weights and the loss are always
     float32."""
     int8_teacher: bool = False
-    """`train` holds the teacher's projections [in int8](performance.md#int8)."""
+    """`train` and `doctor` hold the teacher's projections [in int8](performance.md#int8)."""
     int8_cache: bool = False
     """In a training step, the student samples with its keys and values in int8."""
 
@@ -248,7 +248,7 @@ class Train:
     the cap, half of it, and so on. 0 is 7, or 1 on a TPU. Changes speed, not the result."""
     share_prompts: bool | None = None
     """An agent's turns with equal prompts [compute them once](performance.md#long-prompts). None is
-    yes, except on a TPU. Changes speed, not the result."""
+    yes on a single CPU or GPU. Changes speed, not the result."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,13 +30,10 @@ from opd_jax.doctoring.findings import DoctorResult, Finding
 from opd_jax.doctoring.gathering import Gatherer
 from opd_jax.doctoring.running import Runner
 from opd_jax.errors import UserError, redacted
-from opd_jax.models import importing, weights
-from opd_jax.models.decoder import Decoder
 from opd_jax.planning import memory
 from opd_jax.tasks.grading import GraderPool
-from opd_jax.training import record
+from opd_jax.training import loading, record
 from opd_jax.training import workdir as workdirs
-from opd_jax.training.pair import Member
 from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
@@ -100,22 +97,14 @@ def _gather(case: Case) -> Gathered:
     _log.info("Loading the models%s.", place)
     with contextlib.ExitStack() as stack:
         graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
-        student, teacher = stack.enter_context(_loaded(case, case.student)), None
-        if case.has_teacher:
-            is_student = case.shares_weights
-            teacher = student if is_student else stack.enter_context(_loaded(case, case.teacher))
+        on_devices = case.setup.mesh, case.setup.dtype
+        # Adapters begin as no change, so the student needs none.
+        student = stack.enter_context(loading.frozen(case.student, *on_devices))
+        teacher = student if case.has_teacher else None
+        if case.has_teacher and not case.shares_weights:
+            int8 = settings.precision.int8_teacher
+            teacher = stack.enter_context(loading.frozen(case.teacher, *on_devices, int8))
         return Gatherer(case, Runner(case, student, teacher), graders)()
-
-
-@contextlib.contextmanager
-def _loaded(case: Case, member: Member) -> Iterator[Decoder]:
-    """Adapters begin as no change, so the student needs none."""
-    setup = case.setup
-    model = importing.load(member.source, member.architecture, setup.mesh, setup.dtype, frozen=True)
-    try:
-        yield model
-    finally:
-        weights.free(model)
 
 
 def _place(case: Case) -> dict[str, str]:

@@ -147,7 +147,7 @@ def compare(
 def loss_mask(
     numerics: Numerics, tables: TokenTables, rollout: Rollout, alignment: Alignment | None
 ) -> jax.Array:
-    return program._loss_mask(tables, rollout, alignment, numerics.settings.mask)
+    return program.loss_mask(tables, rollout, alignment, numerics.settings.mask)
 
 
 def _on_supports(

@@ -16,7 +16,7 @@ from opd_jax.ops import attention, head
 Cache = list[KeysValues]
 
 # Each stage compiles the token loop again, so they are few.
-SHORTEST_STAGE, _GROWTH = 128, 4
+_SHORTEST_STAGE, _GROWTH = 128, 4
 
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
@@ -34,12 +34,16 @@ def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:
     return sharding.constrain(model.embed_tokens.weight[...].astype(dtype), "vocabulary", None)
 
 
-def cache_stages(cap: int, platform: str) -> tuple[int, ...]:
+def cache_stages(prompt: int, cap: int, platform: str) -> tuple[int, ...]:
     """The response lengths that the cache has room for, in turn. Attention reads all of it."""
+    stages, stage = [cap], cap // _GROWTH
     # A TPU has a kernel that reads only what is live.
-    if platform == "tpu" or cap // _GROWTH < SHORTEST_STAGE:
-        return (cap,)
-    return *cache_stages(cap // _GROWTH, platform), cap
+    while platform != "tpu" and stage >= _SHORTEST_STAGE:
+        # Earlier stages stay allocated, so each has to be far smaller than the next.
+        if 2 * (prompt + stage) <= prompt + stages[0]:
+            stages.insert(0, stage)
+        stage //= _GROWTH
+    return tuple(stages)
 
 
 class TokenDecoder:
@@ -68,8 +72,8 @@ class TokenDecoder:
         self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
         self.embeddings_VD = resident_embeddings(model, dtype)
 
-    def stages(self, cap: int) -> tuple[int, ...]:
-        return cache_stages(cap, sharding.platform())
+    def stages(self, prompt: int, cap: int) -> tuple[int, ...]:
+        return cache_stages(prompt, cap, sharding.platform())
 
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from opd_jax import hosts, sharding, storage
 from opd_jax.errors import UserError
-from opd_jax.models import weights
+from opd_jax.models import int8_weights, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import ModelSource
@@ -28,6 +28,7 @@ def load(
     dtype: Any = jnp.float32,
     *,
     frozen: bool = False,
+    int8: bool = False,
 ) -> Decoder:
     """Loads the weights as `dtype`. A frozen model stays in its stored dtype if that is smaller."""
     tensors = {t.name: t for path in source.weight_files() for t in list_tensors(path)}
@@ -56,6 +57,8 @@ def load(
         trade = jax.jit(_unchanged, out_shardings=weight.sharding)
         return hosts.interruptible(lambda: trade(bands).block_until_ready())
 
+    if int8:
+        return int8_weights.quantised(model, load_weight)
     return weights.map_named(load_weight, model)
 
 

@@ -1,5 +1,6 @@
 """A frozen decoder whose projections are held in int8, with a scale for each output."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from opd_jax import hosts
 from opd_jax.models import weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.layers import Linear
@@ -38,14 +40,16 @@ def _rounded(weight_LOD: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.round(weight_LOD / scale_LO[..., None]).astype(jnp.int8), scale_LO
 
 
-def quantised(model: Decoder) -> Decoder:
-    """Uses `model` up: each projection is freed as soon as it has been rounded."""
+def quantised(
+    shapes: Decoder, load: Callable[[str, Any], Any] = lambda name, shape: shape
+) -> Decoder:
+    """`load` gives each weight by its name. Only one projection at a time is held unrounded."""
 
-    def replace(path: Any, node: Any) -> Any:
-        if not (isinstance(node, Linear) and weights.name_of(path).startswith("layers.")):
+    def fill(path: Any, node: Any) -> Any:
+        name = weights.name_of(path)
+        node = weights.map_named(lambda own, x: load(f"{name}.{own}".rstrip("."), x), node)
+        if not (isinstance(node, Linear) and name.startswith("layers.")):
             return node
-        rounded = jax.block_until_ready(Int8Linear(node))
-        weights.free([x for x in jax.tree.leaves(node.weight) if isinstance(x, jax.Array)])
-        return rounded
+        return hosts.interruptible(lambda: jax.block_until_ready(Int8Linear(node)))
 
-    return jax.tree.map_with_path(replace, model, is_leaf=lambda node: isinstance(node, Linear))
+    return jax.tree.map_with_path(fill, shapes, is_leaf=lambda x: isinstance(x, Linear | nnx.Param))

@@ -33,7 +33,7 @@ class PagedDecoder:
         self.head = head.make_head(model.head_weight_VD, is_token_V, dtype)
         self.embeddings_VD = decoding.resident_embeddings(model, dtype)
 
-    def stages(self, cap: int) -> tuple[int, ...]:
+    def stages(self, prompt: int, cap: int) -> tuple[int, ...]:
         return (cap,)
 
     def empty_cache(self, slots: int, length: int) -> KeysValues:

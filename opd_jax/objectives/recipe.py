@@ -158,6 +158,7 @@ def caveats(settings: schema.Settings) -> list[str]:
             rollout.temperature != settings.student_temperature
         ),
         "train.updates_per_rollout is above 1": settings.train.updates_per_rollout > 1,
+        "precision.int8_cache rounds the sampler's probabilities": settings.precision.int8_cache,
         "responses.writer is not the student": settings.responses.writer != "student",
     }
     if recipe.needs & {"sampled", "returns"} and any(causes.values()):

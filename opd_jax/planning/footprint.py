@@ -174,7 +174,7 @@ def _rollout(
         padding = math.prod(paged_cache.shape(1, 1, 1, length, model.head_width))
         padding /= length * model.head_width
     else:  # The earlier stages stay allocated.
-        stages = decoding.cache_stages(rollout.max_new_tokens, job.platform)
+        stages = decoding.cache_stages(prompt, rollout.max_new_tokens, job.platform)
         padding = sum(prompt + stage for stage in stages) / length
     prompts = rollout.rows if settings.environment.name else rollout.prompts
     prompt_tokens = prompt * _prompts_per_device(job, prompts, training)

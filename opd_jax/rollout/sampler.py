@@ -206,7 +206,7 @@ def _decode(
             return pool.written
         return jax.lax.cond(is_unfinished(pool), go_on, lambda pool: pool.written, pool)
 
-    stages = decoder.stages(cap)
+    stages = decoder.stages(prompt_cap, cap)
     zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
     pool = _Pool(
         cache=decoder.empty_cache(slots, prompt_cap + stages[0]),

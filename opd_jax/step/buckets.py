@@ -36,20 +36,25 @@ def run(
     lengths_R: jax.Array,
     buckets: tuple[int, ...],
     tokens: int,
+    prompt: int = 0,
 ) -> Any:
     """Calls `function(rows_B, length)` on micro-batches, whose rows end within `length`.
 
     The scalars that it returns are summed. Its arrays, [B, ...], come back as [R, ...] in the rows'
     own order, with zeros where they were cut short. Rows of zeros fill the last micro-batch.
+
+    A row also attends over `prompt` positions. With those, no micro-batch is larger than the cap's,
+    for which the layout was chosen.
     """
     count, shards = len(lengths_R), sharding.row_shards()
     order_R = jnp.argsort(-lengths_R)
     dealt = jax.tree.map(lambda x_R: _dealt(x_R[order_R], shards), rows_R)
     depth = -(-count // shards)
 
+    room = (prompt + buckets[0]) * microbatches.rows_per_shard(count, buckets[0], tokens, shards)
     done, results = jnp.int32(0), None
     for length, shorter in zip(buckets, (*buckets[1:], 0), strict=True):
-        size = microbatches.rows_per_shard(count, length, tokens, shards)
+        size = microbatches.rows_per_shard(count, prompt + length, room, shards)
 
         def on_microbatch(start: jax.Array, length: int = length, size: int = size) -> Any:
             take = functools.partial(_take, places=start + jnp.arange(size))

@@ -68,7 +68,7 @@ class Gradients:
         microbatch_tokens: int,
     ) -> Totals:
         """Adds the gradient of these rows' weighted losses. A `scorer` is for unscored rows."""
-        whole, cap = (rows, weights_RT), weights_RT.shape[1]
+        whole, cap, prompt = (rows, weights_RT), weights_RT.shape[1], prompts.ids_PS.shape[1]
         cuts = buckets.lengths(self._settings, cap)
 
         def over_rows(add: AddMicrobatch) -> Totals:
@@ -79,7 +79,7 @@ class Gradients:
             if len(cuts) == 1 or rows.alignment or rows.prompt_B is None:
                 batches = microbatches.split(whole, cap, microbatch_tokens)
                 return jax.lax.map(lambda batch: add(*batch), batches).joined(len(weights_RT))
-            return buckets.run(add_cut, whole, rows.lengths_B, cuts, microbatch_tokens)
+            return buckets.run(add_cut, whole, rows.lengths_B, cuts, microbatch_tokens, prompt)
 
         return self.with_prompts(prompts, scorer, over_rows)
 

@@ -165,15 +165,13 @@ def learn(
     with precision.numerics(settings, dtype):
         if rollout.logprobs_PGT is None and reading.comes_first(settings, alignment):
             rollout = reading.read(state.student, prompts.student, rollout, tables, settings, dtype)
-        loss_mask_PGT = _loss_mask(tables, rollout, alignment, settings.mask)
+        loss_mask_PGT = loss_mask(tables, rollout, alignment, settings.mask)
         targets: Targets | update.Unscored = update.Unscored(teacher, prompts.teacher)
         if scores_ahead(settings):
             model = roles.teacher(state, teacher, settings)
             assert model is not None
-            lengths_PG = rollout.lengths_PG
-            scores = score.score(
-                model, prompts.teacher, ids_PGT, tables, settings, dtype, alignment, lengths_PG
-            )
+            more = alignment, rollout.lengths_PG, settings.log.signals
+            scores = score.score(model, prompts.teacher, ids_PGT, tables, settings, dtype, *more)
             targets, prompts = jax.lax.optimization_barrier((scores, prompts))
         apply: Any = update.update_on_turns if settings.has_prompt_per_row else update.update
         state, report = apply(
@@ -211,7 +209,7 @@ def scores_ahead(settings: schema.Settings) -> bool:
     return objective.needs_teacher and not objective.needs_both_heads and not is_inside
 
 
-def _loss_mask(
+def loss_mask(
     tables: masks.TokenTables, rollout: Rollout, alignment: Alignment | None, settings: schema.Mask
 ) -> jax.Array:
     kept_PGT = masks.loss_mask(tables, rollout.ids_PGT, rollout.lengths_PG)

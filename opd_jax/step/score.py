@@ -108,15 +108,16 @@ def score(
     dtype: jnp.dtype,
     alignment: Alignment | None = None,
     lengths_PG: jax.Array | None = None,
+    with_probes: bool = True,
 ) -> Targets:
     """Targets [P, G, ...] for the ids as they were sampled, after the teacher's own prompts.
 
-    With `lengths_PG`, it may skip padding, and with `log.signals` takes the probes.
+    With `lengths_PG`, it may skip padding, and takes the probes.
     """
     with jax.named_scope("score"):
         scorer = Scorer(teacher, prompts, tables, settings, dtype)
     tokens, (_, group, cap) = settings.train.microbatch_tokens, ids_PGT.shape
-    probed_PG, cuts = lengths_PG if settings.log.signals else None, buckets.lengths(settings, cap)
+    probed_PG, cuts = lengths_PG if with_probes else None, buckets.lengths(settings, cap)
     if lengths_PG is None or alignment or len(cuts) == 1:
         return microbatches.map_responses(scorer, ids_PGT, tokens, alignment, probed_PG)
 
@@ -126,5 +127,7 @@ def score(
 
     by_row = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (ids_PGT, probed_PG))
     rows_R = jnp.arange(lengths_PG.size) // group, *by_row
-    targets = buckets.run(of_rows, rows_R, lengths_PG.ravel(), cuts, tokens)
+    targets = buckets.run(
+        of_rows, rows_R, lengths_PG.ravel(), cuts, tokens, prompts.ids_PS.shape[1]
+    )
     return jax.tree.map(lambda x_R: x_R.reshape(-1, group, *x_R.shape[1:]), targets)

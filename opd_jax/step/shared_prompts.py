@@ -13,9 +13,11 @@ from opd_jax.step.gradients import AddMicrobatch, OverRows, Totals
 
 
 def is_on(settings: schema.Settings) -> bool:
-    # No TPU compiler has seen these loops, so there it takes a setting.
+    # Shards would exchange their prompts' keys, and no TPU compiler has seen these loops.
     chosen = settings.train.share_prompts
-    is_wanted = sharding.platform() != "tpu" if chosen is None else chosen
+    is_wanted = (
+        (sharding.row_shards() == 1 and sharding.platform() != "tpu") if chosen is None else chosen
+    )
     return is_wanted and bool(settings.environment.name) and settings.rollout.group_size > 1
 
 

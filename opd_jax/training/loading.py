@@ -15,9 +15,9 @@ from opd_jax.training.pair import Member
 
 
 @contextlib.contextmanager
-def frozen(member: Member, mesh: Mesh, dtype: jnp.dtype) -> Iterator[Decoder]:
+def frozen(member: Member, mesh: Mesh, dtype: jnp.dtype, int8: bool = False) -> Iterator[Decoder]:
     """Its weights are freed on leaving."""
-    model = importing.load(member.source, member.architecture, mesh, dtype, frozen=True)
+    model = importing.load(member.source, member.architecture, mesh, dtype, frozen=True, int8=int8)
     try:
         yield model
     finally:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from opd_jax.models import importing, int8_weights, weights
+from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.step import roles
 from opd_jax.training.preparation import Setup
@@ -20,12 +20,14 @@ class Teachers:
         self._on_hosts: dict[str, Decoder] = {}
         for place, setup in distinct.items():
             teacher = setup.pair.teacher
-            model = importing.load(
-                teacher.source, teacher.architecture, setup.mesh, setup.dtype, frozen=True
+            self._on_devices[place] = model = importing.load(
+                teacher.source,
+                teacher.architecture,
+                setup.mesh,
+                setup.dtype,
+                frozen=True,
+                int8=setup.settings.precision.int8_teacher,
             )
-            if setup.settings.precision.int8_teacher:
-                model = int8_weights.quantised(model)
-            self._on_devices[place] = model
             if offloads:
                 self._on_hosts[place] = _copied(model, "pinned_host")
                 _free(self._on_devices)

@@ -11,6 +11,7 @@ import opd_jax
 from opd_jax.config import validation
 from opd_jax.step import loss, shared_prompts, turns
 from opd_jax.types import Targets
+from tests.step import test_equivalence
 from tests.step.test_uneven_lengths import assert_same_metrics
 from tests.training.test_agents import AGENT
 
@@ -58,3 +59,6 @@ def test_every_metric_is_that_of_a_step_that_shares_nothing(pair, tmp_path):
         changes = {"train.share_prompts": shares, "rollout.group_size": 4, "eval.every": 0}
         opd_jax.train(pair.config(AGENT | changes), tmp_path / name)
     assert_same_metrics(tmp_path / "apart", tmp_path / "shared")
+    sharded = pair.overrides(AGENT | changes | {"mesh.fsdp": 4, "mesh.tensor": 2})
+    test_equivalence.train_on_eight_devices([(str(tmp_path / "eight"), sharded)])
+    assert_same_metrics(tmp_path / "apart", tmp_path / "eight")

@@ -23,13 +23,13 @@ UNEVEN = {
 SHRINK = """
 from opd_jax.models import decoding
 from opd_jax.step import buckets
-buckets.SHORTEST = decoding.SHORTEST_STAGE = 4
+buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, cap)
 """
 
 
 def shrink(monkeypatch):
     monkeypatch.setattr(buckets, "SHORTEST", 4)
-    monkeypatch.setattr(decoding, "SHORTEST_STAGE", 4)
+    monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,31 @@ def shrink(monkeypatch):
 def test_buckets_halve_from_the_cap(cap, most, expected):
     settings = schema.Settings(train=schema.Train(length_buckets=most))
     assert buckets.lengths(settings, cap) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cap", "platform", "expected"),
+    [
+        (100, 16384, "cpu", (256, 1024, 4096, 16384)),
+        (2048, 16384, "gpu", (1024, 4096, 16384)),
+        (2048, 512, "gpu", (512,)),
+        (100, 16384, "tpu", (16384,)),
+    ],
+)
+def test_each_stage_of_the_cache_is_at_most_half_the_next(prompt, cap, platform, expected):
+    assert decoding.cache_stages(prompt, cap, platform) == expected
+
+
+def test_with_its_prompts_a_short_bucket_is_no_larger_than_the_caps():
+    sizes = {}
+
+    def note(rows, length):
+        sizes[length] = len(rows)
+        return rows.sum()
+
+    lengths = jnp.ones(24, int)
+    jax.eval_shape(lambda: buckets.run(note, lengths, lengths, (16, 8, 4), 47, prompt=8))
+    assert sizes == {16: 2, 8: 3, 4: 4}
 
 
 @pytest.mark.parametrize(
