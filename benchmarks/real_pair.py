@@ -6,7 +6,7 @@ The same command resumes.
 import argparse
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +57,9 @@ def run(folder: Path, settings: Mapping[str, Any], test_problems: int = TEST_PRO
         "data.source": str(folder / "train.jsonl"),
         "eval.grader": opd_jax.load_config("configs/grpo.py:cpu").eval.grader,
     }
-    models = {}
-    for arm, changes in ARMS.items():
-        trained = opd_jax.train(opd_jax.load_config(overrides=shared | changes), folder / arm)
-        models[arm] = str(trained.export_path)
-    models |= {role: shared[f"{role}.model"] for role in ("student", "teacher")}
-
     sections, paths = [], {}
-    for name, model in models.items():
-        sources = ["test"] if name == "teacher" else ["test", "ungraded"]
+
+    def score(name: str, model: str, sources: Sequence[str] = ("test", "ungraded")) -> None:
         listed = ",".join(str(folder / f"{source}.jsonl") for source in sources)
         config = opd_jax.load_config(
             overrides=shared | {"student.model": model, "eval.sources": listed}
@@ -73,6 +67,12 @@ def run(folder: Path, settings: Mapping[str, Any], test_problems: int = TEST_PRO
         result = opd_jax.evaluate(config, folder / "scores" / name)
         paths[name] = result.path
         sections.append(f"{name}\n{_scores(result.metrics)}")
+
+    score("student", shared["student.model"])
+    score("teacher", shared["teacher.model"], ["test"])
+    for arm, changes in ARMS.items():
+        trained = opd_jax.train(opd_jax.load_config(overrides=shared | changes), folder / arm)
+        score(arm, str(trained.export_path))
     difference = scores.as_table(opd_jax.compare(paths["sampled"], paths["topk"]), "+")
     return "\n\n".join([*sections, f"topk minus sampled\n{difference}"])
 
