@@ -6,7 +6,7 @@ The same command resumes.
 import argparse
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,29 +52,34 @@ def _write_problems(folder: Path, test_problems: int) -> None:
 
 def run(folder: Path, settings: Mapping[str, Any], test_problems: int = TEST_PROBLEMS) -> str:
     _write_problems(folder, test_problems)
-    shared = {
-        **settings,
-        "data.source": str(folder / "train.jsonl"),
-        "eval.grader": opd_jax.load_config("configs/grpo.py:cpu").eval.grader,
-    }
+    shared = {**settings, "data.source": str(folder / "train.jsonl")}
+    # With a grader every source is graded, so the KL takes an evaluation of its own.
+    graders = {"test": opd_jax.load_config("configs/grpo.py:cpu").eval.grader, "ungraded": None}
     sections, paths = [], {}
 
-    def score(name: str, model: str, sources: Sequence[str] = ("test", "ungraded")) -> None:
-        listed = ",".join(str(folder / f"{source}.jsonl") for source in sources)
-        config = opd_jax.load_config(
-            overrides=shared | {"student.model": model, "eval.sources": listed}
-        )
-        result = opd_jax.evaluate(config, folder / "scores" / name)
-        paths[name] = result.path
-        sections.append(f"{name}\n{_scores(result.metrics)}")
+    def score(name: str, model: str, sources: Iterable[str] = graders) -> None:
+        metrics: dict[str, float] = {}
+        for source in sources:
+            changes = {
+                "student.model": model,
+                "eval.sources": str(folder / f"{source}.jsonl"),
+                "eval.grader": graders[source],
+            }
+            config = opd_jax.load_config(overrides=shared | changes)
+            result = opd_jax.evaluate(config, folder / "scores" / name / source)
+            paths[name, source] = result.path
+            metrics |= result.metrics
+        sections.append(f"{name}\n{_scores(metrics)}")
 
-    score("student", shared["student.model"])
-    score("teacher", shared["teacher.model"], ["test"])
     for arm, changes in ARMS.items():
         trained = opd_jax.train(opd_jax.load_config(overrides=shared | changes), folder / arm)
         score(arm, str(trained.export_path))
-    difference = scores.as_table(opd_jax.compare(paths["sampled"], paths["topk"]), "+")
-    return "\n\n".join([*sections, f"topk minus sampled\n{difference}"])
+    score("student", shared["student.model"])
+    score("teacher", shared["teacher.model"], ["test"])
+    for source in graders:
+        difference = opd_jax.compare(paths["sampled", source], paths["topk", source])
+        sections.append(f"topk minus sampled\n{scores.as_table(difference, '+')}")
+    return "\n\n".join(sections)
 
 
 def _scores(metrics: Mapping[str, float]) -> str:
@@ -90,7 +95,7 @@ def _scores(metrics: Mapping[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=Path, default="runs/real-pair")
-    parser.add_argument("--steps", type=int, default=160)
+    parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     print(run(options.workdir.resolve(), SETTINGS | {"steps": options.steps}))
 

@@ -12,6 +12,6 @@ def test_both_arms_are_scored_alike_on_problems_that_they_never_saw(pair, tmp_pa
     printed = real_pair.run(tmp_path, real_pair.SETTINGS | small, test_problems=6)
     train, test = (tiny.read_jsonl(tmp_path / f"{name}.jsonl") for name in ("train", "test"))
     assert len(test) == 6 and not any(row in train for row in test)
-    _, topk, sampled = map(float, re.findall(r"eval/ungraded/kl  (\S+)", printed))
+    topk, sampled, _ = map(float, re.findall(r"eval/ungraded/kl  (\S+)", printed))
     difference = float(re.search(r"ungraded +kl +(\S+)", printed)[1])
     assert difference == pytest.approx(topk - sampled, abs=2e-3)
