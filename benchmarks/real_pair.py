@@ -95,7 +95,7 @@ def _scores(metrics: Mapping[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=Path, default="runs/real-pair")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=60)
     options = parser.parse_args()
     print(run(options.workdir.resolve(), SETTINGS | {"steps": options.steps}))
 
