@@ -69,10 +69,10 @@ def run(
             put = functools.partial(_put, places=start + jnp.arange(size))
             return start + size, jax.tree.map(put, results, traced(start))
 
-        too_long = (lengths_R > shorter).sum()
-        done, results = jax.lax.while_loop(
-            lambda carry, rows=too_long: carry[0] * shards < rows, advance, (done, results)
-        )
+        def has_rows_too_long_for_the_next(carry: Any, shorter: int = shorter) -> jax.Array:
+            return carry[0] * shards < (lengths_R > shorter).sum()
+
+        done, results = jax.lax.while_loop(has_rows_too_long_for_the_next, advance, (done, results))
 
     place_R = jnp.argsort(order_R)
     return jax.tree.map(
