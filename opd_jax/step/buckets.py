@@ -18,14 +18,13 @@ from opd_jax.step import microbatches
 
 # A shorter bucket saves less than it costs to compile.
 SHORTEST = 64
-_MOST = 7
 
 
 def lengths(settings: schema.Settings, cap: int) -> tuple[int, ...]:
     """The buckets' lengths, from the cap down."""
     # No TPU compiler has seen more than one, so there it takes a setting.
     is_single = sharding.platform() == "tpu" or settings.rollout.ignore_stop
-    count = settings.train.length_buckets or (1 if is_single else _MOST)
+    count = settings.train.length_buckets or (1 if is_single else cap)
     halves = (-(-cap // 2**times) for times in range(1, min(count, cap.bit_length())))
     return cap, *(length for length in halves if length >= SHORTEST)
 
@@ -43,8 +42,9 @@ def run(
     The scalars that it returns are summed. Its arrays, [B, ...], come back as [R, ...] in the rows'
     own order, with zeros where they were cut short. Rows of zeros fill the last micro-batch.
 
-    A row also attends over `prompt` positions. With those, no micro-batch is larger than the cap's,
-    for which the layout was chosen.
+    A micro-batch has at most `tokens` on a shard, or one row. A row also attends over `prompt`
+    positions, and with those no micro-batch is larger than the cap's, for which the layout was
+    chosen.
     """
     count, shards = len(lengths_R), sharding.row_shards()
     order_R = jnp.argsort(-lengths_R)
@@ -54,7 +54,10 @@ def run(
     room = (prompt + buckets[0]) * microbatches.rows_per_shard(count, buckets[0], tokens, shards)
     done, results = jnp.int32(0), None
     for length, shorter in zip(buckets, (*buckets[1:], 0), strict=True):
-        size = microbatches.rows_per_shard(count, prompt + length, room, shards)
+        size = min(
+            microbatches.rows_per_shard(count, length, tokens, shards),
+            microbatches.rows_per_shard(count, prompt + length, room, shards),
+        )
 
         def on_microbatch(start: jax.Array, length: int = length, size: int = size) -> Any:
             take = functools.partial(_take, places=start + jnp.arange(size))

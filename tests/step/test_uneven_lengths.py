@@ -37,7 +37,7 @@ def shrink(monkeypatch):
     [
         (126, 0, (126,)),
         (1000, 0, (1000, 500, 250, 125)),
-        (16384, 0, (16384, 8192, 4096, 2048, 1024, 512, 256)),
+        (16384, 0, (16384, 8192, 4096, 2048, 1024, 512, 256, 128, 64)),
         (16384, 2, (16384, 8192)),
     ],
 )
@@ -59,7 +59,10 @@ def test_each_stage_of_the_cache_is_at_most_half_the_next(prompt, cap, platform,
     assert decoding.cache_stages(prompt, cap, platform) == expected
 
 
-def test_with_its_prompts_a_short_bucket_is_no_larger_than_the_caps():
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(47, {16: 2, 8: 3, 4: 4}), (4, {16: 1, 8: 1, 4: 1})]
+)
+def test_a_short_bucket_is_within_the_tokens_and_with_its_prompts_within_the_caps(tokens, expected):
     sizes = {}
 
     def note(rows, length):
@@ -67,8 +70,8 @@ def test_with_its_prompts_a_short_bucket_is_no_larger_than_the_caps():
         return rows.sum()
 
     lengths = jnp.ones(24, int)
-    jax.eval_shape(lambda: buckets.run(note, lengths, lengths, (16, 8, 4), 47, prompt=8))
-    assert sizes == {16: 2, 8: 3, 4: 4}
+    jax.eval_shape(lambda: buckets.run(note, lengths, lengths, (16, 8, 4), tokens, prompt=8))
+    assert sizes == expected
 
 
 @pytest.mark.parametrize(
