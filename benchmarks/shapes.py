@@ -39,12 +39,12 @@ def _in_turn(
 
 def ragged(scratch: Path) -> Iterator[str]:
     pair = _pair(scratch, group_size=32, cap=512, mean_length=128)
-    refilled = _STOPPING | {"rollout.slots": 8}
+    refilled = _STOPPING | {"rollout.slots": 16}
     sides = {
         "even": {"rollout.max_new_tokens": 128},
-        "ragged, 8 slots": refilled,
+        "ragged, 16 slots": refilled,
         "ragged, all slots": _STOPPING,
-        "ragged, 8 slots, padded": refilled | {"train.length_buckets": 1},
+        "ragged, 16 slots, padded": refilled | {"train.length_buckets": 1},
     }
     even = None
     for name, (seconds, lengths) in _in_turn(pair, scratch, sides).items():

@@ -10,7 +10,7 @@ from opd_jax import sharding
 from opd_jax.models import int8_cache, lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
-from opd_jax.ops import attention, head
+from opd_jax.ops import attention, head, live_attention
 
 # One entry a layer, [slots, N, S, H]. A slot holds its prompt and then its response, with no gap.
 Cache = list[KeysValues]
@@ -35,7 +35,7 @@ def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:
 
 
 def cache_stages(prompt: int, cap: int, platform: str) -> tuple[int, ...]:
-    """The response lengths that the cache has room for, in turn. Attention reads all of it."""
+    """The response lengths that the cache has room for, in turn. A GPU attends over all of it."""
     stages, stage = [cap], cap // _GROWTH
     # A TPU has a kernel that reads only what is live.
     while platform != "tpu" and stage >= _SHORTEST_STAGE:
@@ -102,6 +102,9 @@ class TokenDecoder:
             write = jax.vmap(lambda slot, new, position: slot.at[:, position].set(new[:, 0]))
             keys = by_row_and_head(write(stored.keys, keys, positions_B))
             values = by_row_and_head(write(stored.values, values, positions_B))
+            if live_attention.pays(keys.shape[2]):
+                mixed = live_attention.attend(queries, keys, values, positions_B)
+                return mixed, KeysValues(keys, values)
             read = keys.astype(queries.dtype), values.astype(queries.dtype)
             return attention.attend(queries, *read, visible_BTS), KeysValues(keys, values)
 

@@ -149,6 +149,8 @@ def _decode(
 
     def write_token(pool: _Pool) -> _Pool:
         positions_B = prefix.lengths_P[prefix_of(pool.row_B)] + pool.length_B
+        # A free slot has nothing to attend over.
+        positions_B = jnp.where(pool.row_B < rows, positions_B, 0)
         logits_BV, cache = decoder(pool.cache, pool.last_ids_B, positions_B)
         logits_BV = sharding.constrain(logits_BV, "rows", "vocabulary")
         logits_BV = sharding.constrain(logits_BV, "whole_rows")

@@ -8,6 +8,7 @@ import pytest
 import opd_jax
 from opd_jax.config import schema
 from opd_jax.models import decoding
+from opd_jax.ops import live_attention
 from opd_jax.step import buckets
 from tests import reference, tiny
 from tests.step import test_equivalence
@@ -29,6 +30,8 @@ buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, c
 
 def shrink(monkeypatch):
     monkeypatch.setattr(buckets, "SHORTEST", 4)
+    monkeypatch.setattr(live_attention, "BLOCK", 7)
+    monkeypatch.setattr(live_attention, "SHORTEST_CACHE", 7)
     monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
 
 
