@@ -4,7 +4,9 @@ llama.cpp is left out unless `llama-batched-bench` is on the PATH.
 """
 
 import functools
+import itertools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -16,6 +18,7 @@ from benchmarks import compare, workloads
 
 _REPEATS = 2
 _LLAMA_CPP = "llama-batched-bench"
+_CACHE_BLOCK = 256  # llama.cpp sizes its caches in multiples of this.
 
 
 def _ours(smol: workloads.Workload, scratch: Path) -> tuple[list[float], int]:
@@ -79,12 +82,16 @@ def _write_gguf(name: str, path: Path) -> None:
     writer.close()
 
 
-def _llama_cpp(smol: workloads.Workload, model: Path, prompt: int, flash: str) -> list[float]:
+def _llama_cpp(
+    smol: workloads.Workload, model: Path, prompt: int, flash: str, unified: bool
+) -> list[float]:
     """It can share one prompt only, so the time of that is counted once for each of ours."""
+    one_row = math.ceil((prompt + smol.new_tokens) / _CACHE_BLOCK) * _CACHE_BLOCK
+    all_rows = prompt + smol.tokens_per_step + _CACHE_BLOCK if unified else smol.rows * one_row
     options = {
         "--model": model,
         "--threads": os.cpu_count(),
-        "--ctx-size": prompt + smol.tokens_per_step + 256,
+        "--ctx-size": all_rows,
         "--cache-type-k": "f32",
         "--cache-type-v": "f32",
         "--flash-attn": flash,
@@ -94,7 +101,9 @@ def _llama_cpp(smol: workloads.Workload, model: Path, prompt: int, flash: str) -
         "--output-format": "jsonl",
     }
     flags = [str(word) for option in options.items() for word in option]
-    printed = subprocess.check_output([_LLAMA_CPP, "-pps", "--kv-unified", *flags], text=True)
+    if unified:
+        flags.append("--kv-unified")
+    printed = subprocess.check_output([_LLAMA_CPP, "-pps", *flags], text=True)
     runs = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     return [len(workloads.PROMPTS) * run["t_pp"] + run["t_tg"] for run in runs]
 
@@ -107,10 +116,10 @@ def main() -> None:
         sides = {"opd_jax": ours, "generate": compare.in_fresh_process(_generate, smol)}
         if shutil.which(_LLAMA_CPP):
             compare.in_fresh_process(_write_gguf, smol.student, model)
-            for flash in ("on", "off"):
-                sides[f"llama.cpp, flash attention {flash}"] = _llama_cpp(
-                    smol, model, prompt, flash
-                )
+            for flash, unified in itertools.product(("on", "off"), (True, False)):
+                cache = "one cache" if unified else "a cache for each row"
+                name = f"llama.cpp, flash attention {flash}, {cache}"
+                sides[name] = _llama_cpp(smol, model, prompt, flash, unified)
     for name, seconds in sides.items():
         rate, ratio = smol.tokens_per_step / min(seconds), min(seconds) / min(ours)
         runs = ", ".join(f"{each:.1f}" for each in seconds)
