@@ -104,7 +104,10 @@ def _clipped(
     cost: jax.Array, ratio: jax.Array, clip: float, dual_clip: float
 ) -> tuple[jax.Array, Metrics]:
     if not (clip > 0 and dual_clip > 1):
-        raise UserError("Set objective.options.clip above 0, and dual_clip above 1.")
+        raise UserError(
+            "Set objective.options.clip above 0, and dual_clip above 1. "
+            "For an added grpo term, they are in objective.reward_options."
+        )
     kept = jnp.where(cost > 0, jnp.clip(ratio, 1 - clip, dual_clip), jnp.minimum(ratio, 1 + clip))
     return kept * cost, {"clipped": kept != ratio}
 
