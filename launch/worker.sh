@@ -47,7 +47,8 @@ start() {
   touch log
   stat --format=%s log >begins
   # In a session of its own, with nothing open to ssh, it outlives the connection.
-  setsid --fork bash ~/opd-worker.sh train </dev/null >>log 2>&1
+  # setsid returns before that session exists, so nohup covers the gap.
+  nohup setsid --fork bash ~/opd-worker.sh train </dev/null >>log 2>&1
   exec 9>&-
 }
 

@@ -116,6 +116,18 @@ def test_a_run_outlives_its_launcher_and_is_not_disturbed_by_later_ones(box):
     assert not list(box.fake.glob("runs/*/saved"))
 
 
+def test_a_run_survives_a_hang_up_that_comes_before_it_has_its_own_session(box):
+    slow = box.fake / "bin" / "setsid"
+    slow.write_text(
+        "#!/usr/bin/env bash\n"
+        '[[ $1 == --fork ]] || exec /usr/bin/setsid "$@"\n'
+        '{ /bin/sleep 0.3 && exec /usr/bin/setsid "${@:2}"; } &\n'
+    )
+    slow.chmod(0o755)
+    box.run(*RUN, "--restarts=0", "--", BUCKET)
+    assert box.starts() == [f"{FIRST}.1", f"{SECOND}.1"]
+
+
 def test_stop_saves_and_is_not_undone(box):
     launcher = working(box, "--delete")
     box.run("tpu.sh", "stop", *POD)
