@@ -1,7 +1,9 @@
 """Compiles the step: as one program, or as two where the host has work between them."""
 
+import ctypes
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +43,16 @@ def compile_checked(setup: Setup, jitted: Any, *arguments: Any) -> Any:
     with jax.set_mesh(setup.mesh):
         lowered = jitted.lower(*arguments)
     compiled = hosts.interruptible(lowered.compile)
+    _return_freed_memory()
     if setup.settings.mesh.check_memory:
         memory.require_program_fits(compiled, jax.devices())
     return compiled
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the compiler's threads have freed, most of a gigabyte, from the step."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
