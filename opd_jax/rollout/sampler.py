@@ -1,5 +1,6 @@
 """The on-device sampler: a pool of slots, each at its own position, fed from a queue of rows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from opd_jax.types import Prompts, Rollout
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
+# Below this cap, the last responses end before a loop of their own has paid for compiling it.
+SHORTEST_TAIL = 256
 
 
 class _Written(NamedTuple):
@@ -39,6 +42,24 @@ class _Pool(NamedTuple):
 def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
     """How many rows decode at once: the same number on every shard."""
     return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
+
+
+def tail_slots(settings: schema.Sampling, slots: int, platform: str, is_sharded: bool) -> int:
+    """How few slots the last responses move to, or 0. Only a CPU pays much for an idle slot."""
+    has_tail = settings.max_new_tokens >= SHORTEST_TAIL and not settings.ignore_stop
+    return slots // 4 if has_tail and platform == "cpu" and not is_sharded else 0
+
+
+def _in_slots(decode: Callable[[_Pool], _Pool], pool: _Pool, chosen_J: jax.Array) -> _Pool:
+    """`decode` on a pool of these slots alone."""
+
+    def split(pool: _Pool) -> tuple[Any, Any]:
+        *by_slot, next_row, written = pool
+        return by_slot, (next_row, written)
+
+    by_slot, common = split(pool)
+    chosen, common = split(decode(_Pool(*jax.tree.map(lambda x: x[chosen_J], by_slot), *common)))
+    return _Pool(*jax.tree.map(lambda x, new: x.at[chosen_J].set(new), by_slot, chosen), *common)
 
 
 def _everywhere(tree: Any) -> Any:
@@ -122,6 +143,9 @@ def _decode(
     group, cap = settings.group_size, settings.max_new_tokens
     rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
     slots = slot_count(settings, rows, sharding.row_shards())
+    few = 0
+    if isinstance(decoder, decoding.TokenDecoder):  # Its cache has the slots on the first axis.
+        few = tail_slots(settings, slots, sharding.platform(), bool(sharding.current()))
     is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
 
     def prompt_of(row_B: jax.Array) -> jax.Array:
@@ -178,8 +202,8 @@ def _decode(
         row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
         return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, written)))
 
-    def is_unfinished(pool: _Pool) -> jax.Array:
-        return (pool.next_row < wanted_rows) | (pool.row_B < rows).any()
+    def has_work(pool: _Pool, for_more_than: int = 0) -> jax.Array:
+        return (pool.next_row < wanted_rows) | ((pool.row_B < rows).sum() > for_more_than)
 
     def decode_in_stages(pool: _Pool, room: int, *later: int) -> _Written:
         """Until a response fills the cache's `room`. Only then does the next stage take memory."""
@@ -187,13 +211,11 @@ def _decode(
         def has_room(pool: _Pool) -> jax.Array:
             return (pool.length_B < room).all()
 
-        def needs_no_refill(pool: _Pool) -> jax.Array:
-            busy_B = pool.row_B < rows
-            is_fed = jnp.where(pool.next_row < wanted_rows, busy_B.all(), busy_B.any())
-            return is_fed & has_room(pool)
+        def decode(pool: _Pool, down_to: int = 0) -> _Pool:
+            def needs_no_refill(pool: _Pool) -> jax.Array:
+                busy_B, is_waiting = pool.row_B < rows, pool.next_row < wanted_rows
+                return jnp.where(is_waiting, busy_B.all(), busy_B.sum() > down_to) & has_room(pool)
 
-        def refill_and_decode(pool: _Pool) -> _Pool:
-            pool = refill(pool)
             with jax.named_scope(TOKEN_LOOP):
                 return jax.lax.while_loop(needs_no_refill, write_token, pool)
 
@@ -202,11 +224,17 @@ def _decode(
             return decode_in_stages(pool._replace(cache=cache), *later)
 
         pool = jax.lax.while_loop(
-            lambda pool: is_unfinished(pool) & has_room(pool), refill_and_decode, pool
+            lambda pool: has_work(pool, few) & has_room(pool),
+            lambda pool: decode(refill(pool), few),
+            pool,
         )
+        if few:
+            # The longest response goes with them, so if it has no room, none moves.
+            longest_B = jnp.argsort(jnp.where(pool.row_B < rows, -pool.length_B, 1))
+            pool = _in_slots(decode, pool, longest_B[:few])
         if not later:
             return pool.written
-        return jax.lax.cond(is_unfinished(pool), go_on, lambda pool: pool.written, pool)
+        return jax.lax.cond(has_work(pool), go_on, lambda pool: pool.written, pool)
 
     stages = decoder.stages(prompt_cap, cap)
     zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)

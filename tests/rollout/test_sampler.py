@@ -85,3 +85,21 @@ def test_slots_refill_at_once_and_decoding_ends_with_the_last_row(pair, slots, m
         busy_until[busy_until.argmin()] += length
     assert len(calls) == busy_until.max()
     assert not rollout.truncated_PG.any()
+    # The last responses go on in a quarter of the slots.
+    last = np.sort(busy_until)[::-1]
+    few = len(last) // 4
+    assert [len(ids) for ids in calls] == [len(last)] * last[few] + [few] * (last[0] - last[few])
+
+
+@pytest.mark.parametrize("slots", [0, 5])
+def test_the_last_responses_are_the_same_in_fewer_slots_and_across_stages(pair, slots, monkeypatch):
+    settings = dataclasses.replace(SETTINGS, slots=slots, max_new_tokens=200)
+    expected = sample(pair, settings)
+    third, second, longest = np.sort(expected.lengths_PG.ravel())[-3:].tolist()
+    # The cache fills once while prompts wait, and once after the move.
+    stages = 3, longest - 1, 200
+    assert 3 < third <= second < longest - 1
+    monkeypatch.setattr(sampler, "SHORTEST_TAIL", 0)
+    monkeypatch.setattr(decoding, "cache_stages", lambda *_: stages)
+    for wanted, got in zip(expected, sample(pair, settings), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
