@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 import subprocess
@@ -36,8 +37,22 @@ def print_for_v6e(overrides):
     print(lowered.as_text())
 
 
+def operations_on(program, elements):
+    """Those that read or give an array of so many elements, other than loops and calls."""
+    found, opened = set(), []
+    for line in program.splitlines():
+        name = re.search(r"(?:stablehlo|chlo)\.(\w+)", line)
+        name = opened.pop() if line.lstrip().startswith("})") else name and name[1]
+        if line.endswith("({"):  # Its types come after its body.
+            opened.append(name)
+        shapes = re.findall(r"tensor<((?:\d+x)+)", line)
+        if any(math.prod(map(int, shape.split("x")[:-1])) == elements for shape in shapes):
+            found.add(name)
+    return found - {None, "while", "return"}
+
+
 @pytest.mark.parametrize("overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)])
-def test_the_recipe_lowers_with_its_kernels_and_a_cache_of_the_right_type(overrides):
+def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(overrides):
     overrides = overrides | {"precision.compute": "bfloat16"}
     program = subprocess.check_output(
         [sys.executable, "-c", f"import {__name__} as tests; tests.print_for_v6e({overrides})"],
@@ -50,3 +65,10 @@ def test_the_recipe_lowers_with_its_kernels_and_a_cache_of_the_right_type(overri
     # Key-value heads, layers, responses, positions and channels.
     stored = set(re.findall(r"tensor<4x28x128x18432x128x(\w+)>", program))
     assert stored == {"i8" if "precision.int8_cache" in overrides else "bf16"}
+    # A chip has one key-value head of 32 responses, in whatever shape.
+    whole = 4 * 28 * 128 * 18432 * 128
+    assert operations_on(program, whole // 16) == {"reshape", "scatter", "custom_call"}
+    assert operations_on(program, whole) == {
+        "broadcast_in_dim",  # The empty cache.
+        *("dynamic_slice", "dynamic_update_slice"),  # A slot takes a prompt.
+    }
