@@ -1,6 +1,7 @@
 """Steps that are not a neat block: uneven lengths, a cap far above them, and long prompts."""
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import compare, long_question, opd_side, random_models, workloads
+from opd_jax.step import writing
+from opd_jax.training import compiling
 
-_STEPS = 3
+_STEPS = range(2, 8)
 # The weights stay as they are, so that the lengths do too.
 _STOPPING = {"rollout.ignore_stop": False, "optimizer.learning_rate": 0.0}
 
@@ -20,21 +23,35 @@ def _pair(scratch: Path, group_size: int, cap: int, mean_length: int = 0) -> wor
     return workloads.random_pair(scratch, group_size, cap)
 
 
+class _Side:
+    def __init__(self, pair: workloads.Workload, scratch: Path, overrides: dict[str, Any]) -> None:
+        self.setup, self.trainer = opd_side.prepare(pair, scratch, **overrides)
+        self.trainer.run_step(1)  # The first step touches its memory.
+        self.lengths: list[int] = []
+        self.seconds = 0.0
+
+    def step(self, number: int) -> None:
+        finished, taken = opd_side.timed(self.trainer.run_step, number)
+        self.seconds += taken / len(_STEPS)
+        self.lengths += finished.outputs.rollout.lengths_PG.ravel().tolist()
+
+    def sampling_seconds(self) -> float:
+        """Of the same steps, compiled apart."""
+        setup, trainer = self.setup, self.trainer
+        jitted = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
+        models = trainer.state.student, trainer.tables
+        write = compiling.compile_checked(setup, jitted, *models, trainer.inputs(1))
+        return statistics.mean(opd_side.timed(write, *models, trainer.inputs(n))[1] for n in _STEPS)
+
+
 def _in_turn(
     pair: workloads.Workload, scratch: Path, sides: Mapping[str, dict[str, Any]]
-) -> dict[str, tuple[float, list[int]]]:
-    """Each side's seconds a step, and its responses' lengths. They take turns, against drift."""
-    trainers = {name: opd_side.prepare(pair, scratch, **own)[1] for name, own in sides.items()}
-    seconds, lengths = ({name: list[Any]() for name in sides} for _ in range(2))
-    for step in range(_STEPS + 1):
-        for name, trainer in trainers.items():
-            finished, taken = opd_side.timed(trainer.run_step, step + 1)
-            if step:  # The first touches its memory.
-                seconds[name].append(taken)
-                lengths[name] += finished.outputs.rollout.lengths_PG.ravel().tolist()
-    for trainer in trainers.values():
-        trainer.close()
-    return {name: (statistics.mean(seconds[name]), lengths[name]) for name in sides}
+) -> dict[str, _Side]:
+    """They take turns, against drift."""
+    prepared = {name: _Side(pair, scratch, overrides) for name, overrides in sides.items()}
+    for number, side in itertools.product(_STEPS, prepared.values()):
+        side.step(number)
+    return prepared
 
 
 def ragged(scratch: Path) -> Iterator[str]:
@@ -47,12 +64,13 @@ def ragged(scratch: Path) -> Iterator[str]:
         "ragged, 16 slots, padded": refilled | {"train.length_buckets": 1},
     }
     even = None
-    for name, (seconds, lengths) in _in_turn(pair, scratch, sides).items():
-        rate = sum(lengths) / _STEPS / seconds
+    for name, side in _in_turn(pair, scratch, sides).items():
+        rate = sum(side.lengths) / len(_STEPS) / side.seconds
         even = even or rate
         yield (
-            f"{name}: {seconds:.1f} s, mean length {statistics.mean(lengths):.0f}, "
-            f"{rate:.0f} tokens/s, {rate / even:.0%} of even"
+            f"{name}: {side.seconds:.1f} s, sampling alone {side.sampling_seconds():.1f} s, mean "
+            f"length {statistics.mean(side.lengths):.0f}, {rate:.0f} tokens/s, {rate / even:.0%} "
+            f"of even, compiled in {side.trainer.compile_seconds:.0f} s"
         )
     yield f"TRL, ragged: {compare.in_fresh_process(_trl_rate, pair, scratch):.0f} tokens/s"
 
@@ -68,10 +86,12 @@ def _trl_rate(pair: workloads.Workload, scratch: Path) -> float:
 def cap(scratch: Path) -> Iterator[str]:
     pair = _pair(scratch, group_size=32, cap=0, mean_length=32)
     sides = {str(size): _STOPPING | {"rollout.max_new_tokens": size} for size in (1024, 16384)}
-    (low, lengths), (high, same) = _in_turn(pair, scratch, sides).values()
-    if lengths != same or max(lengths) > 256:
-        raise RuntimeError(f"Expected the same responses, ending by 256: {lengths}, {same}.")
-    yield f"cap 1,024: {low:.2f} s; cap 16,384: {high:.2f} s, {high / low - 1:+.0%}"
+    low, high = _in_turn(pair, scratch, sides).values()
+    if low.lengths != high.lengths or max(low.lengths) > 256:
+        raise RuntimeError(f"Expected equal lengths up to 256: {low.lengths}, {high.lengths}.")
+    for name, side in (("1,024", low), ("16,384", high)):
+        yield f"cap {name}: {side.seconds:.2f} s, compiled in {side.trainer.compile_seconds:.0f} s"
+    yield f"the higher cap costs {high.seconds / low.seconds - 1:+.0%}"
 
 
 def prompts(scratch: Path) -> Iterator[str]:
@@ -102,7 +122,7 @@ def turns(scratch: Path) -> Iterator[str]:
 
 
 def _shared_and_whole(pair: workloads.Workload, scratch: Path, sides: Any) -> str:
-    (shared, _), (whole, _) = _in_turn(pair, scratch, sides).values()
+    shared, whole = (side.seconds for side in _in_turn(pair, scratch, sides).values())
     return f"shared: {shared:.2f} s; each row whole: {whole:.2f} s, {whole / shared:.1f} times"
 
 

@@ -18,9 +18,9 @@ class _Started(BaseException):
     """Ends the run as its first step begins."""
 
 
-def _train(scratch: Path, name: str, ends_at_once: bool) -> list[float]:
+def _train(scratch: Path, name: str, ends_at_once: bool, may_stop: bool) -> list[float]:
     """The times at which the device began and ended each step."""
-    os.environ["XDG_CACHE_HOME"] = str(scratch / "caches")
+    os.environ["XDG_CACHE_HOME"] = str(scratch / f"caches-{may_stop}")
     from opd_jax import main
     from opd_jax.training import trainer
 
@@ -44,6 +44,7 @@ def _train(scratch: Path, name: str, ends_at_once: bool) -> list[float]:
     trainer.compile_checked = compile_with_clock
     settings = workloads.workload("smol", scratch).settings(scratch) | {
         "data.source": str(scratch / "graded.jsonl"),
+        "rollout.ignore_stop": not may_stop,
         "steps": _STEPS,
         "checkpoint.every": _CHECKPOINT_EVERY,
     }
@@ -67,9 +68,10 @@ def main() -> None:
             snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
         rows = [{"prompt": p, "answer": "28"} for p in workloads.PROMPTS]
         (scratch / "graded.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        for name in ("cold", "warm"):
-            started = time.time()
-            marks = compare.in_fresh_process(_train, scratch, name, name == "cold")
+        # Responses that may stop take length buckets, and so more to compile.
+        for may_stop, cache in itertools.product((True, False), ("cold", "warm")):
+            name, started = cache + ", responses may stop" * may_stop, time.time()
+            marks = compare.in_fresh_process(_train, scratch, name, name != "warm", may_stop)
             print(f"{name}: the first step starts after {marks[0] - started:.1f} s", flush=True)
     spans = [end - start for start, end in itertools.pairwise(marks)]
     steps, waits = spans[::2], spans[1::2]
