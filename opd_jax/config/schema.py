@@ -245,8 +245,8 @@ class Train:
     """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
     length_buckets: CountOrZero = 0
     """Scoring and updates [skip padding](performance.md#uneven-lengths) with up to so many lengths:
-    the cap, half of it, and so on. 0 is all down to 64, or 1 on a TPU. Changes speed, not the
-    result."""
+    the cap, half of it, and so on down to 64, and then up to three between the longest. 0 is all,
+    or 1 on a TPU. Changes speed, not the result."""
     share_prompts: bool | None = None
     """An agent's turns with equal prompts [compute them once](performance.md#long-prompts). None is
     yes on a single CPU or GPU. Changes speed, not the result."""

@@ -153,9 +153,11 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
         phases["teacher writes"] = _rollout(settings, job, job.teacher, sampling, prompt)
     if recipe.from_settings(settings.objective).needs_teacher:
         phases["score"] = _score(settings, job)
-        if not program.scores_ahead(settings):
+        if not program.scores_ahead(settings, job.platform):
             heads = 2 if settings.objective.anchor_share else 1
             update["teacher's head"] = heads * phases["score"]["head"]
+            parts = 1 if settings.has_prompt_per_row else settings.train.updates_per_rollout
+            update["teacher's prompts"] = phases["score"]["prompts"] / parts
     return Footprint(held, phases | {"update": update})
 
 
@@ -176,6 +178,7 @@ def _rollout(
     else:  # The earlier stages stay allocated.
         stages = decoding.cache_stages(prompt, rollout.max_new_tokens, job.platform)
         padding = sum(prompt + stage for stage in stages) / length
+        padding *= 1 + sampler.tail_slots(rollout, slots, job.platform, job.devices > 1) / slots
     prompts = rollout.rows if settings.environment.name else rollout.prompts
     prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0

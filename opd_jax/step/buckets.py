@@ -1,7 +1,7 @@
 """Micro-batches of rows of like length, each computed only as far as its longest row needs.
 
-Shapes are fixed when a program is compiled, so there is one for the cap, one for half of it, and so
-on. The responses' lengths decide how often each runs.
+Shapes are fixed when a program is compiled, so there is one for the cap and one for each of a few
+shorter lengths. The responses' lengths decide how often each runs.
 """
 
 import functools
@@ -18,15 +18,21 @@ from opd_jax.step import microbatches
 
 # A shorter bucket saves less than it costs to compile.
 SHORTEST = 64
+# Under a cap that suits the task, most tokens are in responses that need one of so many halves.
+_SPLIT_HALVES = 3
+# So many positions of prompts and responses weigh little on any device.
+LEAST_ROOM = 2048
 
 
-def lengths(settings: schema.Settings, cap: int) -> tuple[int, ...]:
-    """The buckets' lengths, from the cap down."""
+def lengths(settings: schema.Settings, cap: int, platform: str = "") -> tuple[int, ...]:
+    """From the cap down: its halves and, if more are allowed, three quarters of the longest."""
     # No TPU compiler has seen more than one, so there it takes a setting.
-    is_single = sharding.platform() == "tpu" or settings.rollout.ignore_stop
+    is_single = (platform or sharding.platform()) == "tpu" or settings.rollout.ignore_stop
     count = settings.train.length_buckets or (1 if is_single else cap)
-    halves = (-(-cap // 2**times) for times in range(1, min(count, cap.bit_length())))
-    return cap, *(length for length in halves if length >= SHORTEST)
+    halves = [-(-cap // 2**times) for times in range(cap.bit_length())]
+    between = [-(-3 * length // 4) for length in halves[:_SPLIT_HALVES]]
+    shorter = dict.fromkeys(length for length in halves + between if SHORTEST <= length < cap)
+    return cap, *sorted([*shorter][: count - 1], reverse=True)
 
 
 def run(
@@ -44,7 +50,7 @@ def run(
 
     A micro-batch has at most `tokens` on a shard, or one row. A row also attends over `prompt`
     positions, and with those no micro-batch is larger than the cap's, for which the layout was
-    chosen.
+    chosen, or than `LEAST_ROOM`.
     """
     count, shards = len(lengths_R), sharding.row_shards()
     order_R = jnp.argsort(-lengths_R)
@@ -52,6 +58,7 @@ def run(
     depth = -(-count // shards)
 
     room = (prompt + buckets[0]) * microbatches.rows_per_shard(count, buckets[0], tokens, shards)
+    room = max(room, LEAST_ROOM)
     done, results = jnp.int32(0), None
     for length, shorter in zip(buckets, (*buckets[1:], 0), strict=True):
         size = min(

@@ -68,7 +68,8 @@ class Gradients:
         microbatch_tokens: int,
     ) -> Totals:
         """Adds the gradient of these rows' weighted losses. A `scorer` is for unscored rows."""
-        whole, cap, prompt = (rows, weights_RT), weights_RT.shape[1], prompts.ids_PS.shape[1]
+        whole, cap = (rows, weights_RT), weights_RT.shape[1]
+        prompt = max(prompts.ids_PS.shape[1], scorer.prompt_cap if scorer else 0)
         cuts = buckets.lengths(self._settings, cap)
 
         def over_rows(add: AddMicrobatch) -> Totals:

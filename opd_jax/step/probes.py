@@ -11,20 +11,30 @@ from opd_jax.types import Alignment, Probed
 
 Sums = dict[str, jax.Array]
 
-_FEWEST, _MOST, _CAP_PER_PROBE = 4, 32, 64
+_FEWEST, _MOST, _TOKENS_PER_PROBE = 4, 32, 64
 
 
 def per_response(cap: int) -> int:
-    return min(max(cap // _CAP_PER_PROBE, _FEWEST), _MOST)
+    """The most probes that a response takes, if it ends within `cap`."""
+    return min(max(cap // _TOKENS_PER_PROBE, _FEWEST), _MOST)
+
+
+def _counts(lengths_B: jax.Array, most: int) -> jax.Array:
+    """[B, 1]. By each response's own length, so that neither the cap nor its bucket matters."""
+    return jnp.minimum((lengths_B[:, None] // _TOKENS_PER_PROBE).clip(_FEWEST, _MOST), most)
 
 
 def positions(ids_BT: jax.Array, lengths_B: jax.Array, count: int = 0) -> jax.Array:
-    """[B, C], evenly spaced. The tokens' sum shifts them, so that no position is favoured."""
-    count = count or per_response(ids_BT.shape[1])
+    """[B, C], evenly spaced. The tokens' sum shifts them, so that no position is favoured.
+
+    C is `count`, if given. A short response takes fewer, and then repeats them.
+    """
+    most = count or per_response(ids_BT.shape[1])
+    counts_B1 = _counts(lengths_B, most)
     spread_B1, real_BT = lengths_B[:, None].clip(1), masks.within(lengths_B, ids_BT.shape[1])
     total_B1 = ids_BT.astype(jnp.uint32).sum(1, keepdims=True, where=real_BT)
     shift_B1 = total_B1 % spread_B1.astype(jnp.uint32)
-    return (jnp.arange(count) * spread_B1 + shift_B1.astype(jnp.int32)) // count
+    return (jnp.arange(most) % counts_B1 * spread_B1 + shift_B1.astype(jnp.int32)) // counts_B1
 
 
 def at(array_BT: jax.Array, positions_BC: jax.Array) -> jax.Array:
@@ -75,17 +85,19 @@ def sums(
     alignment: Alignment | None,
     temperature: float,
 ) -> Sums:
-    """Each probe is weighted by its response's length, so that `means` are means over tokens."""
+    """A response's probes share its length as weight, so that `means` are means over tokens."""
 
     def of_chunk(hidden_MD: jax.Array, teacher: Probed) -> Sums:
         return compare(Distribution.of(head.logits(own, hidden_MD, temperature)), teacher)
 
-    positions_BC = positions(ids_BT, lengths_B, teacher.entropy_C.shape[1])
+    most = teacher.entropy_C.shape[1]
+    positions_BC = positions(ids_BT, lengths_B, most)
     hidden_BCD = at(hidden_BTD, positions_BC)
     values = chunks.map_positions(
         of_chunk, hidden_BCD, teacher, limit=head.chunk_length(hidden_BCD)
     )
-    weights_BC = jnp.broadcast_to(lengths_B[:, None].astype(jnp.float32), positions_BC.shape)
+    counts_B1 = _counts(lengths_B, most)
+    weights_BC = jnp.where(jnp.arange(most) < counts_B1, lengths_B[:, None] / counts_B1, 0)
     if alignment:
         weights_BC *= at(alignment.is_compared_T, positions_BC)
     values |= {"all": jnp.ones_like(weights_BC), "overlapping": values["overlap"] > 0}

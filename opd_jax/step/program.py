@@ -16,6 +16,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import sampler
 from opd_jax.step import (
+    buckets,
     kept_programs,
     optimizer,
     precision,
@@ -202,10 +203,12 @@ def learn(
     return state, StepOutputs(*outputs, signals=signals)
 
 
-def scores_ahead(settings: schema.Settings) -> bool:
+def scores_ahead(settings: schema.Settings, platform: str = "") -> bool:
     """Whether the teacher scores the whole rollout before the updates, and not inside them."""
     objective = recipe.from_settings(settings.objective)
     is_inside = settings.has_prompt_per_row or settings.teacher.weights == "live"
+    # Targets for a whole rollout are as long as the cap, however early its responses end.
+    is_inside |= len(buckets.lengths(settings, settings.rollout.max_new_tokens, platform)) > 1
     return objective.needs_teacher and not objective.needs_both_heads and not is_inside
 
 

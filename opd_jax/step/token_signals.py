@@ -17,6 +17,7 @@ STRETCHES = (0, 16, 64, 256, 1024, 4096)
 PERCENTILES = (5, 50, 95)
 # In nats: the teacher finds the token 22,000 times less likely than the student does.
 FORBIDDEN_GAP = 10.0
+_SHORT_SHARE, _SHORTEST_SORT = 8, 256
 
 
 @jax.named_scope("signals")
@@ -34,7 +35,7 @@ def measure(
     )
     ids_RT, log_p_RT = rollout.ids_PGT, rollout.logprobs_PGT
     real_RT = masks.within(rollout.lengths_PG, ids_RT.shape[1])
-    repeats_RT = ends_earlier_trigram(ids_RT)
+    repeats_RT = _repeats(ids_RT, rollout.lengths_PG.max())
     signals = {"repetition": repeats_RT.mean(where=real_RT)}
     if log_q_RT is None:
         return signals
@@ -52,6 +53,19 @@ def measure(
         "teacher_prob_elsewhere": q_RT.mean(where=real_RT & ~repeats_RT),
         **_by_position(gaps_RT, real_RT),
     }
+
+
+def _repeats(ids_RT: jax.Array, longest: jax.Array) -> jax.Array:
+    """Sorts only the start of the rows, if no response goes past it."""
+    cap = ids_RT.shape[1]
+    start = cap // _SHORT_SHARE
+    if start < _SHORTEST_SORT:
+        return ends_earlier_trigram(ids_RT)
+    return jax.lax.cond(
+        longest > start,
+        lambda: ends_earlier_trigram(ids_RT),
+        lambda: chunks.padded(ends_earlier_trigram(ids_RT[:, :start]), 1, cap),
+    )
 
 
 def ends_earlier_trigram(ids_RT: jax.Array) -> jax.Array:

@@ -1,12 +1,14 @@
 """Each signal again in NumPy, from transformers' logits."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
 
 import opd_jax
 from opd_jax.diagnostics import hedging
+from opd_jax.ops import head
 from opd_jax.step import probes, token_signals
 from opd_jax.text import vocabulary
 from opd_jax.types import Rollout
@@ -34,7 +36,7 @@ def of_tokens(rows):
     }
     if loops.any():
         expected["teacher_prob_in_loops"] = np.exp(log_q[loops]).mean()
-    for start, end in ((0, 16), (16, 64), (64, 256)):
+    for start, end in ((0, 16), (16, 64), (64, 256), (256, 1024)):
         if len(inside := gap[(start <= position) & (position < end)]):
             for q in (5, 50, 95):
                 expected[f"gap_from_{start}_p{q:02d}"] = np.percentile(inside, q, method="lower")
@@ -87,10 +89,11 @@ def test_a_runs_signals_are_those_of_numpy(pair, name, tmp_path):
     assert all("".join(row["tokens"]) == row["response"] for row in rows)
 
 
-def test_token_signals_with_loops_forbidden_tokens_and_padding():
-    random, lengths = np.random.default_rng(0), np.array([[70, 0, 3], [1, 41, 100]])
-    ids, mask = random.integers(0, 4, (2, 3, 300)), random.random((2, 3, 300)) < 0.7
-    log_p, log_q = -random.exponential([[[[1]]], [[[5]]]], (2, 2, 3, 300)).astype(np.float32)
+@pytest.mark.parametrize(("longest", "cap"), [(100, 300), (256, 2048), (257, 2048)])
+def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
+    random, lengths = np.random.default_rng(0), np.array([[70, 0, 3], [1, 41, longest]])
+    ids, mask = random.integers(0, 4, (2, 3, cap)), random.random((2, 3, cap)) < 0.7
+    log_p, log_q = -random.exponential([[[[1]]], [[[5]]]], (2, 2, 3, cap)).astype(np.float32)
     rollout = Rollout(ids, lengths, lengths == 100, log_p, log_p)
     found = jax.jit(token_signals.measure)(rollout, log_q, mask, None)
     names = "response_ids", "student_logprobs", "teacher_logprobs", "loss_mask"
@@ -105,12 +108,32 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding():
     )
 
 
-@pytest.mark.parametrize("length", [1, 3, 10, 2048])
-def test_probes_favour_no_position(length):
+@pytest.mark.parametrize(("length", "count"), [(1, 4), (3, 4), (10, 4), (450, 7), (2048, 32)])
+def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
-    counts = np.bincount(np.ravel(probes.positions(ids, np.full(length, length))))
-    assert counts.tolist() == [32] * length
+    counts = np.bincount(np.ravel(probes.positions(ids, np.full(length, length))[:, :count]))
+    assert counts.tolist() == [count] * length
+
+
+@pytest.mark.parametrize("cap", [400, 4096])
+def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(cap):
+    random, lengths = np.random.default_rng(0), np.array([5, 0, 330, 400])
+    ids, hidden = random.integers(0, 9, (4, 4096)), random.normal(size=(2, 4, 4096, 6))
+    ids, hidden, weight = ids[:, :cap], hidden[:, :, :cap], random.normal(size=(9, 6))
+    own = head.make_head(jnp.asarray(weight), jnp.ones(9, bool), jnp.float32)
+
+    @jax.jit
+    def means(ids, student, teacher):
+        probed = probes.of_teacher(own, probes.at(teacher, probes.positions(ids, lengths)), 3, 1.0)
+        return probes.means(probes.sums(own, student, ids, lengths, probed, None, 1.0))
+
+    entropy, expected = special.entr(special.softmax(hidden[1] @ weight.T, -1)).sum(-1), 0
+    for row, count in ((0, 4), (2, 5), (3, 6)):
+        length = lengths[row]
+        places = (np.arange(count) * length + ids[row, :length].sum() % length) // count
+        expected += entropy[row, places].mean() * length / lengths.sum()
+    assert means(ids, *hidden)["teacher_entropy"] == pytest.approx(expected, 1e-4)
 
 
 def test_hedging_counts_whole_words_in_any_case():

@@ -9,6 +9,7 @@ import opd_jax
 from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.ops import live_attention
+from opd_jax.rollout import sampler
 from opd_jax.step import buckets
 from tests import reference, tiny
 from tests.step import test_equivalence
@@ -30,6 +31,7 @@ buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, c
 
 def shrink(monkeypatch):
     monkeypatch.setattr(buckets, "SHORTEST", 4)
+    monkeypatch.setattr(sampler, "SHORTEST_TAIL", 4)
     monkeypatch.setattr(live_attention, "BLOCK", 7)
     monkeypatch.setattr(live_attention, "SHORTEST_CACHE", 7)
     monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
@@ -38,13 +40,15 @@ def shrink(monkeypatch):
 @pytest.mark.parametrize(
     ("cap", "most", "expected"),
     [
-        (126, 0, (126,)),
-        (1000, 0, (1000, 500, 250, 125)),
-        (16384, 0, (16384, 8192, 4096, 2048, 1024, 512, 256, 128, 64)),
+        (84, 0, (84,)),
+        (1000, 0, (1000, 750, 500, 375, 250, 188, 125)),
+        (1000, 4, (1000, 500, 250, 125)),
+        (1000, 5, (1000, 750, 500, 250, 125)),
+        (16384, 0, (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512, 256, 128, 64)),
         (16384, 2, (16384, 8192)),
     ],
 )
-def test_buckets_halve_from_the_cap(cap, most, expected):
+def test_buckets_are_the_caps_halves_and_then_lengths_between(cap, most, expected):
     settings = schema.Settings(train=schema.Train(length_buckets=most))
     assert buckets.lengths(settings, cap) == expected
 
@@ -63,9 +67,13 @@ def test_each_stage_of_the_cache_is_at_most_half_the_next(prompt, cap, platform,
 
 
 @pytest.mark.parametrize(
-    ("tokens", "expected"), [(47, {16: 2, 8: 3, 4: 4}), (4, {16: 1, 8: 1, 4: 1})]
+    ("tokens", "least_room", "expected"),
+    [(47, 0, {16: 2, 8: 3, 4: 4}), (47, 72, {16: 2, 8: 4, 4: 6}), (4, 72, {16: 1, 8: 1, 4: 1})],
 )
-def test_a_short_bucket_is_within_the_tokens_and_with_its_prompts_within_the_caps(tokens, expected):
+def test_a_short_bucket_is_within_the_tokens_and_with_its_prompts_within_the_caps(
+    tokens, least_room, expected, monkeypatch
+):
+    monkeypatch.setattr(buckets, "LEAST_ROOM", least_room)
     sizes = {}
 
     def note(rows, length):
