@@ -28,14 +28,19 @@ class _Side:
         self.setup, self.trainer = opd_side.prepare(pair, scratch, **overrides)
         self.trainer.run_step(1)  # The first step touches its memory.
         self.lengths: list[int] = []
-        self.seconds = 0.0
+        self.seconds = self.sampling_seconds = 0.0
 
     def step(self, number: int) -> None:
         finished, taken = opd_side.timed(self.trainer.run_step, number)
         self.seconds += taken / len(_STEPS)
         self.lengths += finished.outputs.rollout.lengths_PG.ravel().tolist()
 
-    def sampling_seconds(self) -> float:
+    def finish(self, times_sampling: bool) -> None:
+        if times_sampling:
+            self.sampling_seconds = self._time_sampling()
+        self.trainer.close()
+
+    def _time_sampling(self) -> float:
         """Of the same steps, compiled apart."""
         setup, trainer = self.setup, self.trainer
         jitted = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
@@ -45,12 +50,17 @@ class _Side:
 
 
 def _in_turn(
-    pair: workloads.Workload, scratch: Path, sides: Mapping[str, dict[str, Any]]
+    pair: workloads.Workload,
+    scratch: Path,
+    sides: Mapping[str, dict[str, Any]],
+    times_sampling: bool = False,
 ) -> dict[str, _Side]:
     """They take turns, against drift."""
     prepared = {name: _Side(pair, scratch, overrides) for name, overrides in sides.items()}
     for number, side in itertools.product(_STEPS, prepared.values()):
         side.step(number)
+    for side in prepared.values():
+        side.finish(times_sampling)
     return prepared
 
 
@@ -64,11 +74,11 @@ def ragged(scratch: Path) -> Iterator[str]:
         "ragged, 16 slots, padded": refilled | {"train.length_buckets": 1},
     }
     even = None
-    for name, side in _in_turn(pair, scratch, sides).items():
+    for name, side in _in_turn(pair, scratch, sides, times_sampling=True).items():
         rate = sum(side.lengths) / len(_STEPS) / side.seconds
         even = even or rate
         yield (
-            f"{name}: {side.seconds:.1f} s, sampling alone {side.sampling_seconds():.1f} s, mean "
+            f"{name}: {side.seconds:.1f} s, sampling alone {side.sampling_seconds:.1f} s, mean "
             f"length {statistics.mean(side.lengths):.0f}, {rate:.0f} tokens/s, {rate / even:.0%} "
             f"of even, compiled in {side.trainer.compile_seconds:.0f} s"
         )

@@ -75,8 +75,8 @@ class Program:
         arrays = (array for instruction in self.instructions() for array in instruction.results)
         return max(arrays, key=lambda array: array.size)
 
-    def decoding_step(self, layers: int) -> Iterator[tuple[Instruction, int]]:
-        """What runs for each token, and how often."""
+    def decoding_step(self, layers: int, loop: int = 0) -> Iterator[tuple[Instruction, int]]:
+        """What runs for each token, and how often. Outside a TPU there can be several loops."""
         loops = [
             instruction
             for instruction in self.instructions()
@@ -84,7 +84,7 @@ class Program:
         ]
         if not loops:
             raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
-        return self._inside(loops[0], 1, layers)
+        return self._inside(loops[loop], 1, layers)
 
     def _inside(
         self, caller: Instruction, count: int, layers: int

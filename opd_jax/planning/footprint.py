@@ -155,9 +155,12 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
         phases["score"] = _score(settings, job)
         if not program.scores_ahead(settings, job.platform):
             heads = 2 if settings.objective.anchor_share else 1
-            update["teacher's head"] = heads * phases["score"]["head"]
-            parts = 1 if settings.has_prompt_per_row else settings.train.updates_per_rollout
-            update["teacher's prompts"] = phases["score"]["prompts"] / parts
+            inside = _score(settings, job, settings.train.updates_per_rollout)
+            update["teacher's head"] = heads * inside["head"]
+            update["teacher's prompts"] = inside["prompts"]
+            # The teacher's layers finish before the student's start.
+            students = update["kept activations"] + update["one layer or the loss"]
+            update["teacher's larger layer"] = max(0, inside["activations"] - students)
     return Footprint(held, phases | {"update": update})
 
 
@@ -203,9 +206,9 @@ def _at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]
     return _prompts_per_device(job, math.ceil(rollout.prompts / parts), sizes), rows * length
 
 
-def _score(settings: schema.Settings, job: Job) -> dict[str, float]:
+def _score(settings: schema.Settings, job: Job, parts: int = 1) -> dict[str, float]:
     model, sizes = job.teacher, job.mesh_sizes(settings)
-    prompts, tokens = _at_once(settings, job, 1)
+    prompts, tokens = _at_once(settings, job, parts)
     prompt_tokens = prompts * teacher_prompt_tokens(settings, job)
     tokens = max(tokens, prompt_tokens)
     return {

@@ -49,8 +49,8 @@ def run(
     own order, with zeros where they were cut short. Rows of zeros fill the last micro-batch.
 
     A micro-batch has at most `tokens` on a shard, or one row. A row also attends over `prompt`
-    positions, and with those no micro-batch is larger than the cap's, for which the layout was
-    chosen, or than `LEAST_ROOM`.
+    positions, and with those a micro-batch that is past `LEAST_ROOM` is no larger than the cap's,
+    for which the layout was chosen.
     """
     count, shards = len(lengths_R), sharding.row_shards()
     order_R = jnp.argsort(-lengths_R)

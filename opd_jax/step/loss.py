@@ -96,9 +96,8 @@ def apply(
     if (probed := rows.targets.probed) is not None:
         own = heads.shared_only(fused.student_head, fused.tables)
         response = rows.ids_BT, rows.lengths_B
-        signals = probes.sums(
-            own, hidden_BTD, *response, probed, rows.alignment, fused.student_temperature
-        )
+        more = probed, rows.alignment, fused.student_temperature
+        signals = probes.sums(own, hidden_BTD, *response, *more, by_length=True)
         sums = sums._replace(signals=signals)
     return sums, outcome
 

@@ -24,13 +24,15 @@ def _counts(lengths_B: jax.Array, most: int) -> jax.Array:
     return jnp.minimum((lengths_B[:, None] // _TOKENS_PER_PROBE).clip(_FEWEST, _MOST), most)
 
 
-def positions(ids_BT: jax.Array, lengths_B: jax.Array, count: int = 0) -> jax.Array:
+def positions(
+    ids_BT: jax.Array, lengths_B: jax.Array, count: int = 0, by_length: bool = False
+) -> jax.Array:
     """[B, C], evenly spaced. The tokens' sum shifts them, so that no position is favoured.
 
-    C is `count`, if given. A short response takes fewer, and then repeats them.
+    With `by_length`, a short response takes fewer than C, and then repeats them.
     """
     most = count or per_response(ids_BT.shape[1])
-    counts_B1 = _counts(lengths_B, most)
+    counts_B1 = _counts(lengths_B, most) if by_length else most
     spread_B1, real_BT = lengths_B[:, None].clip(1), masks.within(lengths_B, ids_BT.shape[1])
     total_B1 = ids_BT.astype(jnp.uint32).sum(1, keepdims=True, where=real_BT)
     shift_B1 = total_B1 % spread_B1.astype(jnp.uint32)
@@ -84,6 +86,7 @@ def sums(
     teacher: Probed,
     alignment: Alignment | None,
     temperature: float,
+    by_length: bool = False,
 ) -> Sums:
     """A response's probes share its length as weight, so that `means` are means over tokens."""
 
@@ -91,12 +94,12 @@ def sums(
         return compare(Distribution.of(head.logits(own, hidden_MD, temperature)), teacher)
 
     most = teacher.entropy_C.shape[1]
-    positions_BC = positions(ids_BT, lengths_B, most)
+    positions_BC = positions(ids_BT, lengths_B, most, by_length)
     hidden_BCD = at(hidden_BTD, positions_BC)
     values = chunks.map_positions(
         of_chunk, hidden_BCD, teacher, limit=head.chunk_length(hidden_BCD)
     )
-    counts_B1 = _counts(lengths_B, most)
+    counts_B1 = _counts(lengths_B, most) if by_length else most
     weights_BC = jnp.where(jnp.arange(most) < counts_B1, lengths_B[:, None] / counts_B1, 0)
     if alignment:
         weights_BC *= at(alignment.is_compared_T, positions_BC)

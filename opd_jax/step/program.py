@@ -168,7 +168,7 @@ def learn(
             rollout = reading.read(state.student, prompts.student, rollout, tables, settings, dtype)
         loss_mask_PGT = loss_mask(tables, rollout, alignment, settings.mask)
         targets: Targets | update.Unscored = update.Unscored(teacher, prompts.teacher)
-        if scores_ahead(settings):
+        if scores_ahead(settings, is_aligned=alignment is not None):
             model = roles.teacher(state, teacher, settings)
             assert model is not None
             more = alignment, rollout.lengths_PG, settings.log.signals
@@ -203,12 +203,13 @@ def learn(
     return state, StepOutputs(*outputs, signals=signals)
 
 
-def scores_ahead(settings: schema.Settings, platform: str = "") -> bool:
+def scores_ahead(settings: schema.Settings, platform: str = "", is_aligned: bool = False) -> bool:
     """Whether the teacher scores the whole rollout before the updates, and not inside them."""
     objective = recipe.from_settings(settings.objective)
     is_inside = settings.has_prompt_per_row or settings.teacher.weights == "live"
     # Targets for a whole rollout are as long as the cap, however early its responses end.
-    is_inside |= len(buckets.lengths(settings, settings.rollout.max_new_tokens, platform)) > 1
+    cuts = buckets.lengths(settings, settings.rollout.max_new_tokens, platform)
+    is_inside |= len(cuts) > 1 and not is_aligned
     return objective.needs_teacher and not objective.needs_both_heads and not is_inside
 
 

@@ -70,7 +70,7 @@ class Scorer:
             limit = head.chunk_length(hidden_BTD)
             targets = chunks.map_positions(self._summarise, hidden_BTD, ids_BT, limit=limit)
         if lengths_B is not None:
-            hidden_BCD = probes.at(hidden_BTD, probes.positions(ids_BT, lengths_B))
+            hidden_BCD = probes.at(hidden_BTD, probes.positions(ids_BT, lengths_B, by_length=True))
             k = min(self._recipe.settings.k, len(self._tables.is_token_V))
             probed = probes.of_teacher(self.head, hidden_BCD, k, self._temperature)
             targets = targets._replace(probed=probed)

@@ -112,7 +112,8 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
 def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
-    counts = np.bincount(np.ravel(probes.positions(ids, np.full(length, length))[:, :count]))
+    positions = probes.positions(ids, np.full(length, length), by_length=True)
+    counts = np.bincount(np.ravel(positions[:, :count]))
     assert counts.tolist() == [count] * length
 
 
@@ -125,8 +126,11 @@ def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(ca
 
     @jax.jit
     def means(ids, student, teacher):
-        probed = probes.of_teacher(own, probes.at(teacher, probes.positions(ids, lengths)), 3, 1.0)
-        return probes.means(probes.sums(own, student, ids, lengths, probed, None, 1.0))
+        positions = probes.positions(ids, lengths, by_length=True)
+        probed = probes.of_teacher(own, probes.at(teacher, positions), 3, 1.0)
+        return probes.means(
+            probes.sums(own, student, ids, lengths, probed, None, 1.0, by_length=True)
+        )
 
     entropy, expected = special.entr(special.softmax(hidden[1] @ weight.T, -1)).sum(-1), 0
     for row, count in ((0, 4), (2, 5), (3, 6)):

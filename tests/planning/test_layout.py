@@ -1,5 +1,6 @@
 """The layout that `train` and `plan` choose, and the arithmetic behind the estimates."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -73,6 +74,17 @@ def test_narrow_heads_count_at_the_width_that_the_paged_cache_gives_them():
     settings, job = recipe_on(1, V6E, **{"student.model": "Qwen/Qwen2.5-0.5B-Instruct"})
     cache = footprint.estimate(settings, job).phases["rollout"]["cache"]
     assert cache == 128 * 18_432 * 24 * 2 * 128 * 2 * 2
+
+
+def test_a_teacher_inside_the_update_counts_a_whole_prompt_and_its_own_layer():
+    small = {"student.model": "Qwen/Qwen2.5-0.5B-Instruct", "train.updates_per_rollout": 2}
+    settings, job = recipe_on(16, V6E, **small)
+    assert "teacher's prompts" not in footprint.estimate(settings, job).phases["update"]
+    job = dataclasses.replace(job, platform="gpu", teacher=recipe_on(16, V6E)[1].student)
+    phases = footprint.estimate(settings, job).phases
+    assert phases["update"]["teacher's prompts"] == 2048 * 28 * 4 * 128 * 2 * 2
+    layer = "kept activations", "one layer or the loss", "teacher's larger layer"
+    assert sum(phases["update"][part] for part in layer) >= phases["score"]["activations"]
 
 
 def test_train_takes_waves_when_memory_is_short_and_writes_a_profile(pair, tmp_path, monkeypatch):
