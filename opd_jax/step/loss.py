@@ -40,7 +40,8 @@ class Rows(NamedTuple):
         by_position = {name: x for name, x in self._asdict().items() if name.endswith("_BT")}
         by_position["targets"] = self.targets._replace(probed=None)
         rows = self._replace(**jax.tree.map(lambda x_BT: x_BT[:, :length], by_position))
-        return rows._replace(targets=rows.targets._replace(probed=self.targets.probed))
+        probed = jax.tree.map(lambda x: x[:, : probes.per_response(length)], self.targets.probed)
+        return rows._replace(targets=rows.targets._replace(probed=probed))
 
 
 class Sums(NamedTuple):
@@ -96,8 +97,10 @@ def apply(
     if (probed := rows.targets.probed) is not None:
         own = heads.shared_only(fused.student_head, fused.tables)
         response = rows.ids_BT, rows.lengths_B
-        more = probed, rows.alignment, fused.student_temperature
-        signals = probes.sums(own, hidden_BTD, *response, *more, by_length=True)
+        temperature = fused.student_temperature
+        signals = probes.sums(
+            own, hidden_BTD, *response, probed, rows.alignment, temperature, by_length=True
+        )
         sums = sums._replace(signals=signals)
     return sums, outcome
 

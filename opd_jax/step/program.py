@@ -33,6 +33,9 @@ from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Tar
 
 # Past every prompt's number, so that a rewrite does not reuse its draft's randomness.
 _TEACHER_STREAM = 2**31 - 1
+# Positions. A rollout's targets are as long as the cap, however early its responses end, and a CPU
+# is slow to fill so many. With fewer, scoring ahead is better: it shares the update's memory.
+MOST_TARGETS_ON_CPU = 2**17
 
 
 class StepInputs(NamedTuple):
@@ -207,9 +210,9 @@ def scores_ahead(settings: schema.Settings, platform: str = "", is_aligned: bool
     """Whether the teacher scores the whole rollout before the updates, and not inside them."""
     objective = recipe.from_settings(settings.objective)
     is_inside = settings.has_prompt_per_row or settings.teacher.weights == "live"
-    # Targets for a whole rollout are as long as the cap, however early its responses end.
-    cuts = buckets.lengths(settings, settings.rollout.max_new_tokens, platform)
-    is_inside |= len(cuts) > 1 and not is_aligned
+    cap, platform = settings.rollout.max_new_tokens, platform or sharding.platform()
+    if platform == "cpu" and settings.rollout.rows * cap > MOST_TARGETS_ON_CPU:
+        is_inside |= len(buckets.lengths(settings, cap, platform)) > 1 and not is_aligned
     return objective.needs_teacher and not objective.needs_both_heads and not is_inside
 
 

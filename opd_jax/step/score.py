@@ -8,7 +8,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs, recipe, supports
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import Distribution
-from opd_jax.step import heads, microbatches, probes
+from opd_jax.step import buckets, heads, microbatches, probes
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Alignment, Prompts, Targets
 
@@ -112,9 +112,22 @@ def score(
 ) -> Targets:
     """Targets [P, G, ...] for the ids as they were sampled, after the teacher's own prompts.
 
-    With `lengths_PG`, it takes the probes.
+    With `lengths_PG`, it may skip padding, and takes the probes.
     """
     with jax.named_scope("score"):
         scorer = Scorer(teacher, prompts, tables, settings, dtype)
-    tokens, probed_PG = settings.train.microbatch_tokens, lengths_PG if with_probes else None
-    return microbatches.map_responses(scorer, ids_PGT, tokens, alignment, probed_PG)
+    tokens, (_, group, cap) = settings.train.microbatch_tokens, ids_PGT.shape
+    probed_PG, cuts = lengths_PG if with_probes else None, buckets.lengths(settings, cap)
+    if lengths_PG is None or alignment or len(cuts) == 1:
+        return microbatches.map_responses(scorer, ids_PGT, tokens, alignment, probed_PG)
+
+    def of_rows(rows: tuple[jax.Array, jax.Array, jax.Array | None], length: int) -> Targets:
+        prompt_B, ids_BT, probed_B = rows
+        return scorer(prompt_B, ids_BT[:, :length], None, probed_B)
+
+    by_row = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (ids_PGT, probed_PG))
+    rows_R = jnp.arange(lengths_PG.size) // group, *by_row
+    targets = buckets.run(
+        of_rows, rows_R, lengths_PG.ravel(), cuts, tokens, prompts.ids_PS.shape[1]
+    )
+    return jax.tree.map(lambda x_R: x_R.reshape(-1, group, *x_R.shape[1:]), targets)

@@ -42,8 +42,8 @@ class Unscored(NamedTuple):
     """In place of `Targets`: each micro-batch is scored as it comes.
 
     An objective that needs both heads needs the teacher's hidden states, which for a whole rollout
-    can be as large as the teacher. A live teacher changes with every update. With length buckets,
-    a micro-batch's targets are only as long as its rows.
+    can be as large as the teacher. A live teacher changes with every update. And with length
+    buckets, a micro-batch's targets are only as long as its rows.
     """
 
     teacher: roles.Frozen

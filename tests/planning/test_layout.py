@@ -80,7 +80,7 @@ def test_a_teacher_inside_the_update_counts_a_whole_prompt_and_its_own_layer():
     small = {"student.model": "Qwen/Qwen2.5-0.5B-Instruct", "train.updates_per_rollout": 2}
     settings, job = recipe_on(16, V6E, **small)
     assert "teacher's prompts" not in footprint.estimate(settings, job).phases["update"]
-    job = dataclasses.replace(job, platform="gpu", teacher=recipe_on(16, V6E)[1].student)
+    job = dataclasses.replace(job, platform="cpu", teacher=recipe_on(16, V6E)[1].student)
     phases = footprint.estimate(settings, job).phases
     assert phases["update"]["teacher's prompts"] == 2048 * 28 * 4 * 128 * 2 * 2
     layer = "kept activations", "one layer or the loss", "teacher's larger layer"

@@ -30,12 +30,10 @@ OBJECTIVES = [
 
 @pytest.fixture(scope="module", params=OBJECTIVES, ids=lambda objective: objective.name)
 def lowered(request):
-    # With one length, as on a TPU, the teacher scores ahead of the update.
-    buckets = 1 if request.param.name == "topk" else 2
     settings = schema.Settings(
         objective=request.param,
         rollout=schema.Sampling(prompts=2, group_size=2, max_new_tokens=LENGTH, top_k=20),
-        train=schema.Train(microbatch_tokens=ROWS * LENGTH, remat=True, length_buckets=buckets),
+        train=schema.Train(microbatch_tokens=ROWS * LENGTH, remat=True),
     )
     model = architecture.from_config(tiny.make_model(vocab_size=VOCABULARY).config.to_dict(), "m")
     mesh = sharding.make_mesh(schema.Mesh(), jax.devices())

@@ -10,7 +10,7 @@ from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.ops import live_attention
 from opd_jax.rollout import sampler
-from opd_jax.step import buckets
+from opd_jax.step import buckets, probes, program
 from tests import reference, tiny
 from tests.step import test_equivalence
 
@@ -29,7 +29,9 @@ buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, c
 """
 
 
-def shrink(monkeypatch):
+def shrink(monkeypatch, scores_inside=False):
+    if scores_inside:
+        monkeypatch.setattr(program, "MOST_TARGETS_ON_CPU", 0)
     monkeypatch.setattr(buckets, "SHORTEST", 4)
     monkeypatch.setattr(sampler, "SHORTEST_TAIL", 4)
     monkeypatch.setattr(live_attention, "BLOCK", 7)
@@ -153,8 +155,21 @@ def assert_same_metrics(expected, actual):
 def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, method):
     config = pair.config(UNEVEN | method)
     opd_jax.train(config, tmp_path / "padded")
-    shrink(monkeypatch)
+    shrink(monkeypatch, scores_inside=True)
     opd_jax.train(config, tmp_path / "skipped")
+    assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
+
+
+@pytest.mark.parametrize("scores_inside", [False, True])
+def test_buckets_with_more_and_fewer_probes_give_the_padded_steps_signals(
+    pair, tmp_path, monkeypatch, scores_inside
+):
+    monkeypatch.setattr(probes, "_TOKENS_PER_PROBE", 2)
+    config = pair.config(UNEVEN | {"log.signals": True, "steps": 1})
+    opd_jax.train(config, tmp_path / "padded")
+    shrink(monkeypatch, scores_inside)
+    opd_jax.train(config, tmp_path / "skipped")
+    assert "signal/overlap" in tiny.read_jsonl(tmp_path / "padded/metrics.jsonl")[-1]
     assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
 
 
