@@ -112,6 +112,10 @@ def platform() -> str:
     return device.platform if device else jax.default_backend()
 
 
+def is_one_cpu() -> bool:
+    return platform() == "cpu" and not current()
+
+
 def partition(
     mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes, rules: Rules = TRAINING
 ) -> PartitionSpec:

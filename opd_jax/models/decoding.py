@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
+from opd_jax.config import schema
 from opd_jax.models import int8_cache, lora, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
@@ -17,6 +18,8 @@ Cache = list[KeysValues]
 
 # Each stage compiles the token loop again, so they are few.
 _SHORTEST_STAGE, _GROWTH = 128, 4
+# Below this cap, the last responses end before a loop of their own has paid for compiling it.
+SHORTEST_TAIL = 256
 
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
@@ -44,6 +47,12 @@ def cache_stages(prompt: int, cap: int, platform: str) -> tuple[int, ...]:
             stages.insert(0, stage)
         stage //= _GROWTH
     return tuple(stages)
+
+
+def tail_slots(settings: schema.Sampling, slots: int, is_one_cpu: bool) -> int:
+    """How few slots the last responses move to, or 0. Only a CPU pays much for an idle slot."""
+    has_tail = settings.max_new_tokens >= SHORTEST_TAIL and not settings.ignore_stop
+    return slots // 4 if has_tail and is_one_cpu else 0
 
 
 class TokenDecoder:
@@ -74,6 +83,9 @@ class TokenDecoder:
 
     def stages(self, prompt: int, cap: int) -> tuple[int, ...]:
         return cache_stages(prompt, cap, sharding.platform())
+
+    def tail_slots(self, settings: schema.Sampling, slots: int) -> int:
+        return tail_slots(settings, slots, sharding.is_one_cpu())
 
     def empty_cache(self, slots: int, length: int) -> Cache:
         shape = (slots, self.architecture.kv_heads, length, self.architecture.head_width)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
+from opd_jax.config import schema
 from opd_jax.models import decoding, int8_cache
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.models.layers import Layer
@@ -35,6 +36,10 @@ class PagedDecoder:
 
     def stages(self, prompt: int, cap: int) -> tuple[int, ...]:
         return (cap,)
+
+    def tail_slots(self, settings: schema.Sampling, slots: int) -> int:
+        """None: the sampler can move slots only along a cache's first axis."""
+        return 0
 
     def empty_cache(self, slots: int, length: int) -> KeysValues:
         model = self.architecture

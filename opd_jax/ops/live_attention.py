@@ -11,8 +11,7 @@ SHORTEST_CACHE = 256
 
 
 def pays(cache_length: int) -> bool:
-    is_one_cpu = sharding.platform() == "cpu" and not sharding.current()
-    return is_one_cpu and cache_length >= SHORTEST_CACHE
+    return sharding.is_one_cpu() and cache_length >= SHORTEST_CACHE
 
 
 def attend(

@@ -181,7 +181,8 @@ def _rollout(
     else:  # The earlier stages stay allocated.
         stages = decoding.cache_stages(prompt, rollout.max_new_tokens, job.platform)
         padding = sum(prompt + stage for stage in stages) / length
-        padding *= 1 + sampler.tail_slots(rollout, slots, job.platform, job.devices > 1) / slots
+        is_one_cpu = job.platform == "cpu" and job.devices == 1
+        padding *= 1 + decoding.tail_slots(rollout, slots, is_one_cpu) / slots
     prompts = rollout.rows if settings.environment.name else rollout.prompts
     prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0

@@ -18,8 +18,6 @@ from opd_jax.types import Prompts, Rollout
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
-# Below this cap, the last responses end before a loop of their own has paid for compiling it.
-SHORTEST_TAIL = 256
 
 
 class _Written(NamedTuple):
@@ -42,12 +40,6 @@ class _Pool(NamedTuple):
 def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
     """How many rows decode at once: the same number on every shard."""
     return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
-
-
-def tail_slots(settings: schema.Sampling, slots: int, platform: str, is_sharded: bool) -> int:
-    """How few slots the last responses move to, or 0. Only a CPU pays much for an idle slot."""
-    has_tail = settings.max_new_tokens >= SHORTEST_TAIL and not settings.ignore_stop
-    return slots // 4 if has_tail and platform == "cpu" and not is_sharded else 0
 
 
 def _in_slots(decode: Callable[[_Pool], _Pool], pool: _Pool, chosen_J: jax.Array) -> _Pool:
@@ -143,9 +135,7 @@ def _decode(
     group, cap = settings.group_size, settings.max_new_tokens
     rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
     slots = slot_count(settings, rows, sharding.row_shards())
-    few = 0
-    if isinstance(decoder, decoding.TokenDecoder):  # Its cache has the slots on the first axis.
-        few = tail_slots(settings, slots, sharding.platform(), bool(sharding.current()))
+    few = decoder.tail_slots(settings, slots)
     is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
 
     def prompt_of(row_B: jax.Array) -> jax.Array:

@@ -19,8 +19,10 @@ def per_response(cap: int) -> int:
     return min(max(cap // _TOKENS_PER_PROBE, _FEWEST), _MOST)
 
 
-def _counts(lengths_B: jax.Array, most: int) -> jax.Array:
-    """[B, 1]. By each response's own length, so that neither the cap nor its bucket matters."""
+def _counts(lengths_B: jax.Array, most: int, by_length: bool) -> jax.Array | int:
+    """[B, 1] if by each response's own length, so that neither the cap nor its bucket matters."""
+    if not by_length:
+        return most
     return jnp.minimum((lengths_B[:, None] // _TOKENS_PER_PROBE).clip(_FEWEST, _MOST), most)
 
 
@@ -32,7 +34,7 @@ def positions(
     With `by_length`, a short response takes fewer than C, and then repeats them.
     """
     most = count or per_response(ids_BT.shape[1])
-    counts_B1 = _counts(lengths_B, most) if by_length else most
+    counts_B1 = _counts(lengths_B, most, by_length)
     spread_B1, real_BT = lengths_B[:, None].clip(1), masks.within(lengths_B, ids_BT.shape[1])
     total_B1 = ids_BT.astype(jnp.uint32).sum(1, keepdims=True, where=real_BT)
     shift_B1 = total_B1 % spread_B1.astype(jnp.uint32)
@@ -99,7 +101,7 @@ def sums(
     values = chunks.map_positions(
         of_chunk, hidden_BCD, teacher, limit=head.chunk_length(hidden_BCD)
     )
-    counts_B1 = _counts(lengths_B, most) if by_length else most
+    counts_B1 = _counts(lengths_B, most, by_length)
     weights_BC = jnp.where(jnp.arange(most) < counts_B1, lengths_B[:, None] / counts_B1, 0)
     if alignment:
         weights_BC *= at(alignment.is_compared_T, positions_BC)

@@ -112,6 +112,8 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
 def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
+    counts = np.bincount(np.ravel(probes.positions(ids, np.full(length, length))))
+    assert counts.tolist() == [32] * length
     positions = probes.positions(ids, np.full(length, length), by_length=True)
     counts = np.bincount(np.ravel(positions[:, :count]))
     assert counts.tolist() == [count] * length

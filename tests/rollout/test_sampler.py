@@ -99,7 +99,7 @@ def test_the_last_responses_are_the_same_in_fewer_slots_and_across_stages(pair, 
     # The cache fills once while prompts wait, and once after the move.
     stages = 3, longest - 1, 200
     assert 3 < third <= second < longest - 1
-    monkeypatch.setattr(sampler, "SHORTEST_TAIL", 0)
+    monkeypatch.setattr(decoding, "SHORTEST_TAIL", 0)
     monkeypatch.setattr(decoding, "cache_stages", lambda *_: stages)
     for wanted, got in zip(expected, sample(pair, settings), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4)

@@ -9,7 +9,6 @@ import opd_jax
 from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.ops import live_attention
-from opd_jax.rollout import sampler
 from opd_jax.step import buckets, probes, program
 from tests import reference, tiny
 from tests.step import test_equivalence
@@ -33,7 +32,7 @@ def shrink(monkeypatch, scores_inside=False):
     if scores_inside:
         monkeypatch.setattr(program, "MOST_TARGETS_ON_CPU", 0)
     monkeypatch.setattr(buckets, "SHORTEST", 4)
-    monkeypatch.setattr(sampler, "SHORTEST_TAIL", 4)
+    monkeypatch.setattr(decoding, "SHORTEST_TAIL", 4)
     monkeypatch.setattr(live_attention, "BLOCK", 7)
     monkeypatch.setattr(live_attention, "SHORTEST_CACHE", 7)
     monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
@@ -155,9 +154,10 @@ def assert_same_metrics(expected, actual):
 def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, method):
     config = pair.config(UNEVEN | method)
     opd_jax.train(config, tmp_path / "padded")
-    shrink(monkeypatch, scores_inside=True)
-    opd_jax.train(config, tmp_path / "skipped")
-    assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
+    for name in ("ahead", "inside"):
+        shrink(monkeypatch, scores_inside=name == "inside")
+        opd_jax.train(config, tmp_path / name)
+        assert_same_metrics(tmp_path / "padded", tmp_path / name)
 
 
 @pytest.mark.parametrize("scores_inside", [False, True])
