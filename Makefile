@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The GPU compiler takes 6 GB, and would make every JAX program beside it look for a GPU.
+GPU_VENV := $(VENV)-gpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler
+.PHONY: demo test test-slow test-gpu-compiler test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler gpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -14,6 +16,10 @@ test: $(VENV)/.installed-test try-tpu-compiler
 # Real models from the hub, an install from git, and further combinations of settings.
 test-slow: $(VENV)/.installed-test try-tpu-compiler
 	$(BIN)/pytest -m slow -s
+
+# Compiles for GPUs that are not there, the paper's recipe included.
+test-gpu-compiler: $(VENV)/.installed-test gpu-compiler
+	OPD_GPU_PYTHON=$(abspath $(GPU_VENV))/bin/python $(BIN)/pytest -m slow -s tests/planning/test_gpu_compiler.py
 
 # 20 kills at random moments, on one host and on two.
 test-kills: $(VENV)/.installed-test
@@ -39,7 +45,7 @@ bench: $(VENV)/.installed-bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu
 bench-environments: $(VENV)/.installed-alfworld
 	$(BIN)/python -m benchmarks.environments $(ARGS)
 
-bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8: bench-%: $(VENV)/.installed-bench
+bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work: bench-%: $(VENV)/.installed-bench
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.$* $(ARGS)
 
 toy: $(VENV)/.installed
@@ -54,8 +60,16 @@ lab-quick: $(VENV)/.installed
 lab-real: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.real_pair $(ARGS)
 
+ifneq ($(strip $(foreach card,a100 h100 h200 A100 H100 H200,$(findstring $(card)-,$(filter --topology=%,$(subst --topology ,--topology=,$(ARGS)))))),)
+plan: gpu-compiler
+	$(GPU_VENV)/bin/python -m opd_jax.main plan $(ARGS)
+else
 plan: $(VENV)/.installed $(VENV)/.tpu-compiler
 	$(BIN)/python -m opd_jax.main plan $(ARGS)
+endif
+
+gpu-compiler:
+	@$(MAKE) --no-print-directory VENV=$(GPU_VENV) $(GPU_VENV)/.installed-cuda
 
 tpu-compile: $(VENV)/.installed $(VENV)/.tpu-compiler
 	$(BIN)/python -m benchmarks.tpu_compile $(ARGS)

@@ -9,7 +9,7 @@ import jax
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.planning import layout, slices, tpu_step
+from opd_jax.planning import layout, lowering, slices
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     limit = devices[0].device_memory_bytes_limit
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, limit)
     settings = layout.choose(settings, job)
-    needed = tpu_step.account(tpu_step.lower(settings, job, devices)[-1]).bytes_per_chip
+    needed = lowering.account(lowering.lower(settings, job, devices)[-1]).bytes_per_chip
     print(
         f"{options.config} on {len(devices)} x {devices[0].device_kind}, "
         f"{layout.overrides(settings, job)}: "

@@ -28,6 +28,10 @@ class Stopped(Exception):
     """SIGTERM stopped the run, and the same call resumes it. The command line exits with 143."""
 
 
+class CheckFailed(Exception):
+    """The self-check found a fault. The command line prints the verdict and exits with code 1."""
+
+
 def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
     """Runs a command line's work, with a message and no traceback for a mistake or a signal."""
     try:
@@ -37,6 +41,8 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
         code, message = 2, f"error: {error}"
         if is_outage(error):  # The launchers do not restart after a 2.
             code, message = 1, f"{message} This looks like a server's outage, so try again first."
+    except CheckFailed as error:
+        code, message = 1, str(error)
     except Stopped as error:
         code, message = 143, str(error)
     except KeyboardInterrupt:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -112,6 +113,11 @@ def platform() -> str:
     return device.platform if device else jax.default_backend()
 
 
+def is_at_hand() -> bool:
+    """Says whether the code is traced for this process's own devices, as it is not in `plan`."""
+    return platform() == jax.default_backend()
+
+
 def is_one_cpu() -> bool:
     return platform() == "cpu" and not current()
 
@@ -132,6 +138,19 @@ def partition(
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """Places values that every host has. `device_put` would compare them in collectives."""
+    place = replicated(mesh)
+    if not mesh.is_multi_process:
+        return jax.device_put(tree, place)
+    return jax.tree.map(
+        lambda leaf: jax.make_array_from_callback(
+            np.shape(leaf), place, lambda _: np.asarray(leaf)
+        ),
+        tree,
+    )
 
 
 def constrain(array: jax.Array, *axes: str | None, rules: Rules = TRAINING) -> jax.Array:

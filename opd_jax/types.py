@@ -64,6 +64,22 @@ class _Rewarded(NamedTuple):
     advantages_PG: jax.Array
 
 
+class DecodeCounts(NamedTuple):
+    """The token loops count their own work. A pass runs the model once for every slot of a loop."""
+
+    passes: Any = 0
+    slot_passes: Any = 0
+    kept_tokens: Any = 0
+
+    def plus(self, other: "DecodeCounts") -> "DecodeCounts":
+        return DecodeCounts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+
+class Sampled(NamedTuple):
+    rollout: Rollout
+    counts: DecodeCounts
+
+
 class Alignment(NamedTuple):
     """Responses in the teacher's tokens, where those differ. Leading axes are rows.
 

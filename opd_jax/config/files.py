@@ -15,8 +15,6 @@ from opd_jax.config import overrides as overriding
 from opd_jax.config import reach, schema
 from opd_jax.errors import UserError, first_line, suggestion
 
-DEFAULT = "configs/demo.py"
-
 
 def default_config() -> ConfigDict:
     """Every setting at its default: what a config file starts from."""
@@ -24,7 +22,7 @@ def default_config() -> ConfigDict:
 
 
 def load_config(
-    spec: str | Path = DEFAULT, overrides: Mapping[str, Any] | None = None
+    spec: str | Path = schema.DEFAULT_CONFIG, overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
     """Loads a config file, such as `configs/math.py:cpu`, and applies dotted-key overrides."""
     path, preset = split(str(spec))

@@ -22,6 +22,9 @@ from opd_jax.config.ranges import (
 from opd_jax.config.ranges import Range as Range
 from opd_jax.config.write import Write
 
+DEFAULT_CONFIG = "configs/demo.py"
+# Where a template takes the problem.
+PLACEHOLDERS = ("{problem}", "{prompt}", "{question}")
 # How a saved config names a user's own function, which it cannot hold.
 CUSTOM = "custom:"
 OBJECTIVES = (
@@ -384,6 +387,10 @@ class Alarms:
     """Kinds of alarm to leave out."""
     stop: bool = False
     """An alarm saves a checkpoint and [ends the run](alarms.md#stopping)."""
+    max_sampler_gap: NonNegative = 0.0
+    """In nats a token. A run whose sampler and trainer [disagree by
+    more](alarms.md#a-sampler-that-disagrees) ends, whatever the other keys here say. 0 is what
+    rounding explains."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -494,6 +501,11 @@ class Settings:
     def holdout(self) -> int:
         """How many problems are kept out of training."""
         return self.data.holdout if self.eval.every and not self.environment.name else 0
+
+    @property
+    def most_rows(self) -> int:
+        """A step trains on at most so many rows: its responses, or its episodes' turns."""
+        return self.rollout.rows * (self.environment.max_turns if self.environment.name else 1)
 
     @property
     def has_prompt_per_row(self) -> bool:

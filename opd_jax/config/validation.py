@@ -16,9 +16,9 @@ from typing import Annotated, Any, Literal
 from ml_collections import ConfigDict
 
 from opd_jax.config import methods, schema
+from opd_jax.config.schema import PLACEHOLDERS
 from opd_jax.errors import UserError, suggestion
 
-PLACEHOLDERS = ("{problem}", "{prompt}", "{question}")
 MAX_MASK_BYTES = 256  # The matcher's table grows with this times the vocabulary.
 _SHARED_BY_SOURCES = {"every", "show", "sources", "grader", "grade_seconds", "per_source"}
 

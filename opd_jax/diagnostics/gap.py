@@ -45,6 +45,6 @@ def _averaged(scores: Scores) -> set[str]:
 
 def _main_scores(scores: Scores) -> Iterator[tuple[str, str]]:
     for name in scores:
-        _, source, score = name.split("/", 2)
+        source, _, score = name.removeprefix("eval/").partition("/")
         if score in _MAIN_SCORES:
             yield source, score

@@ -1,10 +1,11 @@
-"""What the responses are like: their loops, lengths, masks and actions."""
+"""What the responses are like: their sampler, loops, lengths, masks and actions."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from opd_jax.diagnostics import sampler_gap
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response, joined
 from opd_jax.doctoring.findings import Finding
@@ -22,6 +23,10 @@ _PAPERS_SAMPLING = {"temperature": 1.0, "top_p": 0.9}
 
 
 def check(case: Case, gathered: Gathered, measured: Measured) -> Iterator[Finding]:
+    if (gap := measured.get("sampler_gap")) and (
+        fault := sampler_gap.fault(gap["mean"], gap["tokens"], case.settings, case.setup.dtype)
+    ):
+        yield Finding("sampler_gap", "error", fault, sampler_gap.fix(case.settings), gap)
     writers = writing.writers(case.settings)
     # The student takes on the teacher's loops, whoever writes.
     for writer in dict.fromkeys([*writers, *({"teacher"} & gathered.by_writer.keys())]):

@@ -31,6 +31,8 @@ class Response:
     scores: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # For a turn: whether the environment accepted its action.
     is_valid: bool | None = None
+    # What the sampler computed for the tokens that it drew.
+    sampler_logprobs_T: np.ndarray | None = None
 
 
 @dataclasses.dataclass

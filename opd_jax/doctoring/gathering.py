@@ -30,7 +30,11 @@ class Gatherer:
         by_writer = {"student": self._turns()} if case.setup.environment else self._responses()
         scored = by_writer[case.scored_writer]
         shares_prompts = not case.setup.environment and case.scored_writer in ("student", "teacher")
-        self._runner.score(scored, case.samples if shares_prompts else 1)
+        self._runner.score(
+            scored, case.samples if shares_prompts else 1, case.objective.needs_teacher
+        )
+        if (own := by_writer.get("student")) and own is not scored:
+            self._runner.score(own, case.samples, by_teacher=False)  # To check the sampler.
         return Gathered(by_writer, self._continuations(by_writer))
 
     def _responses(self) -> dict[str, list[Response]]:
@@ -66,10 +70,14 @@ class Gatherer:
         ]
         responses = []
         written = self._runner.write(role, prompts, samples, _STREAMS[role], label)
-        for row, (ending, truncated) in enumerate(written):
+        for row, (ending, truncated, logprobs_T) in enumerate(written):
             ids = starts[row // samples] + ending
             text = member.chat.response_text(ids, truncated)
-            responses.append(Response(*numbered[row // samples], ids, truncated, text))
+            responses.append(
+                Response(
+                    *numbered[row // samples], ids, truncated, text, sampler_logprobs_T=logprobs_T
+                )
+            )
         self._grade(member, responses)
         return responses
 
@@ -130,7 +138,9 @@ class Gatherer:
         sampling = dataclasses.replace(
             settings.rollout, prompts=count, group_size=1, max_new_tokens=case.cap
         )
-        writer = turns.TurnWriter(settings, sampling, limit, setup.mesh, setup.dtype)
+        writer = turns.TurnWriter(
+            settings, sampling, limit, setup.mesh, setup.dtype, settings.precision.int8_cache
+        )
         write = writer.for_step(self._runner.student, self._runner.tables, step=0)
         most, chat = min(settings.doctor.turns, settings.environment.max_turns), case.student.chat
         with games.open_pool(settings.environment) as pool:
@@ -146,6 +156,7 @@ class Gatherer:
                 move.truncated,
                 chat.response_text(move.ids_T.tolist(), move.truncated),
                 is_valid=move.answer.valid,
+                sampler_logprobs_T=move.logprobs_T,
             )
             for number, episode in enumerate(played.episodes)
             for move in episode.moves

@@ -42,6 +42,9 @@ def measure(case: Case, gathered: Gathered) -> Measured:
         "tokens": sum(len(response.ids) for response in scored),
         "trained_tokens": trained,
     }
+    if own := gathered.by_writer.get("student"):
+        gaps_M = np.concatenate([r.scores["student_logprobs"] - r.sampler_logprobs_T for r in own])
+        measured["sampler_gap"] = {"mean": float(np.abs(gaps_M).mean()), "tokens": len(gaps_M)}
     if trained and case.objective.needs_teacher:
         measured["comparison"] = _comparison(case, scored)
     elif trained:

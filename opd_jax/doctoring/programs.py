@@ -34,6 +34,7 @@ class Numerics(NamedTuple):
     objective: schema.Objective = schema.Objective()
     microbatch_tokens: int = 0
     top_entropy: float = 1.0
+    int8_cache: bool = False
 
     @property
     def settings(self) -> schema.Settings:
@@ -74,8 +75,17 @@ def write(
     stream: jax.Array,
 ) -> Rollout:
     key = jax.random.fold_in(program.step_key(seed, 0), stream)
-    sampling, dtype = numerics.sampling, numerics.dtype
-    return sampler.sample(model, prompts, key, tables, sampling, dtype, numbers_P=numbers_P)
+    return sampler.sample(
+        model,
+        prompts,
+        key,
+        tables,
+        numerics.sampling,
+        numerics.dtype,
+        numerics.objective.student_temperature,
+        numbers_P=numbers_P,
+        int8_cache=numerics.int8_cache,
+    ).rollout
 
 
 def read(

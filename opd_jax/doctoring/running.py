@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from opd_jax import hosts
+from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.doctoring import programs
 from opd_jax.doctoring.case import Case, Response
@@ -16,7 +16,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.rollout import fixed
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
-from opd_jax.training import compiling, console
+from opd_jax.training import console
 from opd_jax.types import PromptPair, Prompts
 
 # Lengths are padded to a multiple of this.
@@ -27,21 +27,28 @@ class Runner:
     def __init__(self, case: Case, student: Decoder, teacher: Decoder | None) -> None:
         self._case, self.student, self._teacher = case, student, teacher
         self._numerics = programs.Numerics(case.setup.dtype, case.settings.mesh.attention)
-        self.tables = compiling.replicate(case.setup.pair.tables, case.setup.mesh)
+        self.tables = sharding.replicate(case.setup.pair.tables, case.setup.mesh)
 
     def write(
         self, role: str, prompts: Sequence[Sequence[int]], samples: int, stream: int, label: str
-    ) -> list[tuple[list[int], bool]]:
-        """`samples` responses to each prompt in turn: their ids, and whether they are truncated."""
+    ) -> list[tuple[list[int], bool, np.ndarray]]:
+        """Writes `samples` responses to each prompt in turn.
+
+        Each has its ids, whether it is truncated, and the sampler's log-probabilities.
+        """
         case, rollout = self._case, self._case.settings.rollout
         model, full = self.student, self.tables
-        tables = masks.TokenTables(full.is_token_V, full.is_stop_V, full.is_masked_V, None)
+        tables = full._replace(matcher=None, first_only_ids=None, translation=None)
+        as_in_training = {
+            "objective": schema.Objective(student_temperature=case.settings.student_temperature),
+            "int8_cache": role == "student" and case.settings.precision.int8_cache,
+        }
         if role == "teacher":
             assert self._teacher is not None
             model = self._teacher
             if self.tables.translation:
                 own = masks.build_tables(case.teacher_tokens, case.teacher.stop_ids, schema.Mask())
-                tables = compiling.replicate(own, case.setup.mesh)
+                tables = sharding.replicate(own, case.setup.mesh)
         width, written = _padded(max(map(len, prompts))), []
         for wave, real in self._waves(len(prompts), samples, label):
             sampling = dataclasses.replace(
@@ -50,12 +57,15 @@ class Runner:
             numbers_P = np.where(np.arange(len(wave)) < real, wave, -1).astype(np.int32)
             batch = pad([prompts[index] for index in wave], width)
             arguments = model, tables, batch, numbers_P, case.settings.seed, stream
-            result = self._run(programs.write, arguments, sampling=sampling)
-            written += fixed.responses(result)[: real * samples]
+            result = self._run(programs.write, arguments, sampling=sampling, **as_in_training)
+            rows = zip(
+                fixed.responses(result), result.logprobs_PGT.reshape(-1, case.cap), strict=True
+            )
+            written += [(ids, cut, own[: len(ids)]) for (ids, cut), own in rows][: real * samples]
         return written
 
-    def score(self, responses: Sequence[Response], group: int) -> None:
-        """Fills in their scores. Each `group` of them has one prompt."""
+    def score(self, responses: Sequence[Response], group: int, by_teacher: bool) -> None:
+        """Fills in the student's scores, and the teacher's. Each `group` of them has one prompt."""
         examples = [response.example for response in responses[::group]]
         sides = [e.student_ids for e in examples], [e.teacher_ids for e in examples]
         widths = [_padded(max(map(len, side))) for side in sides]
@@ -66,13 +76,20 @@ class Runner:
                 pad([side[index] for index in wave], width)
                 for side, width in zip(sides, widths, strict=True)
             ]
-            scores = self._scores(PromptPair(*prompts), [row.ids for row in rows], group, length)
+            scores = self._scores(
+                PromptPair(*prompts), [row.ids for row in rows], group, length, by_teacher
+            )
             for place, row in enumerate(rows[: real * group]):
                 at = *divmod(place, group), slice(len(row.ids))
                 row.scores = {name: np.array(values[at]) for name, values in scores.items()}
 
     def _scores(
-        self, prompts: PromptPair, responses: list[list[int]], group: int, length: int
+        self,
+        prompts: PromptPair,
+        responses: list[list[int]],
+        group: int,
+        length: int,
+        by_teacher: bool,
     ) -> dict[str, np.ndarray]:
         settings, pair = self._case.settings, self._case.setup.pair
         rollout, alignment = fixed.as_rollout(responses, group, length, pair.stop_ids), None
@@ -85,7 +102,7 @@ class Runner:
         own = {"objective": objective, "microbatch_tokens": settings.train.microbatch_tokens}
         # Masks change no score, so another mask needs no other program.
         tables = self.tables._replace(matcher=None, first_only_ids=None)
-        if self._case.objective.needs_teacher:
+        if by_teacher:
             written = np.asarray(rollout.ids_PGT), np.asarray(rollout.lengths_PG)
             alignment = pair.aligner and pair.aligner(*written)
             arguments = self.student, self._teacher, tables, prompts, rollout, alignment

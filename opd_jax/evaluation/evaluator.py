@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 # The held-out prompts' streams of randomness count from 0.
 _STREAM = 2**31 - 1
 
+DECODE_STEPS = "eval/decode_steps"
+
 Rows = list[dict[str, Any]]
 
 
@@ -121,7 +123,7 @@ class Evaluator:
         by_source = scores.with_mean(by_source)
         title = f"{self.title} of the task {self.task}" if self.task else self.title
         _log.info("%s, with 95%% intervals over problems:\n%s", title, scores.as_table(by_source))
-        metrics = scores.as_metrics(by_source) | counts
+        metrics = scores.as_metrics(by_source) | counts | {DECODE_STEPS: folder.decode_steps}
         folder.finish(metrics)
         return metrics
 
@@ -155,7 +157,7 @@ class Evaluator:
                     | {"moves": games.transcript(episode, self.chat)}
                     for place, episode in enumerate(played.episodes)
                 ]
-                folder.append(name, new)
+                folder.append(name, new, len(rows), int(played.decoded.passes))
                 rows += new
         progress(name, count, count)
         return rows
@@ -185,12 +187,12 @@ class Evaluator:
                 pad([example.student_ids for example in padded], longest[0]),
                 pad([example.teacher_ids for example in padded], longest[1]),
             )
-            responses = self.responder(models, chosen, batch, sampling, _STREAM, first)
+            responses, passes = self.responder(models, chosen, batch, sampling, _STREAM, first)
             new = [
                 self._row(response, *divmod(place, sampling.group_size), models.teacher is not None)
                 for place, response in enumerate(responses, len(rows))
             ]
-            folder.append(name, new)
+            folder.append(name, new, len(rows), passes)
             rows += new
             for _, grades in grading:
                 grades.check()  # A broken grader is told now, and not hours later.

@@ -51,12 +51,15 @@ class AnswerFolder:
 
     def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
         self._folder, self._record = folder, record
+        # By source, and by the first row of each batch.
+        self._passes: dict[str, dict[str, int]] = {}
         earlier = hosts.from_first(read_record, folder)
         if earlier.get("digest") != record["digest"]:
             for source in (*earlier.get("sources", ()), *record["sources"]):
                 storage.remove(answers_path(folder, source))
             self._write_record(record)
             return
+        self._passes = earlier.get("decode_steps", {})
         # The same answers can be graded in several ways. The scores of each are kept.
         superseded = earlier.get("earlier_gradings", [])
         if "metrics" in earlier and earlier.get("grading") != record.get("grading"):
@@ -85,7 +88,18 @@ class AnswerFolder:
             self.replace(source, rows)
         return rows
 
-    def append(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    @property
+    def decode_steps(self) -> int:
+        """The passes that all its answers took, those from before an interruption included."""
+        return sum(sum(by_batch.values()) for by_batch in self._passes.values())
+
+    def append(
+        self, source: str, rows: Sequence[Mapping[str, Any]], first: int, passes: int
+    ) -> None:
+        """Saves a batch that starts at the row `first`, and took so many passes to decode."""
+        before = {row: n for row, n in self._passes.get(source, {}).items() if int(row) < first}
+        self._passes[source] = before | {str(first): passes}
+        self._write_record(self._record)
         storage.append(answers_path(self._folder, source), storage.json_lines(rows))
 
     def replace(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -95,5 +109,5 @@ class AnswerFolder:
         self._write_record({**self._record, "metrics": metrics})
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
-        text = json.dumps(storage.strict(record), indent=2)
+        text = json.dumps(storage.strict({**record, "decode_steps": self._passes}), indent=2)
         storage.write_whole(self._folder / RECORD, text + "\n")

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.evaluation.repetition import repeated_tokens
-from opd_jax.evaluation.responses import Models, Responder, Response
+from opd_jax.evaluation.responses import Answered, Models, Responder, Response
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops import chunks
 from opd_jax.step import precision, program, reading
@@ -67,12 +67,14 @@ class HeldOutEvaluator:
 
     def __call__(
         self, student: Decoder, teacher: Decoder | None, tables: masks.TokenTables
-    ) -> list[Response]:
-        models, responses = Models(student, teacher, tables), []
+    ) -> Answered:
+        models, responses, passes = Models(student, teacher, tables), [], 0
         for start, count, examples in self._batches():
             batch = self._prompts.batch(examples)
-            responses += self._respond(models, examples[:count], batch, self._sampling, start)
-        return responses
+            answered = self._respond(models, examples[:count], batch, self._sampling, start)
+            responses += answered.responses
+            passes += answered.decode_steps
+        return Answered(responses, passes)
 
     def loss(
         self,

@@ -22,7 +22,7 @@ from opd_jax.step.turns import TurnWriter
 from opd_jax.tasks.examples import Example
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
-from opd_jax.types import Alignment, PromptPair, Prompts, Rollout
+from opd_jax.types import Alignment, PromptPair, Prompts, Rollout, Sampled
 
 
 class Response(NamedTuple):
@@ -38,6 +38,11 @@ class Response(NamedTuple):
     @property
     def compared_tokens(self) -> int:
         return len(self.ids) - self.uncompared
+
+
+class Answered(NamedTuple):
+    responses: list[Response]
+    decode_steps: int
 
 
 class Models(NamedTuple):
@@ -66,7 +71,7 @@ class Responder:
         sampling: schema.Sampling,
         stream: int,
         first: int = 0,
-    ) -> list[Response]:
+    ) -> Answered:
         """Responses to `examples`, which are the first prompts of `batch`.
 
         Their randomness comes from the seed, `stream`, and their numbers counted from `first`.
@@ -88,7 +93,7 @@ class Responder:
         sampling: schema.Sampling,
         stream: int,
         first: int,
-    ) -> list[Response]:
+    ) -> Answered:
         if sampling not in self._samplers:
             sample = functools.partial(
                 _sample, settings=self._settings, sampling=sampling, dtype=self._dtype
@@ -97,7 +102,7 @@ class Responder:
         student, teacher, tables = models
         with jax.set_mesh(self._mesh):
             arguments = student, tables, batch.student, self._settings.seed, stream, first
-            rollout = jax.device_get(self._samplers[sampling](*arguments))
+            rollout, counts = jax.device_get(self._samplers[sampling](*arguments))
             kl_PG = compared_PG = np.zeros_like(rollout.lengths_PG)
             alignment = None
             if teacher is not None:
@@ -105,7 +110,7 @@ class Responder:
                 kl_PG, compared_PG, alignment = jax.device_get(
                     self._compare(student, teacher, tables, batch, rollout, alignment)
                 )
-        return [
+        responses = [
             Response(
                 examples[row[0]],
                 rollout.ids_PGT[row][:length].tolist(),
@@ -116,6 +121,7 @@ class Responder:
             )
             for row, length in np.ndenumerate(rollout.lengths_PG[: len(examples)])
         ]
+        return Answered(responses, int(counts.passes))
 
 
 def _sample(
@@ -129,7 +135,7 @@ def _sample(
     settings: schema.Settings,
     sampling: schema.Sampling,
     dtype: jnp.dtype,
-) -> Rollout:
+) -> Sampled:
     key = jax.random.fold_in(program.step_key(seed, 0), stream)
     with precision.numerics(settings, dtype):
         return sampler.sample(student, prompts, key, tables, sampling, dtype, first_prompt=first)

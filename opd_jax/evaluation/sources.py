@@ -103,7 +103,7 @@ def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
     own = validation.source_settings(settings.eval, name)
     template = own.template or settings.data.template
     # A data set's own instruction goes only where a template brings another.
-    instructs = template.strip() not in ("", *validation.PLACEHOLDERS)
+    instructs = template.strip() not in ("", *schema.PLACEHOLDERS)
     data = schema.Data(
         source=source,
         template=template,

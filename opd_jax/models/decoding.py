@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import int8_cache, lora, weights
+from opd_jax.models import int8_cache, weights
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix, by_row_and_head
 from opd_jax.models.layers import Layer
 from opd_jax.ops import attention, head, live_attention
@@ -23,14 +23,17 @@ SHORTEST_TAIL = 256
 
 
 def resident(layer: Layer, dtype: jnp.dtype) -> Layer:
-    """One layer of the stack, with its adapters merged, cast and gathered over `fsdp`."""
+    """Casts one layer of the stack, and gathers it over `fsdp`.
+
+    Adapters stay apart: added to a weight in bfloat16, most of a young one would be rounded away.
+    """
 
     def place(weight: jax.Array, stacked_axes: sharding.Axes) -> jax.Array:
         # Norms and biases are too small to be worth rounding.
         weight = weight.astype(dtype) if weight.ndim == 2 else weight
         return sharding.constrain(weight, *stacked_axes[1:], rules=sharding.RESIDENT)
 
-    return weights.map_with_axes(place, lora.merged(layer))
+    return weights.map_with_axes(place, layer)
 
 
 def resident_embeddings(model: Decoder, dtype: jnp.dtype) -> jax.Array:

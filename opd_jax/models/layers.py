@@ -28,9 +28,9 @@ class Linear(nnx.Module):
         self.weight = declare(shape, axes)
         self.bias = declare(shape[:1], axes[:1]) if bias else None
 
-    def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
+    def __call__(self, inputs_BTD: jax.Array, result_dtype: jnp.dtype | None = None) -> jax.Array:
         weight = self.weight[...].astype(inputs_BTD.dtype)
-        outputs = linear.project(inputs_BTD, weight, inputs_BTD.dtype)
+        outputs = linear.project(inputs_BTD, weight, result_dtype or inputs_BTD.dtype)
         return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
 
 
@@ -66,8 +66,10 @@ class Attention(nnx.Module):
             split_BTNH = sharding.constrain(split_BTNH, "rows", None, "heads")
             return split_BTNH if norm is None else norm(split_BTNH)
 
+        # Rope also scales the queries, in float32, so that they are rounded only once.
+        scaling = jax.tree.map(lambda x: x * self.head_width**-0.5, angles)
         mixed_BTQH, kept = attend(
-            rope.rotate(heads(self.q_proj, self.q_norm), angles),
+            rope.rotate(heads(self.q_proj, self.q_norm), scaling),
             rope.rotate(heads(self.k_proj, self.k_norm), angles).swapaxes(1, 2),
             heads(self.v_proj).swapaxes(1, 2),
         )

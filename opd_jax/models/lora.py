@@ -34,14 +34,12 @@ class Adapted(nnx.Module):
 
     def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
         dtype = inputs_BTD.dtype
+        # Added to a result that is already rounded, a small change would be rounded away. Whole
+        # sequences add as peft does, since float32 would double what their backward pass keeps.
+        wide = jnp.dtype(jnp.float32) if inputs_BTD.shape[1] == 1 else dtype
         low_BTR = linear.project(inputs_BTD, self.lora_A[...].astype(dtype), dtype) * self.scale
-        return self.base(inputs_BTD) + linear.project(
-            low_BTR, self.lora_B[...].astype(dtype), dtype
-        )
-
-    def merged(self) -> Linear:
-        change = self.scale * jnp.matmul(self.lora_B[...], self.lora_A[...])
-        return weights.map_named(lambda name, x: x + change if name == "weight" else x, self.base)
+        change_BTO = linear.project(low_BTR, self.lora_B[...].astype(dtype), wide)
+        return (self.base(inputs_BTD, wide) + change_BTO).astype(dtype)
 
 
 def _declared(shape: tuple[int, ...], axes: tuple[str | None, ...]) -> nnx.Param:
@@ -109,8 +107,3 @@ def with_trainable(model: Decoder, new: Trainable) -> Decoder:
 def base(model: Tree) -> Tree:
     """Without its adapters. The weights are the same arrays."""
     return _map_adapted(lambda adapter: adapter.base, model)
-
-
-def merged(layer: Tree) -> Tree:
-    """With its adapters added into the weights, in float32."""
-    return _map_adapted(Adapted.merged, layer)

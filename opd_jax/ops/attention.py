@@ -1,4 +1,7 @@
-"""Grouped-query attention whose memory is linear in the length."""
+"""Grouped-query attention whose memory is linear in the length.
+
+Every kernel takes queries that are already divided by the root of their width.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from opd_jax import sharding
-from opd_jax.ops import chunks, kernels
+from opd_jax.ops import chunks, cudnn, kernels
 
 QUERY_BLOCK = 256
 # For rematerialisation policies.
@@ -25,7 +28,7 @@ def attend(
     queries = queries_BTQH.swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
     scores = jnp.einsum("bnth,bnsh->bnts", queries, keys_BNSH, preferred_element_type=jnp.float32)
     visible = jnp.tile(visible_BTS, (1, heads // kv_heads, 1))[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores * width**-0.5, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     mixed = jnp.einsum("bnts,bnsh->bnth", weights.astype(values_BNSH.dtype), values_BNSH)
     return mixed.reshape(rows, heads, length, width).swapaxes(1, 2)
 
@@ -43,12 +46,12 @@ def attend_causally(
     arrays = queries_BTQH, keys_BNSH, values_BNSH, prefix_lengths_B
     kernel = kernels.for_sequences(queries_BTQH.dtype, queries_BTQH.shape[-1])
     if kernel == "plain":
-        return checkpoint_name(_in_blocks(*arrays), OUTPUT_NAME)
-    from opd_jax.ops import fused_attention  # Pallas takes a second to import.
-
-    fused: Callable[..., jax.Array] = fused_attention.cudnn
+        return in_blocks(*arrays)
+    fused: Callable[..., jax.Array] = _by_cudnn_if_it_accepts
     if kernel == "splash":
-        fused = functools.partial(fused_attention.splash, residual_name=OUTPUT_NAME)
+        from opd_jax.ops import splash  # Pallas takes a second to import.
+
+        fused = functools.partial(splash.attend, residual_name=OUTPUT_NAME)
     if mesh := sharding.current():
         # Query heads are split only as far as the key heads that they share can be.
         rows, heads = sharding.partition(mesh, keys_BNSH.shape, ("rows", "heads"))
@@ -59,12 +62,17 @@ def attend_causally(
     return fused(*arrays)
 
 
-def _in_blocks(
+def _by_cudnn_if_it_accepts(*arrays: jax.Array) -> jax.Array:
+    return cudnn.attend(*arrays) if cudnn.accepts(*arrays[:2]) else in_blocks(*arrays)
+
+
+def in_blocks(
     queries_BTQH: jax.Array,
     keys_BNSH: jax.Array,
     values_BNSH: jax.Array,
     prefix_lengths_B: jax.Array,
 ) -> jax.Array:
+    """This is `attend_causally` in plain XLA, a block of queries at a time."""
     rows, length = queries_BTQH.shape[:2]
     key_index_S = jnp.arange(keys_BNSH.shape[2])
     own_index_S = key_index_S - (len(key_index_S) - length)
@@ -77,4 +85,5 @@ def _in_blocks(
     # Keeping every block's weights for the backward pass would take quadratic memory.
     block = jax.checkpoint(attend_block) if length > QUERY_BLOCK else attend_block
     index_BT = jnp.broadcast_to(jnp.arange(length), (rows, length))
-    return chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)
+    mixed_BTQH = chunks.map_time(block, queries_BTQH, index_BT, limit=QUERY_BLOCK)
+    return checkpoint_name(mixed_BTQH, OUTPUT_NAME)

@@ -27,8 +27,10 @@ def pages_the_cache(dtype: jnp.dtype) -> bool:
 
 
 def _has_cudnn_attention() -> bool:
-    if sharding.platform() not in ("gpu", "cuda"):
+    if sharding.platform() != "gpu":
         return False
+    if not sharding.is_at_hand():
+        return True  # Every card that `plan` knows has it.
     # NVIDIA's, from Ampere on. AMD reports a name, such as gfx90a.
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
     return major.isdigit() and int(major) >= 8

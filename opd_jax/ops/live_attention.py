@@ -22,7 +22,7 @@ def attend(
     queries_BNGH = queries_B1QH.reshape(slots, kv_heads, -1, width).astype(jnp.float32)
 
     def of_slot(slot: jax.Array) -> jax.Array:
-        queries_NGH, position = queries_BNGH[slot] * width**-0.5, positions_B[slot]
+        queries_NGH, position = queries_BNGH[slot], positions_B[slot]
 
         def read(start: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
             """The scores and the values of these positions."""

@@ -68,7 +68,7 @@ def _on_one_device(
     is_tpu = sharding.platform() == "tpu"
     with contextlib.nullcontext() if is_tpu else pallas_tpu.force_tpu_interpret_mode(True):  # type: ignore[arg-type]
         mixed_BQH = paged_attention(
-            widen(queries_BQH.astype(jnp.float32) * queries_BQH.shape[-1] ** -0.5),
+            widen(queries_BQH.astype(jnp.float32)),
             keys.reshape(kv_heads, -1, page, width),
             values.reshape(kv_heads, -1, page, width),
             positions_B + 1,

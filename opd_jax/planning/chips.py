@@ -1,6 +1,11 @@
-"""The makers' figures for the accelerators that estimates and utilisation know."""
+"""A device has its maker's peak rates, which estimates and utilisation use, and its memory."""
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+import jax
 
 
 class Chip(NamedTuple):
@@ -23,3 +28,15 @@ KNOWN = {
     "NVIDIA H100 80GB HBM3": Chip(989e12, 3350e9),
     "NVIDIA H200": Chip(989e12, 4800e9),
 }
+
+
+def bytes_per_device(devices: Sequence[jax.Device]) -> float:
+    # Another host's devices have no statistics.
+    here = [d for d in devices if getattr(d, "process_index", 0) == jax.process_index()]
+    if limit := (here[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.is_file() and (text := container_limit.read_text().strip()).isdigit():
+        host_bytes = min(host_bytes, int(text))
+    return host_bytes / len(here)

@@ -1,22 +1,19 @@
-"""Reads a compiled program's text: what its token loop exchanges, and which arrays it has."""
+"""This parses a compiled program's text into its computations, instructions and arrays."""
 
-import collections
-import dataclasses
 import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opd_jax.rollout.sampler import TOKEN_LOOP
-
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{$")
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (?P<result>\(.*?\)|\S+) (?P<operation>[a-z\-]+)\(")
+_INSTRUCTION = re.compile(
+    r"^\s+(?:ROOT )?%(?P<name>\S+) = (?P<result>\(.*?\)|\S+) (?P<operation>[a-z\-]+)"
+    r"\((?P<operands>.*?)\)(?:, |$)"
+)
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
+_NAME = re.compile(r"%([^\s,})]+)")
 _CALLED = re.compile(
     r"\b(?:calls|body|condition|to_apply|\w+_computations?)=\{?((?:%[^\s,}]+(?:, )?)+)"
-)
-_COLLECTIVE = re.compile(
-    r"(all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-done)?"
 )
 
 
@@ -39,65 +36,48 @@ class Array(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    name: str
     operation: str
     results: tuple[Array, ...]
+    operands: tuple[str, ...]
     line: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Collective:
-    operation: str
-    results: tuple[Array, ...]
-    # In one decoding step. The attempts of top-p count once.
-    count: int
+# By name.
+Computation = dict[str, Instruction]
 
 
 class Program:
     def __init__(self, text: str) -> None:
-        self._computations: dict[str, list[Instruction]] = {}
-        current: list[Instruction] = []
+        self._computations: dict[str, Computation] = {}
+        current: Computation = {}
         for line in text.splitlines():
             if header := _COMPUTATION.match(line):
-                current = self._computations.setdefault(header[1], [])
+                current = self._computations.setdefault(header[1], {})
             elif match := _INSTRUCTION.match(line):
                 results = tuple(
                     Array(dtype, tuple(int(size) for size in sizes.split(",") if size))
                     for dtype, sizes in _ARRAY.findall(match["result"])
                 )
-                current.append(Instruction(match["operation"], results, line))
+                operands = tuple(_NAME.findall(match["operands"]))
+                name = match["name"]
+                current[name] = Instruction(name, match["operation"], results, operands, line)
 
     def instructions(self) -> Iterator[Instruction]:
         for computation in self._computations.values():
-            yield from computation
+            yield from computation.values()
+
+    def called_by(self, caller: Instruction) -> list[Computation]:
+        names = _NAME.findall(" ".join(_CALLED.findall(caller.line)))
+        return [self._computations.get(name, {}) for name in names]
 
     def largest_array(self) -> Array:
         """By elements. It may exist only inside a fused operation, and never in memory."""
         arrays = (array for instruction in self.instructions() for array in instruction.results)
         return max(arrays, key=lambda array: array.size)
 
-    def decoding_step(self, layers: int, loop: int = 0) -> Iterator[tuple[Instruction, int]]:
-        """What runs for each token, and how often. Outside a TPU there can be several loops."""
-        loops = [
-            instruction
-            for instruction in self.instructions()
-            if instruction.operation == "while" and f'/{TOKEN_LOOP}/while"' in instruction.line
-        ]
-        if not loops:
-            raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
-        return self._inside(loops[loop], 1, layers)
-
-    def _inside(
-        self, caller: Instruction, count: int, layers: int
-    ) -> Iterator[tuple[Instruction, int]]:
-        for name in re.findall(r"%([^\s,}]+)", " ".join(_CALLED.findall(caller.line))):
-            for instruction in self._computations.get(name, ()):
-                yield instruction, count
-                is_scan = instruction.operation == "while" and '/layers/while"' in instruction.line
-                yield from self._inside(instruction, count * (layers if is_scan else 1), layers)
-
-    def decoding_collectives(self, layers: int) -> list[Collective]:
-        counts: collections.Counter[tuple[str, tuple[Array, ...]]] = collections.Counter()
-        for instruction, count in self.decoding_step(layers):
-            if match := _COLLECTIVE.fullmatch(instruction.operation):
-                counts[match[1], instruction.results] += count
-        return [Collective(*kind, count) for kind, count in counts.most_common()]
+    def attention_kernels(self) -> list[str]:
+        """Names those that it calls. With none, attention is plain XLA."""
+        marks = {"cudnn": "__cudnn$fmha", "paged": "paged_attention", "splash": "splash_m"}
+        calls = [each.line for each in self.instructions() if each.operation == "custom-call"]
+        return [name for name, mark in marks.items() if any(mark in line for line in calls)]

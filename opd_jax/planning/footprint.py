@@ -20,7 +20,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.rollout import rewrites, sampler
-from opd_jax.step import microbatches, program, roles, turns, writing
+from opd_jax.step import microbatches, program, roles, writing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +200,7 @@ def _at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]
     length, shards = rollout.max_new_tokens, job.devices // sizes["tensor"]
     tokens = settings.train.microbatch_tokens
     if settings.has_prompt_per_row:
-        rows = (turns.capacity(settings) if settings.environment.name else rollout.rows) // parts
+        rows = settings.most_rows // parts
         rows = microbatches.rows_per_shard(rows, job.prompt_tokens + length, tokens, shards)
         return rows, rows * length
     rows = microbatches.rows_per_shard(rollout.rows // parts, length, tokens, shards)

@@ -9,9 +9,10 @@ import jax
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
-from opd_jax.planning import footprint, memory, shapes
+from opd_jax.models.architecture import Architecture
+from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import microbatches, precision, turns, writing
+from opd_jax.step import microbatches, precision, writing
 
 # The share of a device's memory that an estimate may fill.
 USABLE = 0.9
@@ -49,16 +50,27 @@ def job_on(
     prompt_tokens: int = 0,
     bytes_per_device: float | None = None,
 ) -> Job:
+    """Returns the `job_for` the models that `settings` name."""
+    student = shapes.of_model(settings.student.model)
+    teacher = shapes.of_model(settings.teacher.model or settings.student.model)
+    return job_for((student, teacher), devices, settings, prompt_tokens, bytes_per_device)
+
+
+def job_for(
+    models: tuple[Architecture, Architecture],
+    devices: Sequence[jax.Device],
+    settings: schema.Settings,
+    prompt_tokens: int,
+    bytes_per_device: float | None = None,
+) -> Job:
     """Every host calls it, and gets the same job, so that all choose the same layout."""
     return Job(
-        student=shapes.of_model(settings.student.model),
-        teacher=shapes.of_model(settings.teacher.model or settings.student.model),
+        *models,
         prompt_tokens=prompt_tokens,
         compute_bytes=precision.compute_dtype(settings.precision, devices[0]).itemsize,
         platform=devices[0].platform,
         devices=len(devices),
-        bytes_per_device=bytes_per_device
-        or min(hosts.all_gather(memory.bytes_per_device(devices))),
+        bytes_per_device=bytes_per_device or min(hosts.all_gather(chips.bytes_per_device(devices))),
         slices=sharding.slice_count(devices),
         most_tensor=min(Job.most_tensor, _closely_linked(devices)),
     )
@@ -181,8 +193,7 @@ def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
     if settings.mesh != opened(settings).mesh:
         return [settings.mesh]
     within_slice = job.devices // job.slices
-    rows = turns.capacity(settings) if settings.environment.name else settings.rollout.rows
-    rows //= settings.train.updates_per_rollout
+    rows = settings.most_rows // settings.train.updates_per_rollout
     degrees = _degrees(job, within_slice, job.student.kv_heads, job.teacher.kv_heads)
     return [
         dataclasses.replace(settings.mesh, tensor=tensor)

@@ -6,16 +6,14 @@ estimates the whole peak, and the two share only their count of the weights and 
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 from opd_jax import sharding
 from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
-from opd_jax.planning import footprint, shapes
+from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import cache_width, weights_per_device
 from opd_jax.rollout import sampler
 from opd_jax.step import microbatches, precision, writing
@@ -62,23 +60,11 @@ def least_bytes_per_device(
     return held + max(sampling, updating)
 
 
-def bytes_per_device(devices: Sequence[jax.Device]) -> float:
-    # Another host's devices have no statistics.
-    here = [d for d in devices if getattr(d, "process_index", 0) == jax.process_index()]
-    if limit := (here[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    host_bytes = psutil.virtual_memory().total
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.is_file() and (text := container_limit.read_text().strip()).isdigit():
-        host_bytes = min(host_bytes, int(text))
-    return host_bytes / len(here)
-
-
 def require_fit(
     settings: schema.Settings, devices: Sequence[jax.Device], prompt_tokens: int = 0
 ) -> None:
     """`prompt_tokens` is the length of the longest prompt, once that is known."""
-    available = bytes_per_device(devices)
+    available = chips.bytes_per_device(devices)
 
     def needed(candidate: schema.Settings, prompt_tokens: int) -> float:
         dtype = precision.compute_dtype(candidate.precision, devices[0])
@@ -108,7 +94,7 @@ def require_sampling_fits(settings: schema.Settings, devices: Sequence[jax.Devic
     student = shapes.of_model(settings.student.model)
     compute_bytes = precision.compute_dtype(settings.precision, devices[0]).itemsize
     least = compute_bytes * weights_per_device(student, sizes, resident=True)
-    if least > bytes_per_device(devices):
+    if least > chips.bytes_per_device(devices):
         raise _too_small(least, devices)
 
 
@@ -116,14 +102,14 @@ def require_program_fits(compiled: Any, devices: Sequence[jax.Device]) -> None:
     """An accelerator reports that it is out of memory. On a CPU the process would be killed."""
     if devices[0].platform == "cpu" and (account := compiled.memory_analysis()):
         needed = account.argument_size_in_bytes + account.temp_size_in_bytes
-        if needed > bytes_per_device(devices):
+        if needed > chips.bytes_per_device(devices):
             raise _too_small(needed, devices)
 
 
 def _too_small(needed: float, devices: Sequence[jax.Device], lead: str = "Use") -> UserError:
     return UserError(
         f"This machine is too small for the config: it needs at least {needed / 1e9:.1f} GB of "
-        f"memory a device, and has {len(devices)} x {bytes_per_device(devices) / 1e9:.1f} GB "
+        f"memory a device, and has {len(devices)} x {chips.bytes_per_device(devices) / 1e9:.1f} GB "
         f"({devices[0].device_kind}). {lead} {_ADVICE}"
     )
 

@@ -1,17 +1,18 @@
-"""Whether a config fits a TPU slice, by the compiler's account, and what would if it does not."""
+"""Whether a config fits its devices, by the compiler's account, and what would if it does not."""
 
 import dataclasses
 import logging
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from opd_jax.config import schema, validation
-from opd_jax.planning import chips, footprint, layout, roofline, slices, tpu_step
+from opd_jax.planning import chips, footprint, layout, lowering, roofline, slices, token_loops
 from opd_jax.planning.footprint import Job
-from opd_jax.step import roles, turns, writing
+from opd_jax.step import roles, writing
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ Tasks = Mapping[str, schema.Settings]
 def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
     """The content of plan.json. With several tasks it is the worst one's, and `tasks` has all."""
     devices, tasks = slices.devices(target), validation.by_task(settings)
-    limit = devices[0].device_memory_bytes_limit
+    limit = slices.usable_bytes(target)
     jobs = {
         name: layout.job_on(devices, task, task.data.max_prompt_tokens, limit)
         for name, task in tasks.items()
@@ -57,31 +58,35 @@ def _overrides(tasks: Tasks, jobs: Mapping[str, Job]) -> dict[str, Any]:
 
 def _compiled(
     settings: schema.Settings, job: Job, target: slices.Slice, held: Mapping[str, float]
-) -> tpu_step.Account:
+) -> lowering.Account:
     if sum(held.values()) > job.bytes_per_device:
-        return tpu_step.Account(None)
+        return lowering.Account(None)
     _log.info("Compiling the step for %s. A large model takes minutes.", target)
-    programs = tpu_step.programs(settings, job, slices.devices(target))
-    accounts = [tpu_step.account(program.lowered) for program in programs]
+    with slices.tracing_for(target):
+        programs = lowering.programs(settings, job, slices.devices(target))
+    accounts = [lowering.account(program.lowered) for program in programs]
     if not all(account.bytes_per_chip for account in accounts):
-        return tpu_step.Account(None)
+        return lowering.Account(None)
     # A program's account leaves out the weights that it does not read.
     needed = max(
         (account.bytes_per_chip or 0) + sum(held[part] for part in held.keys() - program.reads)
         for account, program in zip(accounts, programs, strict=True)
     )
     fits = all(account.program for account in accounts)
-    return tpu_step.Account(round(needed), accounts[0].program if fits else None)
+    kernels = tuple(sorted({kernel for account in accounts for kernel in account.kernels}))
+    return lowering.Account(round(needed), accounts[0].program if fits else None, kernels)
 
 
 def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[str, Any]:
     estimate = footprint.estimate(settings, job)
+    started = time.perf_counter()
     account = _compiled(settings, job, target, estimate.held)
+    compile_seconds = time.perf_counter() - started
     needed = account.bytes_per_chip or round(estimate.peak)
-    collectives = None
+    loops = []
     if account.program and (writing.student_samples(settings) or writing.teacher_samples(settings)):
         writer = job.student if writing.student_samples(settings) else job.teacher
-        collectives = account.program.decoding_collectives(writer.layers)
+        loops = [*map(_loop, token_loops.find(account.program, writer.layers))]
     return {
         "topology": str(target),
         "chips": job.devices,
@@ -93,18 +98,25 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
         "bytes_by_part": _whole(estimate.held | {"scratch": needed - sum(estimate.held.values())}),
         "estimated_scratch_bytes": {name: _whole(parts) for name, parts in estimate.phases.items()},
         "largest_array": account.program and str(account.program.largest_array()),
-        "decoding_collectives": collectives
-        and [
-            {
-                "operation": collective.operation,
-                "arrays": [str(array) for array in collective.results],
-                "bytes": sum(array.bytes for array in collective.results),
-                "count": collective.count,
-            }
-            for collective in collectives
-        ],
-        "roofline_estimate": _roofline(settings, job, chips.KNOWN[f"TPU {target.family}"]),
+        "compile_seconds": round(compile_seconds, 1),
+        "attention_kernels": account.program and list(account.kernels),
+        "token_loops": loops,
+        "decoding_collectives": loops[-1]["collectives"] if loops else None,
+        "roofline_estimate": _roofline(settings, job, chips.KNOWN[slices.kind(target)]),
     }
+
+
+def _loop(loop: token_loops.TokenLoop) -> dict[str, Any]:
+    collectives = [
+        {
+            "operation": collective.operation,
+            "arrays": [str(array) for array in collective.results],
+            "bytes": sum(array.bytes for array in collective.results),
+            "count": collective.times,
+        }
+        for collective in loop.collectives
+    ]
+    return loop._asdict() | {"cache": str(loop.cache), "collectives": collectives}
 
 
 def _whole(parts: dict[str, float]) -> dict[str, int]:
@@ -115,7 +127,7 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
     rollout = settings.rollout
     shape = rollout.prompts, rollout.group_size
     if settings.environment.name:
-        shape = turns.capacity(settings), 1
+        shape = settings.most_rows, 1
     prompts_P = np.full(shape[0], job.prompt_tokens)
     responses_PG = np.full(shape, rollout.max_new_tokens)
     return {

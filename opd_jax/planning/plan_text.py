@@ -39,6 +39,16 @@ def _advice(plan: Mapping[str, Any]) -> list[str]:
     return [lead, f"  {_flags(proposal['layout'])}"]
 
 
+def _pass(loop: Mapping[str, Any]) -> str:
+    read, of_cache = _gigabytes(loop["bytes_read"]), _gigabytes(loop["cache_bytes_read"])
+    exchanges = sum(collective["count"] for collective in loop["collectives"])
+    copies = sum(loop["cache_copies"].values())
+    return (
+        f"  cache {loop['cache']}: reads {read} ({of_cache} of cache), {exchanges} collectives, "
+        + (f"{copies} copies of a cache array" if copies else "no copy of the cache")
+    )
+
+
 def describe(plan: Mapping[str, Any]) -> str:
     lines = [f"Layout on {plan['chips']} chip(s)", f"  {_flags(plan['layout'])}", "Memory a chip"]
     if "tasks" in plan:
@@ -51,6 +61,12 @@ def describe(plan: Mapping[str, Any]) -> str:
     for phase, parts in plan["estimated_scratch_bytes"].items():
         sizes = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
         lines.append(f"  {phase:<14}{_gigabytes(sum(parts.values())):>10}  ({sizes})")
+    if (kernels := plan["attention_kernels"]) is not None:
+        named = ", ".join(kernels) or "none, only plain XLA"
+        lines.append(f"Compiled in {plan['compile_seconds']:.0f} s. Attention kernels: {named}")
+    if plan["token_loops"]:
+        lines.append("A pass of each token loop, on a chip")
+        lines += map(_pass, plan["token_loops"])
     if (collectives := plan["decoding_collectives"]) is not None:
         lines.append("Collectives in a decoding step" + ("" if collectives else ": none"))
         lines += [

@@ -35,7 +35,7 @@ def _head_weights(model: Architecture) -> int:
     return model.vocabulary * model.width
 
 
-def _all_weights(model: Architecture) -> int:
+def all_weights(model: Architecture) -> int:
     return _layer_weights(model) + _head_weights(model)
 
 
@@ -68,7 +68,7 @@ def of_step(
     steps = decoding_steps(responses_PG.ravel(), slots)
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
-        weights_read = steps * _all_weights(model) / sizes["tensor"]
+        weights_read = steps * all_weights(model) / sizes["tensor"]
         cache_read = response_pairs * cache_width(model) / job.devices
         cache_read *= 1 if int8_cache else job.compute_bytes
         return Work(forward(model), job.compute_bytes * weights_read + cache_read)
@@ -81,11 +81,11 @@ def of_step(
     if objective.needs_teacher:
         scorers = [teacher, student][: 1 + (settings.objective.anchor_share > 0)]
         read = (
-            job.compute_bytes * sum(map(_all_weights, scorers)) / job.mesh_sizes(settings)["tensor"]
+            job.compute_bytes * sum(map(all_weights, scorers)) / job.mesh_sizes(settings)["tensor"]
         )
         work["score"] = Work(sum(map(forward, scorers)), read)
     # Frozen weights need no gradient, which saves one of the three passes.
-    passes, trained = 3, _all_weights(student)
+    passes, trained = 3, all_weights(student)
     if settings.lora.rank:
         alone = dict.fromkeys(sharding.AXES, 1)
         passes, trained = 2, trained_per_device(student, alone, settings.lora)

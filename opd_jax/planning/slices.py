@@ -1,9 +1,11 @@
-"""TPU slices by their Cloud names, as devices that can be compiled for on any machine."""
+"""TPU slices and GPU machines have names, for which any machine can get devices to compile for."""
 
+import contextlib
 import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import jax
 from jax.experimental import topologies
 
 from opd_jax.errors import UserError, first_line, suggestion
+from opd_jax.planning import gpus
 
 # Where `make` puts the compiler. In site-packages it would make every JAX program look for a TPU.
 PRIVATE_COMPILER = Path(sys.prefix, "tpu-compiler", "libtpu", "libtpu.so")
@@ -28,6 +31,10 @@ _CUBES = {
     1024: "8x8x8",
 }
 _SHAPES = {"v5e": _PLANES, "v5p": _CUBES, "v6e": _PLANES}
+_SIZES = {
+    **{family: list(shapes) for family, shapes in _SHAPES.items()},
+    **{family: [2**n for n in range(11)] for family in gpus.CARDS},
+}
 
 
 class Slice(NamedTuple):
@@ -44,17 +51,27 @@ class Slice(NamedTuple):
         return self.copies * self.number // (2 if self.family == "v5p" else 1)
 
     def larger(self) -> list["Slice"]:
-        return [self._replace(number=n) for n in _SHAPES[self.family] if n > self.number]
+        return [self._replace(number=n) for n in _SIZES[self.family] if n > self.number]
 
 
 def parse(name: str) -> Slice:
-    """`v6e-16`, `v5litepod-32`, or `2xv6e-256` for two slices."""
+    """`v6e-16`, `v5litepod-32`, `2xv6e-256` for two slices, or `h100-16` for two machines."""
     spelled = name.strip().lower().replace("v5litepod", "v5e")
     match = re.fullmatch(r"(?:([1-9]\d?)x)?(\w+)-(\d{1,5})", spelled)
+    if match and match[2] in gpus.CARDS:
+        count = int(match[1] or 1) * int(match[3])
+        if not 0 < count <= _SIZES[match[2]][-1] or (
+            count > gpus.PER_MACHINE and count % gpus.PER_MACHINE
+        ):
+            raise UserError(
+                f"--topology={name} has {count} cards. Give 1 to {gpus.PER_MACHINE} for one machine, "
+                f"or a multiple of {gpus.PER_MACHINE} up to {_SIZES[match[2]][-1]}."
+            )
+        return Slice(match[2], count)
     if not match or int(match[3]) not in _SHAPES.get(match[2], ()):
-        known = [f"{family}-{number}" for family, shapes in _SHAPES.items() for number in shapes]
+        known = [f"{family}-{number}" for family, sizes in _SIZES.items() for number in sizes]
         raise UserError(
-            f"--topology={name} is no slice that plan knows. {suggestion(spelled, known)}"
+            f"--topology={name} is no topology that plan knows. {suggestion(spelled, known)}"
         )
     return Slice(match[2], int(match[3]), int(match[1] or 1))
 
@@ -67,7 +84,27 @@ def has_compiler() -> bool:
     )
 
 
+def kind(chosen: Slice) -> str:
+    """Returns the chip's name in `chips.KNOWN`."""
+    card = gpus.CARDS.get(chosen.family)
+    return card.kind if card else f"TPU {chosen.family}"
+
+
+def usable_bytes(chosen: Slice) -> float:
+    card = gpus.CARDS.get(chosen.family)
+    return gpus.usable_bytes(card) if card else devices(chosen)[0].device_memory_bytes_limit
+
+
+@contextlib.contextmanager
+def tracing_for(chosen: Slice) -> Iterator[None]:
+    card = gpus.CARDS.get(chosen.family)
+    with gpus.answering_for(card) if card else contextlib.nullcontext():
+        yield
+
+
 def devices(chosen: Slice) -> list[jax.Device]:
+    if card := gpus.CARDS.get(chosen.family):
+        return gpus.devices(card, chosen.number)
     options = {"chips_per_host_bounds": (1, 1, 1)} if chosen.number == 1 else {}
     shape = f"{chosen.family}:{_SHAPES[chosen.family][chosen.number]}"
     return of_shape(shape, num_slices=chosen.copies, **options)

@@ -19,7 +19,7 @@ from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
 from opd_jax.text.quoting import Quoter
-from opd_jax.types import Rollout
+from opd_jax.types import DecodeCounts, Rollout, Sampled
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _SEED_STREAM = 2
 
 # Writes a response to each running episode's prompt, given by episode, for the turn with this
 # number. The rollout's first rows are those.
-Write = Callable[[Mapping[int, Example], int], Rollout]
+Write = Callable[[Mapping[int, Example], int], Sampled]
 
 
 class Move(NamedTuple):
@@ -59,6 +59,7 @@ class Played(NamedTuple):
     episodes: list[Episode]
     # For which the device had nothing to do: environments, tokenising, and the hosts' exchange.
     waited_seconds: float
+    decoded: DecodeCounts
 
     @property
     def moves(self) -> list[Move]:
@@ -94,7 +95,7 @@ class Player:
         numbered = dict(enumerate(seeds, first))
         own = set(hosts.share(list(numbered)))
         episodes = {number: Episode(seed, Turn()) for number, seed in numbered.items()}
-        started, writing_seconds = time.perf_counter(), 0.0
+        started, writing_seconds, decoded = time.perf_counter(), 0.0, DecodeCounts()
         heard = self._told_to_all(self.pool.reset({n: numbered[n] for n in sorted(own)}))
         for turn in range(self.max_turns + 1):
             prompts: dict[int, _Prompt] = {}
@@ -108,7 +109,8 @@ class Player:
 
             examples = {number: _example(prompt) for number, prompt in prompts.items()}
             before = time.perf_counter()
-            rollout = write(examples, turn)
+            rollout, counts = write(examples, turn)
+            decoded = decoded.plus(counts)
             writing_seconds += time.perf_counter() - before
             written = {number: _row(rollout, row) for row, number in enumerate(prompts)}
             texts = {
@@ -121,7 +123,8 @@ class Player:
                 move = examples[number], prompt.dropped_history, *written[number], heard[number][0]
                 episodes[number].moves.append(Move(*move))
         _warn_of_losses(list(episodes.values()), self.max_prompt_tokens)
-        return Played(list(episodes.values()), time.perf_counter() - started - writing_seconds)
+        waited_seconds = time.perf_counter() - started - writing_seconds
+        return Played(list(episodes.values()), waited_seconds, decoded)
 
     def require_a_start(self, seeds: Sequence[int]) -> None:
         """Losing every episode before its first turn is a mistake, and no accident."""

@@ -14,7 +14,7 @@ from opd_jax.models.decoder import Decoder, KeysValues, Prefix
 from opd_jax.ops import kernels, sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Prompts, Rollout
+from opd_jax.types import DecodeCounts, Prompts, Rollout, Sampled
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
@@ -25,6 +25,7 @@ class _Written(NamedTuple):
     logprobs_RT: jax.Array
     entropy_RT: jax.Array
     lengths_R: jax.Array
+    counts: DecodeCounts
 
 
 class _Pool(NamedTuple):
@@ -80,7 +81,7 @@ def sample(
     numbers_P: jax.Array | None = None,
     copies_P: jax.Array | None = None,
     int8_cache: bool = False,
-) -> Rollout:
+) -> Sampled:
     """Writes `settings.group_size` responses to each prompt, and returns when all have stopped.
 
     A token's randomness comes from `key`, its prompt (counted from `first_prompt`), its sample and
@@ -106,13 +107,13 @@ def sample(
         if int8_cache:
             scales = int8.scales(cache_LP, _everywhere(prompts.lengths_P))
             prefix = prefix._replace(cache_LP=int8.rounded(cache_LP, scales))
-        decoder = _token_decoder(model, tables.is_token_V, dtype, scales)
-        rollout = _decode(decoder, prefix, key, tables, settings, temperature, numbers_P, copies_P)
-    return _everywhere(rollout)
+        decoder = token_decoder(model, tables.is_token_V, dtype, scales)
+        sampled = _decode(decoder, prefix, key, tables, settings, temperature, numbers_P, copies_P)
+    return _everywhere(sampled)
 
 
-def _token_decoder(
-    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KeysValues | None
+def token_decoder(
+    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KeysValues | None = None
 ) -> Any:
     if not kernels.pages_the_cache(dtype):
         return decoding.TokenDecoder(model, is_token_V, dtype, scales)
@@ -130,7 +131,7 @@ def _decode(
     temperature: float,
     numbers_P: jax.Array,
     copies_P: jax.Array | None,
-) -> Rollout:
+) -> Sampled:
     prompt_count, prompt_cap = len(numbers_P), prefix.cache_LP.keys.shape[3]
     group, cap = settings.group_size, settings.max_new_tokens
     rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
@@ -187,6 +188,7 @@ def _decode(
             pool.written.logprobs_RT.at[place].set(drawn.logprobs_B, mode="drop"),
             pool.written.entropy_RT.at[place].set(drawn.entropy_B, mode="drop"),
             pool.written.lengths_R.at[pool.row_B].set(length_B, mode="drop"),
+            pool.written.counts.plus(DecodeCounts(passes=1, slot_passes=len(length_B))),
         )
         free_B = (pool.row_B == rows) | is_stop_V[drawn.ids_B] | (length_B == cap)
         row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
@@ -235,7 +237,11 @@ def _decode(
         last_ids_B=zeros_B,
         next_row=jnp.int32(0),
         written=_Written(
-            zeros_RT.astype(jnp.int32), zeros_RT, zeros_RT, jnp.zeros(rows, jnp.int32)
+            zeros_RT.astype(jnp.int32),
+            zeros_RT,
+            zeros_RT,
+            jnp.zeros(rows, jnp.int32),
+            DecodeCounts(*jnp.zeros(3, jnp.int32)),
         ),
     )
     written = decode_in_stages(pool, *stages)
@@ -244,4 +250,5 @@ def _decode(
     rollout = Rollout(
         written.ids_RT, written.lengths_R, truncated_R, written.logprobs_RT, written.entropy_RT
     )
-    return jax.tree.map(lambda x: x.reshape(prompt_count, group, *x.shape[1:]), rollout)
+    rollout = jax.tree.map(lambda x: x.reshape(prompt_count, group, *x.shape[1:]), rollout)
+    return Sampled(rollout, written.counts._replace(kept_tokens=written.lengths_R.sum()))

@@ -21,15 +21,17 @@ class Totals(NamedTuple):
     sums: loss.Sums
     # Summed over the rows.
     sampler_gap: jax.Array
+    # Of prompts and responses that the student computed, padding included.
+    positions: jax.Array
     teacher_logprobs_RT: IfNeeded
     # As in `fused.Outcome`.
     reading_RT: IfNeeded = None
 
     def joined(self, rows: int) -> "Totals":
         """From a stack of micro-batches, whose first `rows` rows are not padding."""
-        sums, gap = jax.tree.map(jnp.sum, (self.sums, self.sampler_gap))
+        summed = jax.tree.map(jnp.sum, (self.sums, self.sampler_gap, self.positions))
         by_row = self.teacher_logprobs_RT, self.reading_RT
-        return Totals(sums, gap, *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:rows], by_row))
+        return Totals(*summed, *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:rows], by_row))
 
 
 # Takes a micro-batch's rows and their positions' weights.
@@ -132,11 +134,13 @@ class Gradients:
             )
             _add_into(backward, outcome.hidden_gradient_MD, self._sums, cache_sums)
             gap = loss.sampler_gap(self._head, hidden_BTD, rows, temperature)
-            return Totals(sums, gap, outcome.teacher_logprobs_M, outcome.reading_M)
+            positions = jnp.int32(rows.ids_BT.size)
+            return Totals(sums, gap, positions, outcome.teacher_logprobs_M, outcome.reading_M)
 
         totals = over_rows(add_microbatch)
         _add_into(prompts_backward, jax.tree.map(jax.freeze, cache_sums), self._sums)
-        return totals
+        _, prompt_rows, _, prompt_length, _ = cache_LP.keys.shape
+        return totals._replace(positions=totals.positions + prompt_rows * prompt_length)
 
 
 def _add_into(backward: Any, cotangent: Any, *sums: Any) -> None:

@@ -18,7 +18,7 @@ from opd_jax.types import Alignment, IfNeeded, Targets
 
 # Positions of each response at which the trainer's log-probability is set against the sampler's.
 # All of them would cost the pass over the student's whole head that `topk` exists to avoid.
-_GAP_POSITIONS = 4
+GAP_POSITIONS = 4
 
 
 class Rows(NamedTuple):
@@ -112,7 +112,7 @@ def sampler_gap(
     if rows.sampler_logprobs_BT is None:
         return jnp.float32(0)
     last_B1 = (rows.lengths_B[:, None] - 1).clip(0)
-    positions_BC = last_B1 * jnp.arange(_GAP_POSITIONS) // (_GAP_POSITIONS - 1)
+    positions_BC = last_B1 * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
     logprobs_BC = head.token_logprobs(
         student_head,
         probes.at(hidden_BTD, positions_BC),

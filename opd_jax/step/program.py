@@ -29,7 +29,16 @@ from opd_jax.step import (
 )
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks, translation
-from opd_jax.types import Alignment, IfNeeded, PromptPair, Prompts, Rollout, Targets
+from opd_jax.types import (
+    Alignment,
+    DecodeCounts,
+    IfNeeded,
+    PromptPair,
+    Prompts,
+    Rollout,
+    Sampled,
+    Targets,
+)
 
 # Past every prompt's number, so that a rewrite does not reuse its draft's randomness.
 _TEACHER_STREAM = 2**31 - 1
@@ -58,6 +67,8 @@ class StepOutputs(NamedTuple):
     is_shared_PGT: jax.Array | None = None
     # Scalars, with `log.signals`.
     signals: IfNeeded = None
+    # Of all the step's token loops. Whoever ran them fills it in.
+    decoded: DecodeCounts | None = None
 
 
 def step_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
@@ -72,7 +83,7 @@ def write_responses(
     *,
     settings: schema.Settings,
     dtype: jnp.dtype,
-) -> Rollout:
+) -> Sampled:
     prompts, key = inputs.prompts.student, step_key(inputs.seed, inputs.step)
     with precision.numerics(settings, dtype):
         return sampler.sample(
@@ -99,7 +110,7 @@ def write_turn(
     sampling: schema.Sampling,
     dtype: jnp.dtype,
     int8_cache: bool = False,
-) -> Rollout:
+) -> Sampled:
     """One response for each of these episodes. `key_path` holds the seed, the step and the turn."""
     key = jax.random.fold_in(step_key(key_path[0], key_path[1]), key_path[2])
     sampling = dataclasses.replace(sampling, group_size=1)
@@ -130,16 +141,16 @@ def write_as_teacher(
     settings: schema.Settings,
     sampling: schema.Sampling,
     dtype: jnp.dtype,
-) -> Rollout:
+) -> Sampled:
     """The teacher's responses, in its own `tables`."""
     key = jax.random.fold_in(step_key(seed, step), _TEACHER_STREAM)
     teacher = roles.teacher(state, frozen, settings)
     assert teacher is not None
     with precision.numerics(settings, dtype):
-        rollout = sampler.sample(
+        rollout, counts = sampler.sample(
             teacher, prompts, key, tables, sampling, dtype, numbers_P=numbers_P
         )
-    return rollout._replace(logprobs_PGT=None, entropy_PGT=None)
+    return Sampled(rollout._replace(logprobs_PGT=None, entropy_PGT=None), counts)
 
 
 def align_on_device(tables: masks.TokenTables, rollout: Rollout) -> Alignment | None:
@@ -236,10 +247,13 @@ def train_step(
     settings: schema.Settings,
     dtype: jnp.dtype,
 ) -> tuple[TrainState, StepOutputs]:
-    rollout = write_responses(state.student, tables, inputs, settings=settings, dtype=dtype)
+    rollout, counts = write_responses(state.student, tables, inputs, settings=settings, dtype=dtype)
     # The barriers keep each phase from starting early, so the phases share their memory.
     rollout, inputs = jax.lax.optimization_barrier((rollout, inputs))
-    return learn(state, teacher, tables, inputs, rollout, None, settings=settings, dtype=dtype)
+    state, outputs = learn(
+        state, teacher, tables, inputs, rollout, None, settings=settings, dtype=dtype
+    )
+    return state, outputs._replace(decoded=counts)
 
 
 def jit_step(

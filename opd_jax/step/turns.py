@@ -19,7 +19,7 @@ from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import PromptPair, Rollout
+from opd_jax.types import PromptPair, Rollout, Sampled
 
 # A smaller shape than these saves less than it costs to compile.
 _SHORTEST_PROMPTS, _FEWEST_EPISODES = 256, 4
@@ -33,11 +33,6 @@ def prompt_length(longest: int, cap: int) -> int:
 def episode_count(running: int, episodes: int) -> int:
     """All, or a quarter of them."""
     return episodes // 4 if episodes // 4 >= max(running, _FEWEST_EPISODES) else episodes
-
-
-def capacity(settings: schema.Settings) -> int:
-    """The most rows that a step can have."""
-    return settings.rollout.rows * settings.environment.max_turns
 
 
 class TurnWriter:
@@ -87,7 +82,7 @@ class TurnWriter:
     def for_step(self, student: Decoder, tables: TokenTables, step: int) -> Write:
         """Step 0 is evaluation's."""
 
-        def write(examples: Mapping[int, Example], turn: int) -> Rollout:
+        def write(examples: Mapping[int, Example], turn: int) -> Sampled:
             with jax.set_mesh(self._mesh):
                 arguments = self.arguments(examples, step, turn)
                 return jax.device_get(self.jitted(student, tables, *arguments))
@@ -102,7 +97,7 @@ def as_rows(
     advantages: Sequence[float] = (),
 ) -> tuple[PromptPair, Rollout, np.ndarray]:
     """The arrays for `update_on_turns`, and the row of each move. The updates share them evenly."""
-    rows, updates = capacity(settings), settings.train.updates_per_rollout
+    rows, updates = settings.most_rows, settings.train.updates_per_rollout
     shares = np.array_split(np.arange(len(moves)), updates)
     places = np.concatenate(
         [

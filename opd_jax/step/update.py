@@ -27,7 +27,11 @@ class UpdateReport(NamedTuple):
     grad_norm: jax.Array
     tokens: jax.Array
     applied: jax.Array
+    # A mean over `gap_positions`.
     sampler_gap: jax.Array
+    gap_positions: jax.Array
+    # As in `Totals`.
+    positions: jax.Array
     # The objective's own metrics, summed over `measured` positions.
     metric_sums: IfNeeded = None
     measured: IfNeeded = None
@@ -131,6 +135,8 @@ def _applied(
         tokens,
         usable,
         gap,
+        jnp.minimum(rows.lengths_B, loss.GAP_POSITIONS).sum(),
+        totals.positions,
         sums.metrics,
         sums.measured,
         totals.teacher_logprobs_RT,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from opd_jax.config.validation import PLACEHOLDERS
+from opd_jax.config.schema import PLACEHOLDERS
 
 Message = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opd_jax.config.validation import PLACEHOLDERS
+from opd_jax.config.schema import PLACEHOLDERS
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.problem_table import ProblemTable

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import schema
-from opd_jax.config.validation import PLACEHOLDERS
+from opd_jax.config.schema import PLACEHOLDERS
 from opd_jax.errors import UserError, first_line
 
 Messages = Sequence[Mapping[str, Any]]

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from opd_jax import sharding
 from opd_jax.evaluation import games
 from opd_jax.models.decoder import Decoder
 from opd_jax.rollout import episodes
 from opd_jax.step import program, roles, turns, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.masks import TokenTables
-from opd_jax.training.compiling import Learner, compile_checked, replicate
+from opd_jax.training.compiling import Learner, compile_checked
 from opd_jax.training.preparation import Setup
 from opd_jax.types import Rollout
 
@@ -87,4 +88,8 @@ class AgentStep:
         settings = self._setup.settings
         prompts, rollout, places = turns.as_rows(moves, settings, longest, advantages)
         numbers: Any = np.int32(settings.seed), np.int32(step), np.float32(rate)
-        return replicate(program.StepInputs(prompts, *numbers), self._setup.mesh), rollout, places
+        return (
+            sharding.replicate(program.StepInputs(prompts, *numbers), self._setup.mesh),
+            rollout,
+            places,
+        )

@@ -46,7 +46,7 @@ def loaded(member: pair.Member, settings: schema.Settings) -> Iterator[Respond]:
         prompts = [example.student_ids for example in examples]
         padded = pad(prompts + prompts[:1] * (settings.rollout.prompts - len(prompts)), width)
         models, batch = Models(model, None, tables), PromptPair(padded, padded)
-        return responder(models, examples, batch, settings.rollout, _STREAM, first)
+        return responder(models, examples, batch, settings.rollout, _STREAM, first).responses
 
     with loading.frozen(member, mesh, dtype) as model:
         yield functools.partial(respond, model)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding, storage
 from opd_jax.objectives import recipe
@@ -53,19 +52,6 @@ def _return_freed_memory() -> None:
     """glibc keeps what the compiler's threads have freed, most of a gigabyte, from the step."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
-
-
-def replicate(tree: Any, mesh: Mesh) -> Any:
-    """For values that every host has. `device_put` would compare them, with a collective each."""
-    place = sharding.replicated(mesh)
-    if not mesh.is_multi_process:
-        return jax.device_put(tree, place)
-    return jax.tree.map(
-        lambda leaf: jax.make_array_from_callback(
-            np.shape(leaf), place, lambda _: np.asarray(leaf)
-        ),
-        tree,
-    )
 
 
 class ByShape:
@@ -112,7 +98,7 @@ class Learner:
     def _aligned(self, *arguments: Any) -> tuple[Any, ...]:
         *others, rollout = arguments
         alignment = self._aligner(rollout.ids_PGT, rollout.lengths_PG) if self._aligner else None
-        return *others, *replicate((rollout, alignment), self._mesh)
+        return *others, *sharding.replicate((rollout, alignment), self._mesh)
 
 
 class SplitStep:
@@ -140,5 +126,6 @@ class SplitStep:
         tables: TokenTables,
         inputs: program.StepInputs,
     ) -> tuple[TrainState, program.StepOutputs]:
-        rollout = jax.device_get(self._write(state.student, tables, inputs))
-        return self._learn(state, teacher, tables, inputs, rollout)
+        rollout, counts = jax.device_get(self._write(state.student, tables, inputs))
+        state, outputs = self._learn(state, teacher, tables, inputs, rollout)
+        return state, outputs._replace(decoded=counts)

@@ -97,7 +97,8 @@ class Evaluations:
             models = Models(student, trainer.teaching, trainer.tables)
             with contextlib.closing(console.EvalProgress()) as progress:
                 scores = self._benchmarks(models, self._folder(step), record, progress.show)
-            metrics |= scores
+            passes = metrics.get(evaluator.DECODE_STEPS, 0) + scores[evaluator.DECODE_STEPS]
+            metrics |= scores | {evaluator.DECODE_STEPS: passes}
             if self._for_teacher:
                 metrics |= self._against_teacher(step, trainer, scores)
         metrics = of_task(self._setup.name, metrics)
@@ -146,12 +147,12 @@ class Evaluations:
         self, evaluate: heldout.HeldOutEvaluator, step: int, trainer: Trainer
     ) -> dict[str, float]:
         setup, student = self._setup, trainer.state.student
-        responses = evaluate(student, trainer.teaching, trainer.tables)
+        responses, passes = evaluate(student, trainer.teaching, trainer.tables)
         self._logs.write_heldout(step, responses, setup.name)
         metrics, names = heldout.summarise(responses), heldout.metric_names(setup.settings)
         if heldout.LOSS in names:
             metrics[heldout.LOSS] = evaluate.loss(student, trainer.tables, trainer.compiled.of_data)
-        metrics = {name: metrics[name] for name in names}
+        metrics = {name: metrics[name] for name in names} | {evaluator.DECODE_STEPS: passes}
         submitted: dict[tuple[int, ...], Attempt] = {
             (row,): attempts.attempt(setup.pair.student.chat, r.example.problem, r.ids, r.truncated)
             for row, r in enumerate(responses)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.text import masks, vocabulary
-from opd_jax.training.compiling import replicate
 from opd_jax.training.pair import Member
 
 
@@ -27,4 +27,4 @@ def frozen(member: Member, mesh: Mesh, dtype: jnp.dtype, int8: bool = False) -> 
 def own_tables(member: Member, mesh: Mesh) -> masks.TokenTables:
     """In its own ids and with its own stop tokens, where a pair's are in the student's ids."""
     tokens = vocabulary.token_bytes(member.chat.tokenizer)
-    return replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
+    return sharding.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)

@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 
 from opd_jax import hosts
 from opd_jax.config import schema, validation
+from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
-from opd_jax.step import optimizer
+from opd_jax.step import optimizer, work
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.training import console, exports, metrics, record, standalone, tracking
 from opd_jax.training import workdir as workdirs
@@ -178,6 +179,12 @@ def _run_steps(
                 trainer.select(task, other_steps=step - task_step)
                 finished = trainer.run_step(step)
                 scalars = _scalars(task, finished, time.perf_counter() - started)
+            if fault := _sampler_fault(task, finished, scalars):
+                # Before the step counts as done, so that no checkpoint has what it learnt.
+                reporter.wait()
+                checkpoints.wait()
+                hosts.barrier()
+                raise UserError(f"Step {step} was not kept. {fault}")
             done = step
 
             scalars["train/learning_rate"] = trainer.rate(step)
@@ -203,8 +210,16 @@ def _run_steps(
         checkpoints.wait()
 
 
+def _sampler_fault(task: Setup, finished: Finished, scalars: Mapping[str, float]) -> str:
+    if sampler_gap.METRIC not in scalars:
+        return ""
+    positions = int(finished.outputs.updates.gap_positions[0])
+    return sampler_gap.fault(scalars[sampler_gap.METRIC], positions, task.settings, task.dtype)
+
+
 def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float]:
     scalars = metrics.step_scalars(finished.outputs, seconds)
+    scalars |= work.scalars(finished.outputs, (e.student_ids for e in finished.examples))
     scalars["train/skipped_updates"] = finished.skipped_updates
     if finished.played:
         scalars |= metrics.of_episodes(finished.played, seconds)
@@ -212,7 +227,7 @@ def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float
         scalars |= metrics.of_rewards(finished.rewards_PG)
     writer: Any = finished.written.writer if finished.written else "student"
     if writer != "student":
-        del scalars["signal/sampler_logprob_gap"]
+        del scalars[sampler_gap.METRIC]
     if task.settings.responses.student_share:
         scalars["rollout/by_student"] = float(writer == "student")
     if finished.examples:

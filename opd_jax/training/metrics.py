@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.diagnostics import hedging
+from opd_jax.diagnostics import hedging, sampler_gap
 from opd_jax.evaluation import games
 from opd_jax.objectives import advantages
 from opd_jax.rollout import fixed
@@ -68,7 +68,7 @@ def step_scalars(outputs: StepOutputs, seconds: float) -> dict[str, float]:
         "rollout/entropy": rollout.entropy_PGT.sum() / tokens,
         "rollout/masked": 1 - updates.tokens.sum() / tokens,
         # Only the first update has the weights that sampled.
-        "signal/sampler_logprob_gap": updates.sampler_gap[0],
+        sampler_gap.METRIC: updates.sampler_gap[0],
         "perf/step_seconds": seconds,
         "perf/tokens_per_second": tokens / seconds,
     }

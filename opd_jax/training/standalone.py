@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, sharding, storage
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator, sources
@@ -24,7 +24,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.planning import layout, memory
 from opd_jax.step import precision
 from opd_jax.tasks.grading import GraderPool
-from opd_jax.training import compiling, console, loading, pair, preparation
+from opd_jax.training import console, loading, pair, preparation
 from opd_jax.training import record as records
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.metrics import of_task
@@ -153,7 +153,7 @@ def _score(
 ) -> dict[str, float]:
     both, chat = task.both, task.student.chat
     if both:
-        tables = compiling.replicate(both.tables, mesh)
+        tables = sharding.replicate(both.tables, mesh)
     else:
         tables = loading.own_tables(task.student, mesh)
     responder = Responder(task.settings, mesh, dtype, both.aligner if both else None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from opd_jax import hosts
+from opd_jax import hosts, sharding
 from opd_jax.models import importing, lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import advantages
@@ -18,7 +18,7 @@ from opd_jax.tasks.examples import Example
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.text.masks import TokenTables
 from opd_jax.training.agent_step import AgentStep
-from opd_jax.training.compiling import SplitStep, compile_checked, replicate, use_persistent_cache
+from opd_jax.training.compiling import SplitStep, compile_checked, use_persistent_cache
 from opd_jax.training.preparation import Setup
 from opd_jax.training.teachers import Teachers
 from opd_jax.training.writer_step import Models, WriterStep, Written
@@ -70,7 +70,7 @@ class Trainer:
         """`other_steps` of the run's steps so far went to other tasks, and drew other data."""
         self._setup, self._other_steps, self.teacher = setup, other_steps, self._teachers.of(setup)
         if setup.name not in self._by_task:
-            tables = replicate(setup.pair.tables, setup.mesh)
+            tables = sharding.replicate(setup.pair.tables, setup.mesh)
             self._by_task[setup.name] = tables, self._compile(tables)
         self.tables, self.compiled = self._by_task[setup.name]
 
@@ -95,7 +95,7 @@ class Trainer:
         settings, prompts = self._setup.settings, self._setup.prompts
         batch = prompts.batch(prompts.for_step(step - self._other_steps))
         values = (batch, np.int32(settings.seed), np.int32(step), np.float32(self.rate(step)))
-        return program.StepInputs(*replicate(values, self._setup.mesh))
+        return program.StepInputs(*sharding.replicate(values, self._setup.mesh))
 
     def rate(self, step: int) -> float:
         settings = self._setup.settings
@@ -135,6 +135,7 @@ class Trainer:
         self.state, outputs = self.compiled.learn(
             self.state, self.teacher, self.tables, played.moves, step, self.rate(step), by_move
         )
+        outputs = outputs._replace(decoded=played.decoded)
         examples = [move.example for move in played.moves]
         skipped = int(self.state.skipped_updates)
         return Finished(outputs, skipped, examples, played, rewards_PG=rewards_PG)

@@ -1,5 +1,6 @@
 """A step whose responses pass through the host: to be graded, rewritten, or read from the data."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from opd_jax import hosts
+from opd_jax import hosts, sharding
 from opd_jax.evaluation import attempts, shared_grading
 from opd_jax.objectives import advantages
 from opd_jax.rollout import fixed, rewrites
@@ -18,9 +19,9 @@ from opd_jax.tasks.grading import GraderPool
 from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
 from opd_jax.training import loading
-from opd_jax.training.compiling import ByShape, Learner, replicate
+from opd_jax.training.compiling import ByShape, Learner
 from opd_jax.training.preparation import Setup
-from opd_jax.types import PromptPair, Rollout
+from opd_jax.types import DecodeCounts, PromptPair, Rollout, Sampled
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Written(NamedTuple):
     # One for each prompt of the rollout.
     examples: list[Example]
     rollout: Rollout
+    decoded: DecodeCounts
     drafts: Sequence[str] = ()
     # By prompt and sample, if they were needed for rewards.
     grades: shared_grading.Grades | None = None
@@ -72,28 +74,32 @@ class WriterStep:
         settings, pair = self._setup.settings, self._setup.pair
         writer = writing.writer_at(settings.responses, task_step)
         if writer == "data":
-            return Written(writer, examples, self.of_data(examples))
+            return Written(writer, examples, self.of_data(examples), DecodeCounts())
         if writer == "teacher":
-            return Written(writer, examples, self._by_teacher(models, inputs, examples, writer))
+            return Written(writer, examples, *self._by_teacher(models, inputs, examples, writer))
 
-        rollout = jax.device_get(self._student(models.state.student, models.tables, inputs))
+        rollout, counts = jax.device_get(self._student(models.state.student, models.tables, inputs))
         if writing.has_rewards(settings):
-            return self._rewarded(examples, rollout)
+            return self._rewarded(examples, rollout, counts)
         if not settings.has_prompt_per_row:
-            return Written(writer, examples, rollout)
+            return Written(writer, examples, rollout, counts)
         examples = [example for example in examples for _ in range(settings.rollout.group_size)]
         if writer == "student":
             by_row = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), rollout)
-            return Written(writer, examples, by_row)
+            return Written(writer, examples, by_row, counts)
         drafts = [pair.student.chat.response_text(*row) for row in fixed.responses(rollout)]
         examples = list(map(self._rewriter, examples, drafts))
-        return Written(writer, examples, self._by_teacher(models, inputs, examples, writer), drafts)
+        rewritten, more = self._by_teacher(models, inputs, examples, writer)
+        return Written(writer, examples, rewritten, counts.plus(more), drafts)
 
     def learn(
         self, models: Models, inputs: program.StepInputs, written: Written
     ) -> tuple[TrainState, program.StepOutputs]:
         prompts = self._prompts(written.examples, written.writer)
-        return self._learner(*models, self._with_prompts(inputs, prompts), written.rollout)
+        state, outputs = self._learner(
+            *models, self._with_prompts(inputs, prompts), written.rollout
+        )
+        return state, outputs._replace(decoded=written.decoded)
 
     def of_data(self, examples: Sequence[Example]) -> Rollout:
         rollout = self._encoded([example.problem.response or "" for example in examples], 1)
@@ -117,19 +123,22 @@ class WriterStep:
 
     def _by_teacher(
         self, models: Models, inputs: program.StepInputs, examples: list[Example], writer: str
-    ) -> Rollout:
+    ) -> Sampled:
         pair, sampling = self._setup.pair, writing.teacher_sampling(self._setup.settings)
         prompts = self._prompts(examples, writer).teacher
         waves = [
             jax.device_get(self._teacher(*self._wave(models, inputs, prompts, first)))
             for first in range(0, len(examples), sampling.prompts)
         ]
-        rollout = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(examples)], *waves)
+        rollouts, by_wave = zip(*waves, strict=True)
+        rollout = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(examples)], *rollouts)
+        counts = functools.reduce(DecodeCounts.plus, by_wave)
         if not pair.tables.translation:
-            return rollout
+            return Sampled(rollout, counts)
         rows = fixed.responses(rollout)
         texts = [pair.teacher.chat.response_text(*row) for row in rows]
-        return self._encoded(texts, sampling.group_size, [truncated for _, truncated in rows])
+        cut = [truncated for _, truncated in rows]
+        return Sampled(self._encoded(texts, sampling.group_size, cut), counts)
 
     def _wave(
         self, models: Models, inputs: program.StepInputs, prompts: Any, first: int
@@ -138,10 +147,10 @@ class WriterStep:
         rows_P = first + np.arange(writing.teacher_sampling(self._setup.settings).prompts)
         wave = jax.tree.map(lambda x_P: x_P.take(rows_P, axis=0, mode="clip"), prompts)
         numbers_P = np.where(rows_P < len(prompts.lengths_P), rows_P, -1).astype(np.int32)
-        placed = replicate((wave, numbers_P), self._setup.mesh)
+        placed = sharding.replicate((wave, numbers_P), self._setup.mesh)
         return models.state, models.frozen, self._teacher_tables, *placed, inputs.seed, inputs.step
 
-    def _rewarded(self, examples: list[Example], rollout: Rollout) -> Written:
+    def _rewarded(self, examples: list[Example], rollout: Rollout, counts: DecodeCounts) -> Written:
         assert self._graders, "A reward needs graders."
         setup = self._setup
         submitted = attempts.of_rollout(setup.pair.student.chat, examples, rollout, setup.graded)
@@ -150,7 +159,7 @@ class WriterStep:
         for row, grade in grades.items():
             rewards_PG[row] = grade.correct
         rollout = rollout.with_advantages(advantages.of_groups(rewards_PG))
-        return Written("student", examples, rollout, (), grades, rewards_PG)
+        return Written("student", examples, rollout, counts, (), grades, rewards_PG)
 
     def _prompts(self, examples: Sequence[Example], writer: str, longest: int = 0) -> PromptPair:
         if writer != "rewrite":
@@ -161,7 +170,7 @@ class WriterStep:
         return PromptPair(pad(ours, self._setup.prompts.longest[0]), pad(theirs, length))
 
     def _with_prompts(self, inputs: program.StepInputs, prompts: PromptPair) -> program.StepInputs:
-        return inputs._replace(prompts=replicate(prompts, self._setup.mesh))
+        return inputs._replace(prompts=sharding.replicate(prompts, self._setup.mesh))
 
     def _compile(self, models: Models, inputs: program.StepInputs) -> None:
         """The largest shapes now, so that a lack of memory shows before anything is sampled."""

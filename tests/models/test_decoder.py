@@ -65,7 +65,7 @@ def logits_error(decoder, model):
 def assert_same_greedy_tokens(decoder, model, prompts):
     tables = masks.build_tables([b"x"] * model.config.vocab_size, [], schema.Mask())
     settings = schema.Sampling(group_size=1, max_new_tokens=16, temperature=0)
-    rollout = jax.jit(sampler.sample, static_argnums=(4, 5))(
+    rollout, _ = jax.jit(sampler.sample, static_argnums=(4, 5))(
         decoder,
         prompt_set.pad(prompts, max(map(len, prompts))),
         jax.random.key(0),

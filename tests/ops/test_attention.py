@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention, fused_attention, kernels, paged_cache
+from opd_jax.ops import attention, cudnn, kernels, paged_cache
 
 
 def splash(*arrays):
@@ -13,7 +13,7 @@ def splash(*arrays):
 
 
 def as_for_cudnn(*arrays):
-    return fused_attention.cudnn(*arrays, implementation="xla")
+    return cudnn.attend(*arrays, implementation="xla")
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,7 @@ def test_values_and_gradients_match_pytorch(attend, block, prefix, length, monke
     rng, prefix_lengths = np.random.default_rng(0), np.array([0, prefix * 3 // 5, prefix], np.int32)
     shapes = (3, length, 6, 8), (3, 2, prefix + length, 8), (3, 2, prefix + length, 8)
     inputs = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    inputs[0] *= 8**-0.5
     cotangent = rng.normal(size=shapes[0]).astype(np.float32)
 
     @jax.jit
@@ -47,12 +48,12 @@ def test_values_and_gradients_match_pytorch(attend, block, prefix, length, monke
     for row, used in enumerate(prefix_lengths):
         visible[row, ..., used:prefix] = False
     expected = torch.nn.functional.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, visible, enable_gqa=True
+        queries.transpose(1, 2), keys, values, visible, scale=1, enable_gqa=True
     ).transpose(1, 2)
     expected.backward(torch.tensor(cotangent))
     np.testing.assert_allclose(output, expected.detach(), atol=1e-5)
     for ours, theirs in zip(gradients, (queries, keys, values), strict=True):
-        np.testing.assert_allclose(ours, theirs.grad, atol=2e-5)
+        np.testing.assert_allclose(ours, theirs.grad, atol=5e-5)
 
 
 def test_memory_is_linear_in_the_length():
@@ -83,7 +84,7 @@ def test_the_paged_cache_writes_one_place_and_reads_each_slots_own_length():
             cache[:, layer, slot, position, :width] = token[slot]
         keys, values = (torch.tensor(x[:, layer, slot, : position + 1, :width]) for x in stored)
         expected = torch.nn.functional.scaled_dot_product_attention(
-            torch.tensor(queries[slot, :, None]), keys, values, enable_gqa=True
+            torch.tensor(queries[slot, :, None]), keys, values, scale=1, enable_gqa=True
         )
         np.testing.assert_allclose(mixed[slot], expected[:, 0], atol=1e-5)
     np.testing.assert_array_equal(written, stored)

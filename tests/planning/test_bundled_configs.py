@@ -15,7 +15,7 @@ import pytest
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import validation
-from opd_jax.planning import footprint, layout, plan, slices, staged_plan, tpu_step
+from opd_jax.planning import footprint, layout, lowering, plan, slices, staged_plan
 
 CONFIGS = (
     "self_distillation.py",
@@ -41,7 +41,7 @@ def lowered_plan(settings, _):
     settings = layout.choose_together({"": settings}, {"": job})[""]
     unsplit = dict.fromkeys(sharding.AXES, 1)
     held = footprint.held_weights(settings, job.student, job.teacher, unsplit)
-    learning = tpu_step.programs(settings, job, devices)[-1]
+    learning = lowering.programs(settings, job, devices)[-1]
     arguments = jax.tree.leaves(learning.lowered.in_avals)
     given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments)
     assert given == pytest.approx(sum(held.values()), rel=0.01), held

@@ -12,7 +12,7 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import architecture
-from opd_jax.planning import chips, footprint, layout, memory, plan, roofline, shapes, slices
+from opd_jax.planning import chips, footprint, layout, plan, roofline, shapes, slices
 from opd_jax.planning.footprint import Job
 from tests import tiny
 
@@ -90,7 +90,7 @@ def test_a_teacher_inside_the_update_counts_a_whole_prompt_and_its_own_layer():
 def test_train_takes_waves_when_memory_is_short_and_writes_a_profile(pair, tmp_path, monkeypatch):
     changes = {"rollout.group_size": 64, "rollout.max_new_tokens": 4, "profile.steps": 1}
     changes |= {"train.microbatch_tokens": 16, "mesh.check_memory": False}
-    monkeypatch.setattr(memory, "bytes_per_device", lambda _: 2e6)
+    monkeypatch.setattr(chips, "bytes_per_device", lambda _: 2e6)
     monkeypatch.setitem(chips.KNOWN, "cpu", chips.Chip(1e12, 1e11))
     result = opd_jax.train(pair.config(changes), tmp_path)
 

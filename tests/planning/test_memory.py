@@ -59,7 +59,7 @@ def test_the_estimate_is_below_the_compilers_account_which_has_the_last_word(pai
     needed = account.argument_size_in_bytes + account.temp_size_in_bytes
     estimate = memory.least_bytes_per_device(setup.settings, 1, 4, setup.prompts.longest[0])
     assert needed / 10 < estimate < needed
-    monkeypatch.setattr(memory, "bytes_per_device", lambda _: needed - 1)
+    monkeypatch.setattr(memory.chips, "bytes_per_device", lambda _: needed - 1)
     with pytest.raises(opd_jax.UserError, match="too small"):
         Trainer(setup)
 

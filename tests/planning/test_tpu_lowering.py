@@ -14,7 +14,7 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.planning import layout, tpu_step
+from opd_jax.planning import layout, lowering
 
 OPTIONAL = {
     "precision.int8_cache": True,
@@ -33,7 +33,7 @@ def print_for_v6e(overrides):
     job = layout.job_on(jax.devices(), settings, settings.data.max_prompt_tokens, 33.6e9)
     job = dataclasses.replace(job, platform="tpu")
     settings = layout.choose_together({"": settings}, {"": job})[""]
-    (lowered,) = tpu_step.lower(settings, job, jax.devices())
+    (lowered,) = lowering.lower(settings, job, jax.devices())
     print(lowered.as_text())
 
 

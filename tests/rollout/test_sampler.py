@@ -22,7 +22,7 @@ SETTINGS = schema.Sampling(group_size=4, max_new_tokens=20)
 
 def sample(pair, settings, prompts=PROMPTS, seed=0):
     tables = masks.build_tables([b"x"] * tiny.TOKENS, tiny.STOP_IDS, schema.Mask())
-    function = jax.jit(lambda *arrays: sampler.sample(*arrays, settings, jnp.float32))
+    function = jax.jit(lambda *arrays: sampler.sample(*arrays, settings, jnp.float32).rollout)
     batch = prompt_set.pad(prompts, 5)
     return jax.device_get(
         function(tiny.load_decoder(pair.student), batch, jax.random.key(seed), tables)

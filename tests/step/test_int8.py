@@ -69,7 +69,7 @@ def sampled(pair, dtype):
         *(arguments := (model, prompts, jax.random.key(0), tables))
     )
     scales = int8_cache.scales(model.read_prompts(prompts, dtype).cache_LP, prompts.lengths_P)
-    return jax.device_get(traced.lower().compile()(*arguments)), scales, str(traced.jaxpr)
+    return jax.device_get(traced.lower().compile()(*arguments).rollout), scales, str(traced.jaxpr)
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ with jax.set_mesh(mesh), kernels.choice("splash"):
         *(arguments := (model, prompt_set.pad(prompts, 5), jax.random.key(0), tables))
     )
 assert "paged_attention" in str(traced.jaxpr) and "splash" in str(traced.jaxpr)
-print(json.dumps([array.tolist() for array in traced.lower().compile()(*arguments)]))
+print(json.dumps([array.tolist() for array in traced.lower().compile()(*arguments).rollout]))
 """
 
 

@@ -32,6 +32,7 @@ class Account(NamedTuple):
 
     bytes_per_chip: int | None
     program: Program | None = None
+    kernels: tuple[str, ...] = ()
 
 
 class Lowered(NamedTuple):
@@ -140,4 +141,5 @@ def account(lowered: Any) -> Account:
     # Only the report counts the gaps between buffers, which can be gigabytes.
     allocated = [int(size) for text in reports for size in _TOTAL.findall(text)]
     peak = compiled.memory_analysis().peak_memory_in_bytes
-    return Account(max([peak, *allocated]), Program(compiled.as_text()))
+    parsed = Program(compiled.as_text())
+    return Account(max([peak, *allocated]), parsed, tuple(parsed.attention_kernels()))

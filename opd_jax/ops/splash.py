@@ -1,6 +1,4 @@
-"""`attention.attend_causally` on one device, by the TPU's kernel and by the GPU's."""
-
-from typing import Literal
+"""This is `attention.attend_causally` on one device, by the TPU's splash kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ def block_size(length: int) -> int:
     return next((size for size in (1024, 512, 256) if -length % size <= length / 8), _LANES)
 
 
-def splash(
+def attend(
     queries_BTQH: jax.Array,
     keys_BNSH: jax.Array,
     values_BNSH: jax.Array,
@@ -25,14 +23,13 @@ def splash(
     residual_name: str | None = None,
 ) -> jax.Array:
     """A causal mask that is offset by the prefix, whose padding is a segment of its own."""
-    rows, length, heads, width = queries_BTQH.shape
+    rows, length, heads, _ = queries_BTQH.shape
     index_S = jnp.arange(keys_BNSH.shape[2])
     offset = len(index_S) - length
     query_block, key_block = block_size(length), block_size(len(index_S))
     is_real_BS = (index_S < prefix_lengths_B[:, None]) | (index_S >= offset)
 
-    scaled_BTQH = (queries_BTQH.astype(jnp.float32) * width**-0.5).astype(queries_BTQH.dtype)
-    queries_BQTH = chunks.padded(scaled_BTQH.swapaxes(1, 2), 2, query_block)
+    queries_BQTH = chunks.padded(queries_BTQH.swapaxes(1, 2), 2, query_block)
     keys_BNSH, values_BNSH = (chunks.padded(x, 2, key_block) for x in (keys_BNSH, values_BNSH))
     segments = splash_attention.SegmentIds(
         q=jnp.ones((rows, queries_BQTH.shape[2]), jnp.int32),
@@ -60,35 +57,3 @@ def splash(
         queries_BQTH, keys_BNSH, values_BNSH, segments if offset else None
     )
     return mixed_BQTH[:, :, :length].swapaxes(1, 2)
-
-
-def cudnn(
-    queries_BTQH: jax.Array,
-    keys_BNSH: jax.Array,
-    values_BNSH: jax.Array,
-    prefix_lengths_B: jax.Array,
-    implementation: Literal["cudnn", "xla"] = "cudnn",
-) -> jax.Array:
-    """cuDNN's only mask of linear size is the plain causal one.
-
-    So each row's own positions move up against its prefix, over the padding.
-    """
-    length = queries_BTQH.shape[1]
-    offset = keys_BNSH.shape[2] - length
-
-    def close_up(array_SNH: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(array_SNH, array_SNH[offset:], start, axis=0)
-
-    def own_part(array_SQH: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(array_SQH, start, length)
-
-    queries_BSQH = jnp.pad(queries_BTQH, [(0, 0), (offset, 0), (0, 0), (0, 0)])
-    arrays = [queries_BSQH, keys_BNSH.swapaxes(1, 2), values_BNSH.swapaxes(1, 2)]
-    if offset:
-        arrays = [jax.vmap(close_up)(array, prefix_lengths_B) for array in arrays]
-    # Some versions of cuDNN take only multiples of 64.
-    queries, keys, values = (chunks.padded(array, 1, 64) for array in arrays)
-    mixed_BSQH = jax.nn.dot_product_attention(
-        queries, keys, values, is_causal=True, implementation=implementation
-    )
-    return jax.vmap(own_part)(mixed_BSQH, prefix_lengths_B)

@@ -1,0 +1,126 @@
+"""This reads from a compiled program what one pass of each token loop reads, exchanges and copies."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opd_jax.planning.compiled_text import Array, Computation, Instruction, Program
+from opd_jax.rollout.sampler import TOKEN_LOOP
+
+_COLLECTIVE = re.compile(
+    r"(all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-done)?"
+)
+_CONTROL = ("while", "conditional", "call")
+# These only give an array another name.
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+# Of their first operand, the first kind reads as much as it returns, and the second nothing.
+_SLICING = ("slice", "dynamic-slice", "gather")
+_IN_PLACE = ("scatter", "dynamic-update-slice")
+# No other array that a token loop carries has this many axes.
+_CACHE_AXES = 4
+
+
+class Collective(NamedTuple):
+    operation: str
+    results: tuple[Array, ...]
+    times: int
+
+
+class TokenLoop(NamedTuple):
+    """The figures are for one pass on one device. The attempts of top-p count once."""
+
+    # The keys of one layer, or on a TPU of all.
+    cache: Array | None
+    # What its operations take from memory. A TPU's paged kernel reads the live pages on top.
+    bytes_read: int
+    cache_bytes_read: int
+    collectives: list[Collective]
+    # By operation, how often it writes a new array of the cache's size.
+    cache_copies: dict[str, int]
+
+
+def find(program: Program, layers: int) -> list[TokenLoop]:
+    """Returns the loops from the shortest cache to the longest. A TPU's program has one."""
+    loops = [
+        _measure(program, instruction, layers)
+        for instruction in program.instructions()
+        if instruction.operation == "while" and f'/{TOKEN_LOOP}/while"' in instruction.line
+    ]
+    if not loops:
+        raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
+    return sorted(loops, key=lambda loop: loop.cache.size if loop.cache else 0)
+
+
+def _measure(program: Program, loop: Instruction, layers: int) -> TokenLoop:
+    carried = [array for array in loop.results if len(array.shape) >= _CACHE_AXES]
+    cache = max(carried, key=lambda array: array.size, default=None)
+    cache_size, read, cache_read = cache and cache.size, 0, 0
+    exchanged = collections.Counter[tuple[str, tuple[Array, ...]]]()
+    copies = collections.Counter[str]()
+    for instruction, around, times in _operations(program, loop, 1, layers):
+        if match := _COLLECTIVE.fullmatch(instruction.operation):
+            exchanged[match[1], instruction.results] += times
+        if instruction.operation.endswith("-done"):
+            continue
+        is_paged_kernel = "tpu_custom_call" in instruction.line
+        for place, name in enumerate(instruction.operands):
+            for array in around[name].results:
+                if not (is_paged_kernel and array.size == cache_size):
+                    size = times * min(array.bytes, _read(program, instruction, place, array))
+                    read += size
+                    cache_read += size * (array.size == cache_size)
+        parts = [instruction, *_fused(program, instruction).values()]
+        updated = [a for part in parts if part.operation in _IN_PLACE for a in part.results]
+        made, kept = (sum(a.size == cache_size for a in x) for x in (instruction.results, updated))
+        if made > kept:
+            copies[instruction.operation] += times * (made - kept)
+    collectives = [Collective(*kind, times) for kind, times in exchanged.most_common()]
+    return TokenLoop(cache, read, cache_read, collectives, dict(copies))
+
+
+def _operations(
+    program: Program, caller: Instruction, times: int, layers: int
+) -> Iterator[tuple[Instruction, Computation, int]]:
+    """Yields what does work inside `caller`, with its computation and how often it runs."""
+    for computation in program.called_by(caller):
+        for instruction in computation.values():
+            if instruction.operation in _CONTROL:
+                is_scan = instruction.operation == "while" and '/layers/while"' in instruction.line
+                yield from _operations(
+                    program, instruction, times * (layers if is_scan else 1), layers
+                )
+            elif instruction.operation not in _FREE:
+                yield instruction, computation, times
+
+
+def _fused(program: Program, instruction: Instruction) -> Computation:
+    return program.called_by(instruction)[0] if instruction.operation == "fusion" else {}
+
+
+def _read(program: Program, instruction: Instruction, place: int, array: Array) -> int:
+    """Returns the bytes that `instruction` takes of `array`, its operand at `place`."""
+    if inner := _fused(program, instruction):
+        (parameter,) = (each for each in inner.values() if f" parameter({place})" in each.line)
+        return _read_by_users(program, inner, parameter, array)
+    if place == 0 and instruction.operation in _SLICING:
+        return instruction.results[0].size * array.bytes // max(array.size, 1)
+    return 0 if place == 0 and instruction.operation in _IN_PLACE else array.bytes
+
+
+def _read_by_users(program: Program, inner: Computation, value: Instruction, array: Array) -> int:
+    """Inside a fusion, a change of shape or type computes only the elements that are asked for."""
+    uses = [
+        (user, place)
+        for user in inner.values()
+        for place, name in enumerate(user.operands)
+        if name == value.name
+    ]
+    if not uses and value.operation != "parameter":  # It is the fusion's result.
+        return array.bytes
+    return sum(
+        _read_by_users(program, inner, user, array)
+        if user.operation in ("bitcast", "reshape", "transpose", "convert")
+        else _read(program, user, place, array)
+        for user, place in uses
+    )
