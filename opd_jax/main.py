@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opd_jax import storage
-from opd_jax.config import files, schema, stages, validation
-from opd_jax.config import overrides as overriding
+from opd_jax.config import schema
 from opd_jax.errors import UserError, exit_code, first_line
-from opd_jax.training import workdir as workdirs
+
+# All else is imported where it is used: `selfcheck` runs with no other package than JAX's own.
 
 _OVERRIDE = "--config."
+_COMMANDS = "train", "export", "eval", "write", "compare", "report", "plan", "doctor", "selfcheck"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,11 +28,12 @@ def _parser() -> argparse.ArgumentParser:
         "command",
         nargs="?",
         default="train",
-        choices=("train", "export", "eval", "write", "compare", "report", "plan", "doctor"),
+        choices=_COMMANDS,
         help="train (the default; resumes if it can); export the workdir's latest checkpoint; "
         "eval student.model on eval.sources; write the teacher's responses to a data file; "
-        "compare two evaluations; report on workdirs in HTML; plan for a TPU slice; "
-        "or have doctor check the student, the teacher and the task before training",
+        "compare two evaluations; report on workdirs in HTML; plan for TPUs or GPUs; "
+        "have doctor check the student, the teacher and the task before training; "
+        "or selfcheck the devices at hand",
     )
     parser.add_argument(
         "evaluations",
@@ -40,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
         help="for compare: the earlier, then the later; for report: more workdirs",
     )
     parser.add_argument(
-        "--config", default=files.DEFAULT, metavar="FILE[:PRESET]", help="default: %(default)s"
+        "--config",
+        default=schema.DEFAULT_CONFIG,
+        metavar="FILE[:PRESET]",
+        help="default: %(default)s",
     )
     parser.add_argument(
         "--workdir",
@@ -51,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
         help="default: runs/<config name>[-<preset>]; report takes several",
     )
     parser.add_argument("--output", metavar="FILE", help="for report; default: DIR/report.html")
-    parser.add_argument("--topology", metavar="SLICE", help="for plan: v6e-16, v5p-32, 2xv5e-256")
+    parser.add_argument("--topology", metavar="SLICE", help="for plan: v6e-16, 2xv5e-256, h100-8")
+    add = parser.add_argument_group("selfcheck").add_argument
+    add("--tiny", action="store_true", help="use small shapes, as on a CPU")
+    add("--minutes", type=float, metavar="N", help="end within this time; default: 9")
+    add("--only", metavar="NAMES", help="run only these checks or groups: attention,step/sharded")
     return parser
 
 
@@ -65,6 +74,8 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str
             continue
         key, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
         if not equals:
+            from opd_jax.config import overrides as overriding
+
             if remaining and not remaining[0].startswith("--"):
                 value = remaining.pop(0)
             elif overriding.type_of(key) in (bool, bool | None):
@@ -80,6 +91,13 @@ def _run(arguments: Sequence[str]) -> None:
     parser = _parser()
     options = parser.parse_intermixed_args(others)
     options.workdir = options.workdirs[-1] if options.workdirs else None
+    if options.command == "selfcheck":
+        return _selfcheck(options, overrides)
+    if options.tiny or options.minutes is not None or options.only is not None:
+        raise UserError("--tiny, --minutes and --only are for selfcheck: opd selfcheck --tiny")
+    from opd_jax.config import files, stages, validation
+    from opd_jax.training import workdir as workdirs
+
     if options.command == "report":
         given = [*options.workdirs, *options.evaluations]
         return _report(given or [workdirs.locate(None, options.config)], options.output)
@@ -120,6 +138,15 @@ def _run(arguments: Sequence[str]) -> None:
 
         dtype = settings.export.dtype if "export.dtype" in overrides else None
         commands.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
+
+
+def _selfcheck(options: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from opd_jax.selfcheck import command
+
+    others = overrides, options.evaluations, options.output, options.topology
+    if any(others) or options.config != schema.DEFAULT_CONFIG:
+        raise UserError("selfcheck takes only --tiny, --minutes, --only and --workdir.")
+    command.run(options.workdir, tiny=options.tiny, minutes=options.minutes, only=options.only)
 
 
 def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:

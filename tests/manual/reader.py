@@ -52,7 +52,7 @@ def _recipe(arguments):
         env={"PATH": os.environ["PATH"]},
         text=True,
     )
-    return printed.splitlines()[-1].removeprefix(".venv/bin/")
+    return re.sub(r"^\.venv[\w-]*/bin/", "", printed.splitlines()[-1])
 
 
 def opd_arguments(command):

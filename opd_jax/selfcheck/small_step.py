@@ -1,0 +1,162 @@
+"""A small whole step runs as in training, and again in float32 with plain attention."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.diagnostics import sampler_gap
+from opd_jax.planning import shapes
+from opd_jax.selfcheck import chain, synthetic
+from opd_jax.selfcheck.results import Check, Result, Skipped
+from opd_jax.step import optimizer, program, writing
+from opd_jax.types import Rollout
+
+_VOCABULARY, _PROMPT = 1024, 21
+_STUDENT = shapes.from_sizes(_VOCABULARY, 256, 512, layers=2, heads=4, kv_heads=2, tied_head=True)
+_TEACHER = shapes.from_sizes(_VOCABULARY, 384, 512, layers=2, heads=6, kv_heads=2)
+_BFLOAT16, _FLOAT32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+
+
+class _Step(NamedTuple):
+    outputs: program.StepOutputs
+    gradients: list[np.ndarray]
+
+
+def checks(tiny: bool) -> list[Check]:
+    # Past 256 positions, a response crosses a page of the TPU's cache.
+    cap = 24 if tiny else 300
+    return [
+        Check("step/sampler_gap", functools.partial(_sampler_gap, cap), seconds=150),
+        Check("step/bfloat16", functools.partial(_bfloat16, cap), seconds=150),
+        Check("step/sharded", functools.partial(_sharded, cap), seconds=150),
+        Check("step/distribution", _distribution),
+    ]
+
+
+def _settings(cap: int) -> schema.Settings:
+    """Uses both mesh axes, another tensor degree for decoding, and slots that are refilled."""
+    devices = jax.device_count() // sharding.slice_count(jax.devices())
+    tensor, prompts = 2 if devices % 4 == 0 else 1, max(4, jax.device_count() // 2)
+    decoding_tensor = 2 if tensor == 1 and devices % 2 == 0 else 1
+    return schema.Settings(
+        rollout=schema.Sampling(prompts, 4, cap, slots=2 * prompts, tensor=decoding_tensor),
+        mesh=schema.Mesh(tensor=tensor),
+        train=schema.Train(microbatch_tokens=2 * cap, length_buckets=2),
+        optimizer=schema.Optimizer(clip_norm=0),
+        teacher=schema.Teacher("random"),
+    )
+
+
+def _step(settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype, given: Rollout | None) -> _Step:
+    """Samples its responses, unless they are given."""
+    state = optimizer.initial_state(synthetic.model(_STUDENT, mesh, jnp.float32, 0), mesh, settings)
+    teacher = synthetic.model(_TEACHER, mesh, jnp.bfloat16, 1)
+    # With so many stop tokens, some responses end early and some reach the cap.
+    tables = synthetic.tables(_VOCABULARY, mesh, _VOCABULARY // settings.rollout.max_new_tokens)
+    arguments = state, teacher, tables, synthetic.inputs(settings.rollout.prompts, _PROMPT, mesh)
+    with jax.set_mesh(mesh):
+        if given is None:
+            state, outputs = program.jit_step(settings, _STUDENT, mesh, dtype)(*arguments)
+        else:
+            learn = program.jit_step(settings, _STUDENT, mesh, dtype, program.learn)
+            state, outputs = learn(*arguments, sharding.replicate(given, mesh), None)
+        # After one update, Adam's first moment is the gradient times a constant.
+        gradients = program.jit_replicated(jax.tree.leaves, mesh)(state.adam.mu)
+    return _Step(*jax.device_get((outputs, gradients)))
+
+
+@functools.cache
+def _as_in_training(cap: int) -> _Step:
+    settings = _settings(cap)
+    return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), _BFLOAT16, None)
+
+
+@functools.cache
+def _exact(cap: int, is_sharded: bool) -> _Step:
+    settings = _settings(cap)
+    mesh = (
+        sharding.make_mesh(settings.mesh, jax.devices()) if is_sharded else synthetic.one_device()
+    )
+    plain = dataclasses.replace(settings, mesh=schema.Mesh(attention="plain"))
+    return _step(plain, mesh, _FLOAT32, _as_in_training(cap).outputs.rollout)
+
+
+def _sampler_gap(cap: int, result: Result) -> None:
+    _hold_gap(_as_in_training(cap), cap, result)
+
+
+def _hold_gap(step: _Step, cap: int, result: Result) -> None:
+    updates = step.outputs.updates
+    limit = sampler_gap.limit(_settings(cap), _BFLOAT16, int(updates.gap_positions[0]))
+    result.at_most(limit, sampler_gap=float(updates.sampler_gap[0]))
+
+
+def _bfloat16(cap: int, result: Result) -> None:
+    exact = _exact(cap, False)
+    _hold_gap(exact, cap, result)
+    # Rounding also moves a few tokens in and out of the teacher's top K.
+    _compare(_as_in_training(cap), exact, result, loss=0.02, gradient=0.25)
+
+
+def _sharded(cap: int, result: Result) -> None:
+    if jax.device_count() == 1:
+        raise Skipped("There is one device.")
+    _compare(_exact(cap, True), _exact(cap, False), result, loss=2e-4, gradient=1e-2)
+
+
+def _compare(actual: _Step, expected: _Step, result: Result, loss: float, gradient: float) -> None:
+    """The errors are relative, and the gradient's is that of its worst array."""
+
+    def error(ours: Any, theirs: Any) -> float:
+        return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+    losses = actual.outputs.updates.loss, expected.outputs.updates.loss
+    result.at_most(loss, loss_error=error(*losses))
+    result.at_most(
+        gradient, gradient_error=np.max([*map(error, actual.gradients, expected.gradients)])
+    )
+
+
+def _distribution(result: Result) -> None:
+    """A model whose logits never change draws many tokens, of which enumeration gives the odds."""
+    sampling = schema.Sampling(8, 8, 96, temperature=0.75, top_p=0.9, ignore_stop=True)
+    shape = shapes.from_sizes(5000, 64, 64, layers=1, heads=1, kv_heads=1)
+    # These are exact in bfloat16, and no two of the likely ones tie.
+    logits_V = np.full(shape.vocabulary, -4.0)
+    logits_V[np.linspace(0, shape.vocabulary - 1, 48).astype(int)] = 4 - np.arange(48) / 16
+    # The final norm turns an embedding's 1 into 8.
+    tables = chain.Weights(np.ones((shape.vocabulary, 1)), logits_V[:, None] / 8)
+    mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
+    arguments = (
+        synthetic.model(shape, mesh, jnp.float32, 0, tables),
+        synthetic.tables(shape.vocabulary, mesh),
+        synthetic.inputs(sampling.prompts, 2, mesh),
+    )
+    with jax.set_mesh(mesh):
+        write = writing.jit_student(schema.Settings(rollout=sampling), mesh, _BFLOAT16)
+        ids_RT = np.asarray(write(*arguments).rollout.ids_PGT).reshape(sampling.rows, -1)
+
+    odds_V = np.exp(logits_V / sampling.temperature)
+    likeliest_V = np.argsort(-odds_V)
+    mass_V = np.cumsum(odds_V[likeliest_V]) / odds_V.sum()
+    nucleus_K = likeliest_V[: np.searchsorted(mass_V, sampling.top_p) + 1]
+    chances_K = odds_V[nucleus_K] / odds_V[nucleus_K].sum()
+    counts_K = np.bincount(ids_RT.ravel(), minlength=shape.vocabulary)[nucleus_K]
+    result.at_most(0, outside_top_p=ids_RT.size - counts_K.sum())
+
+    # The rest are in standard deviations.
+    expected_K, freedom = chances_K * ids_RT.size, len(nucleus_K) - 1
+    chi_square = ((counts_K - expected_K) ** 2 / expected_K).sum()
+    result.at_most(6, frequencies=(chi_square - freedom) / np.sqrt(2 * freedom))
+    # A key that is used twice makes neighbours equal more often than chance does.
+    chance = (chances_K**2).sum()
+    for name, axis in (("equal_rows", 0), ("equal_positions", 1)):
+        is_equal = np.diff(ids_RT, axis=axis) == 0
+        result.at_most(6, **{name: abs(is_equal.mean() - chance) / np.sqrt(chance / is_equal.size)})

@@ -1,0 +1,115 @@
+"""Each phase is timed on one device with each kernel, on a slice of the 7B model.
+
+The slice has a few layers and the same share of the vocabulary, so its shares of the device's
+ceilings stand for the whole model's.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from opd_jax.config import schema
+from opd_jax.models.architecture import Architecture
+from opd_jax.models.decoder import Decoder
+from opd_jax.ops import kernels
+from opd_jax.planning import footprint, layout, roofline, shapes
+from opd_jax.rollout import sampler
+from opd_jax.selfcheck import ceilings, phases, synthetic, timing
+from opd_jax.selfcheck.results import Check, Result
+from opd_jax.step import optimizer
+from opd_jax.types import Rollout
+
+_DTYPE = jnp.dtype(jnp.bfloat16)
+_SLOTS, _PROMPT = 32, 128
+# The share of the whole time that these checks leave for the recipe's step.
+_LEAVES = 0.45
+
+
+def checks(tiny: bool) -> list[Check]:
+    """`auto` is the device's own kernel, and `plain` follows where that is another."""
+    own = kernels.for_sequences(_DTYPE, 128)
+    decoders = {"paged": "auto"} if kernels.pages_the_cache(_DTYPE) else {}
+    decoders |= {"live" if jax.default_backend() == "cpu" else "plain": "plain"}
+    lengths = {"256": 256} if tiny else {f"{k}K": 1024 * k for k in (1, 4, 16)}
+    runs = {
+        f"token/{kernel}/{label}": functools.partial(_token, choice, length, tiny)
+        for kernel, choice in decoders.items()
+        for label, length in lengths.items()
+    }
+    for kernel, choice in ({own: "auto"} | {"plain": "plain"}).items():
+        runs[f"passes/{kernel}"] = functools.partial(_passes, choice, tiny)
+    return [Check(name, run, seconds=120, leaves=_LEAVES) for name, run in runs.items()]
+
+
+def _slice(layers: int, tiny: bool) -> Architecture:
+    if tiny:
+        return shapes.from_sizes(1024, 128, 256, layers=1, heads=2, kv_heads=1)
+    whole = shapes.QWEN_7B
+    vocabulary = whole.vocabulary * layers // whole.layers // 128 * 128
+    return dataclasses.replace(whole, layers=layers, vocabulary=vocabulary)
+
+
+def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
+    """Times a pass of the model with every slot at `length`, and with one there and the rest idle.
+
+    The bandwidth counts the weights and the live positions, which is all that a pass has to read.
+    """
+    shape = _slice(4, tiny)
+    model = synthetic.model(shape, synthetic.one_device(), _DTYPE, 0)
+
+    @jax.jit
+    def decode(model: Decoder, positions_B: jax.Array, passes: int) -> jax.Array:
+        with kernels.choice(choice):
+            decoder = sampler.token_decoder(model, jnp.ones(shape.vocabulary, bool), _DTYPE)
+
+            def one_pass(_: jax.Array, last: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+                return decoder(last[1], last[0].argmax(-1), positions_B)
+
+            first = jnp.eye(_SLOTS, shape.vocabulary), decoder.empty_cache(_SLOTS, length)
+            return jax.lax.fori_loop(0, passes, one_pass, first)[0]
+
+    for name, live in (("all_live", _SLOTS), ("one_live", 1)):
+        positions_B = np.where(np.arange(_SLOTS) < live, length - 1, 0).astype(np.int32)
+        logits_BV, seconds = timing.per_turn(functools.partial(decode, model, positions_B), 33)
+        result.require(np.isfinite(logits_BV).all(), f"With {name}, the logits are not finite.")
+        read = roofline.all_weights(shape) + live * length * footprint.cache_width(shape)
+        share = _DTYPE.itemsize * read / seconds / ceilings.bandwidth(tiny).per_second
+        result.record(**{f"{name}_ms": 1e3 * seconds, f"{name}_of_bandwidth": share})
+
+
+def _passes(choice: Any, tiny: bool, result: Result) -> None:
+    """Times scoring and an update of responses at the cap. Rematerialising counts as no work."""
+    shape, mesh, cap = _slice(2, tiny), synthetic.one_device(), 64 if tiny else 4096
+    settings = schema.Settings(
+        rollout=schema.Sampling(2, 4, cap),
+        train=schema.Train(microbatch_tokens=2 * cap, remat=True, length_buckets=1),
+        mesh=schema.Mesh(attention=choice),
+        teacher=schema.Teacher("random"),
+    )
+    state = optimizer.initial_state(synthetic.model(shape, mesh, jnp.float32, 0), mesh, settings)
+    teacher = synthetic.model(shape, mesh, _DTYPE, 1)
+    ids_PGT = np.random.default_rng(0).integers(shape.vocabulary, size=(2, 4, cap), dtype=np.int32)
+    lengths_PG, zeros_PGT = np.full((2, 4), cap, np.int32), np.zeros(ids_PGT.shape, np.float32)
+    arrays: Any = ids_PGT, lengths_PG, lengths_PG > 0, zeros_PGT, zeros_PGT
+    inputs = synthetic.inputs(2, _PROMPT, mesh)
+    common = synthetic.tables(shape.vocabulary, mesh), inputs, Rollout(*arrays)
+
+    programs, seconds = phases.jitted(settings, shape, mesh, _DTYPE), {}
+    with jax.set_mesh(mesh):
+        for _ in range(2):  # The first time compiles.
+            targets, seconds["score"] = timing.timed(programs.score, teacher, *common)
+            (state, report), seconds["update"] = timing.timed(
+                programs.update, state, *common, targets
+            )
+    result.require(np.all(report.applied), "The loss or its gradient is not finite.")
+
+    job = layout.job_for((shape, shape), jax.local_devices()[:1], settings, _PROMPT, np.inf)
+    job = dataclasses.replace(job, compute_bytes=_DTYPE.itemsize)
+    work = roofline.of_step(settings, job, np.asarray(inputs.prompts.student.lengths_P), lengths_PG)
+    for phase, taken in seconds.items():
+        share = work[phase].flops / taken / ceilings.flops(tiny).per_second
+        result.record(**{f"{phase}_seconds": taken, f"{phase}_of_peak": share})
