@@ -48,8 +48,11 @@ def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
     result = opd_side.measure(trainer, OUR_STEPS)
     on_device = (setup.mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     result["peak_gb"] = on_device / 1e9 or peak_gb()
-    phases = opd_side.measure_phases(setup, trainer)
-    return result | {"phases": phases, "utilisation": opd_side.utilisation(setup, phases)}
+    phases, lengths_PG = opd_side.measure_phases(setup, trainer)
+    return result | {
+        "phases": phases,
+        "utilisation": opd_side.utilisation(setup, phases, lengths_PG),
+    }
 
 
 def run_peer(name: str, scratch: Path, microbatch_rows: int, peer: str = "TRL") -> dict[str, Any]:
@@ -74,17 +77,20 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def speed(result: dict[str, Any], workload: workloads.Workload) -> float:
-    """Response tokens a second."""
-    if set(result["tokens_per_step"]) != {workload.tokens_per_step}:
-        raise RuntimeError(f"Expected {workload.tokens_per_step} tokens a step, but got {result}.")
-    return workload.tokens_per_step / statistics.mean(result["step_seconds"])
+def ratio(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
+    """Compares steps and not tokens, since with uneven lengths a step's tokens vary by chance."""
+    return statistics.mean(theirs["step_seconds"]) / statistics.mean(ours["step_seconds"])
 
 
 def line(label: str, result: dict[str, Any], workload: workloads.Workload) -> str:
-    steps = ", ".join(f"{seconds:.1f}" for seconds in result["step_seconds"])
-    rate = speed(result, workload)
-    return f"  {label}: steps of {steps} s, {rate:.1f} tokens/s, peak {result['peak_gb']:.2f} GB"
+    tokens, seconds = result["tokens_per_step"], result["step_seconds"]
+    if not workload.lengths and set(tokens) != {workload.tokens_per_step}:
+        raise RuntimeError(f"Expected {workload.tokens_per_step} tokens a step, but got {result}.")
+    return (
+        f"  {label}: steps of {', '.join(f'{each:.1f}' for each in seconds)} s, mean length "
+        f"{statistics.mean(tokens) / workload.rows:.0f}, {sum(tokens) / sum(seconds):.1f} tokens/s, "
+        f"peak {result['peak_gb']:.2f} GB"
+    )
 
 
 def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -> Iterator[str]:
@@ -107,7 +113,7 @@ def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -
             continue
         yield line(label, theirs, workload)
         yield (
-            f"    opd_jax has {speed(ours, workload) / speed(theirs, workload):.2f} times this "
+            f"    opd_jax has {ratio(ours, theirs):.2f} times this "
             f"speed, in {ours['peak_gb'] / theirs['peak_gb']:.0%} of this memory"
         )
 

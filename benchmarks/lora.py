@@ -30,7 +30,7 @@ def main() -> None:
             print(
                 f"{compare.line(f'rank {rank}' if rank else 'full', run, workload)}; "
                 f"held {run['held'] / 1e9:.2f} GB, scratch {run['scratch'] / 1e9:.2f} GB; "
-                f"{compare.speed(runs[0], workload) / compare.speed(run, workload):.0%} of the "
+                f"{compare.ratio(runs[0], run):.0%} of the "
                 f"time and {run['peak_gb'] / runs[0]['peak_gb']:.0%} of the memory",
                 flush=True,
             )

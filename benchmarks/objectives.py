@@ -46,7 +46,7 @@ def main() -> None:
             # Straight after, since a shared machine's speed drifts.
             if case == "reverse_kl" and not options.alone:
                 theirs = compare.in_fresh_process(compare.run_peer, "long", scratch, TRL_MICROBATCH)
-                ratio = compare.speed(ours, workload) / compare.speed(theirs, workload)
+                ratio = compare.ratio(ours, theirs)
                 print(f"{compare.line('TRL', theirs, workload)}; ours is {ratio:.1f} times as fast")
 
 

@@ -1,8 +1,5 @@
 """Times opd_jax's compiled step on one workload, and then each of its phases."""
 
-import functools
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +10,8 @@ import opd_jax
 from benchmarks import workloads
 from opd_jax.config import validation
 from opd_jax.planning import chips, roofline
-from opd_jax.rollout import sampler
-from opd_jax.step import precision, program, score, update
-from opd_jax.text import masks
+from opd_jax.selfcheck import phases
+from opd_jax.selfcheck.timing import timed
 from opd_jax.training.preparation import Setup, set_up
 from opd_jax.training.trainer import Trainer
 
@@ -31,12 +27,6 @@ def prepare(workload: workloads.Workload, scratch: Path, **overrides: Any) -> tu
     return setup, Trainer(setup)
 
 
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
-    return result, time.perf_counter() - started
-
-
 def measure(trainer: Trainer, steps: int) -> dict[str, Any]:
     runs = [timed(trainer.start_step, step) for step in range(1, steps + 1)]
     return {
@@ -46,55 +36,22 @@ def measure(trainer: Trainer, steps: int) -> dict[str, Any]:
     }
 
 
-def measure_phases(setup: Setup, trainer: Trainer) -> dict[str, float]:
-    """Compiles the three phases apart, since one program has one clock."""
-    seconds = {}
-
-    def run(name: str, phase: Callable[..., Any], settings: Any, *arguments: Any) -> Any:
-        bound = functools.partial(phase, settings=settings, dtype=setup.dtype)
-        donated = (0,) if phase is update.update else ()
-        with jax.set_mesh(setup.mesh), precision.numerics(setup.settings, setup.dtype):
-            compiled = (
-                jax.jit(bound, donate_argnums=donated)
-                .lower(*arguments)
-                .compile(program.compiler_options(setup.mesh))
-            )
+def measure_phases(setup: Setup, trainer: Trainer) -> tuple[dict[str, float], np.ndarray]:
+    """Returns each phase's seconds, and the responses' lengths. It uses up the trainer's state."""
+    jitted = phases.jitted(setup.settings, setup.job.student, setup.mesh, setup.dtype)
+    teacher: Any = trainer.teacher
+    operands = phases.Operands(trainer.state, teacher, trainer.tables, trainer.inputs(1))
+    programs = phases.compiled(jitted, operands, setup.mesh)
+    with jax.set_mesh(setup.mesh):
         if setup.job.platform != "cpu":  # The first call loads kernels.
-            first = jax.block_until_ready(compiled(*arguments))
-            arguments = (first[0], *arguments[1:]) if donated else arguments
-        result, seconds[name] = timed(compiled, *arguments)
-        return result
-
-    settings, state, tables = setup.settings, trainer.state, trainer.tables
-    prompts, seed, step, rate = trainer.inputs(1)
-    key = program.step_key(seed, step)
-    rollout = run(
-        "rollout", sampler.sample, settings.rollout, state.student, prompts.student, key, tables
-    )
-    targets = run(
-        "score", score.score, settings, trainer.teacher, prompts.teacher, rollout.ids_PGT, tables
-    )
-    loss_mask = masks.loss_mask(tables, rollout.ids_PGT, rollout.lengths_PG)
-    run(
-        "update",
-        update.update,
-        settings,
-        state,
-        prompts.student,
-        rollout,
-        loss_mask,
-        targets,
-        tables,
-        rate,
-    )
-    return seconds
+            operands = operands._replace(state=phases.run(programs, operands)[0])
+        _, outputs, seconds = phases.run(programs, operands)
+    return seconds, np.asarray(outputs.rollout.lengths_PG)
 
 
-def utilisation(setup: Setup, seconds: dict[str, float]) -> list[str]:
+def utilisation(setup: Setup, seconds: dict[str, float], responses_PG: np.ndarray) -> list[str]:
     """Each phase against the hardware's limit: a known chip's rates, or a measured product's."""
-    rollout = setup.settings.rollout
     prompts_P = np.array([len(example.student_ids) for example in setup.prompts.for_step(1)])
-    responses_PG = np.full((rollout.prompts, rollout.group_size), rollout.max_new_tokens)
     work = roofline.of_step(setup.settings, setup.job, prompts_P, responses_PG)
     chip = chips.KNOWN.get(jax.devices()[0].device_kind)
     flops = chip.flops if chip else _product_flops(setup.dtype)

@@ -27,13 +27,13 @@ def generate(model: Any, workload: workloads.Workload, prompts: Any) -> torch.Te
         top_p=workloads.TOP_P,
         top_k=0,
         num_return_sequences=workload.group_size,
-        min_new_tokens=workload.new_tokens,
+        min_new_tokens=workload.fewest_tokens,
         max_new_tokens=workload.new_tokens,
     )
 
 
 def loss(student: Any, teacher: Any, ids: torch.Tensor, real: torch.Tensor, new: int) -> Any:
-    """The mean over the last `new` tokens of rows that are padded on the left."""
+    """Returns the sum over the real tokens among the last `new`. Rows are padded on both sides."""
     inputs = {
         "input_ids": ids[:, :-1],
         "attention_mask": real[:, :-1],
@@ -44,7 +44,13 @@ def loss(student: Any, teacher: Any, ids: torch.Tensor, real: torch.Tensor, new:
     with torch.no_grad():
         top, support = teacher(**inputs).logits.topk(_K)
     log_p = student(**inputs).logits.gather(-1, support).float().log_softmax(-1)
-    return (log_p.exp() * (log_p - top.float().log_softmax(-1))).sum(-1).mean()
+    return ((log_p.exp() * (log_p - top.float().log_softmax(-1))).sum(-1) * real[:, -new:]).sum()
+
+
+def _real(responses: torch.Tensor, stop: int) -> torch.Tensor:
+    """Marks each response's tokens, up to and including its first stop."""
+    is_stop = (responses == stop).long()
+    return (is_stop.cumsum(1) - is_stop == 0).long()
 
 
 def measure(workload: workloads.Workload, steps: int, microbatch_rows: int) -> dict[str, Any]:
@@ -59,10 +65,10 @@ def measure(workload: workloads.Workload, steps: int, microbatch_rows: int) -> d
 
         student = peft.get_peft_model(student, workload.adapters())
     trained = [weight for weight in student.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(trained, workloads.LEARNING_RATE, fused=True)
-    batch, new = prompts(workload).to(device), workload.new_tokens
-    real = batch["attention_mask"].repeat_interleave(workload.group_size, 0)
-    real = torch.nn.functional.pad(real, (0, new), value=1)
+    optimiser = torch.optim.AdamW(trained, workload.learning_rate, fused=True)
+    batch = prompts(workload).to(device)
+    in_prompts = batch["attention_mask"].repeat_interleave(workload.group_size, 0)
+    start = in_prompts.shape[1]
 
     def mixed() -> Any:
         return torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16)
@@ -72,9 +78,14 @@ def measure(workload: workloads.Workload, steps: int, microbatch_rows: int) -> d
         started = time.perf_counter()
         with mixed():
             ids = generate(student, workload, batch)
-        for rows in zip(ids.split(microbatch_rows), real.split(microbatch_rows), strict=True):
+        in_responses = _real(ids[:, start:], student.config.eos_token_id)
+        real, lengths = torch.hstack([in_prompts, in_responses]), in_responses.sum(1).cpu()
+        # Rows of like length go together, and are padded only to the longest of them.
+        for rows in lengths.argsort().split(microbatch_rows):
+            new = int(lengths[rows].max())
+            own = ids[rows, : start + new], real[rows, : start + new]
             with mixed():
-                part = loss(student, teacher, *rows, new) * len(rows[0]) / len(ids)
+                part = loss(student, teacher, *own, new) / int(lengths.sum())
             part.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
@@ -82,5 +93,5 @@ def measure(workload: workloads.Workload, steps: int, microbatch_rows: int) -> d
         if workload.on_gpu:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
-        tokens.append(ids[:, batch["input_ids"].shape[1] :].numel())
+        tokens.append(int(lengths.sum()))
     return {"step_seconds": seconds, "tokens_per_step": tokens}

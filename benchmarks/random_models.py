@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
+from opd_jax.selfcheck import chain
 
 _QWEN_TOKENS = 151_936
 
@@ -15,10 +16,13 @@ def write(name: str, scratch: Path) -> None:
         write_narrow(scratch, _QWEN_TOKENS, widths=(128, 256))
     if (pair := workloads.workload(name, scratch)).on_gpu:
         _write_like(f"Qwen/Qwen2.5-{name.upper()}-Instruct", pair.student, seed=0)
+        make_chain(pair)
         _write_like("Qwen/Qwen2.5-7B-Instruct", pair.teacher, seed=1)
 
 
-def write_narrow(scratch: Path, tokens: int, widths: tuple[int, int], stop_every: int = 0) -> None:
+def write_narrow(
+    scratch: Path, tokens: int, widths: tuple[int, int], stop_every: int = 0, layers: int = 4
+) -> None:
     """With `stop_every`, one token in so many is a stop token, which is then the mean length."""
     import torch
 
@@ -26,8 +30,24 @@ def write_narrow(scratch: Path, tokens: int, widths: tuple[int, int], stop_every
     for folder, width in zip((pair.student, pair.teacher), widths, strict=True):
         torch.manual_seed(width)
         sizes = {"vocab_size": tokens, "hidden_size": width, "intermediate_size": 3 * width}
-        sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+        sizes |= {"num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 2}
         _save(folder, tokens, stop_every, dtype="float32", tie_word_embeddings=False, **sizes)
+
+
+def make_chain(pair: workloads.Workload) -> None:
+    """Changes the saved student, so that its responses have the lengths that `pair` names."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(pair.student).requires_grad_(False)
+    sizes = pair.new_tokens, model.config.vocab_size, model.config.hidden_size
+    tables = model.model.embed_tokens.weight, model.lm_head.weight
+    for table_VD, columns_VS in zip(tables, chain.weights(pair.lengths, *sizes), strict=True):
+        table_VD.zero_()[:, : columns_VS.shape[1]] = torch.tensor(columns_VS)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    model.save_pretrained(pair.student)
 
 
 def _write_like(name: str, folder: str, seed: int) -> None:
@@ -47,7 +67,7 @@ def _write_like(name: str, folder: str, seed: int) -> None:
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
-        tie_word_embeddings=shape.tied_head,
+        tie_word_embeddings=False,  # A chain needs a head of its own.
     )
 
 
@@ -74,6 +94,8 @@ def _tokenizer(vocabulary_size: int) -> Any:
     fillers = (f"#{number}" for number in itertools.count())
     words = itertools.chain(alphabet, map("".join, merges), fillers)
     vocabulary = dict(zip(words, range(vocabulary_size - len(specials)), strict=False))
+    # A chain stops at the last id.
+    vocabulary |= {word: len(vocabulary) + place for place, word in enumerate(specials)}
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=vocabulary,
         merges=merges,

@@ -28,6 +28,7 @@ def _ours(smol: workloads.Workload, scratch: Path) -> tuple[list[float], int]:
 
     from benchmarks import opd_side
     from opd_jax.models import importing
+    from opd_jax.selfcheck import timing
     from opd_jax.step import program, writing
 
     setup = opd_side.setup_of(smol, scratch)
@@ -38,7 +39,7 @@ def _ours(smol: workloads.Workload, scratch: Path) -> tuple[list[float], int]:
     with jax.set_mesh(setup.mesh):
         write = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
         compiled = write.lower(*arguments).compile()
-    seconds = [opd_side.timed(compiled, *arguments)[1] for _ in range(_REPEATS)]
+    seconds = [timing.timed(compiled, *arguments)[1] for _ in range(_REPEATS)]
     return seconds, int(prompts.student.lengths_P.max())
 
 

@@ -31,8 +31,8 @@ def measure(
         for _ in range(workload.group_size)
     ]
     settings = {
-        "generation_kwargs": {"min_new_tokens": workload.new_tokens},
-        "learning_rate": workloads.LEARNING_RATE,
+        "generation_kwargs": {"min_new_tokens": workload.fewest_tokens},
+        "learning_rate": workload.learning_rate,
     } | settings
     arguments = trl.DistillationConfig(
         output_dir=str(scratch / "trl"),

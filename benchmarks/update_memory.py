@@ -32,7 +32,7 @@ def scratch_bytes(setup: Setup, vocabulary: int) -> int:
         for phase in (program.write_responses, score.score, update.update)
     )
     with jax.set_mesh(mesh):
-        rollout = jax.eval_shape(write, state.student, tables, inputs)
+        rollout = jax.eval_shape(write, state.student, tables, inputs).rollout
         targets = update.Unscored(frozen, prompts.teacher)
         if not recipe.from_settings(settings.objective).needs_both_heads:
             targets = jax.eval_shape(targets_of, frozen, prompts.teacher, rollout.ids_PGT, tables)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 TOP_P = 0.9
-LEARNING_RATE = 1e-6
 
 # About 90 tokens each inside SmolLM2's chat template.
 PROMPTS = (
@@ -27,6 +26,17 @@ class Workload:
     new_tokens: int
     on_gpu: bool = False
     lora_rank: int = 0
+    # A workload of `selfcheck.chain`, under a cap of `new_tokens`. Without one, none stops early.
+    lengths: str = ""
+
+    @property
+    def learning_rate(self) -> float:
+        """A chain has to stay as it is. The update does the same work at a rate of 0."""
+        return 0.0 if self.lengths else 1e-6
+
+    @property
+    def fewest_tokens(self) -> int:
+        return 0 if self.lengths else self.new_tokens
 
     @property
     def dtype(self) -> str:
@@ -54,8 +64,8 @@ class Workload:
             "rollout.group_size": self.group_size,
             "rollout.max_new_tokens": self.new_tokens,
             "rollout.top_p": TOP_P,
-            "rollout.ignore_stop": True,
-            "optimizer.learning_rate": LEARNING_RATE,
+            "rollout.ignore_stop": not self.lengths,
+            "optimizer.learning_rate": self.learning_rate,
             "eval.every": 0,
         }
 
@@ -74,12 +84,15 @@ def workload(name: str, scratch: Path) -> Workload:
     return {
         "smol": Workload(f"{family}-135M-Instruct", f"{family}-360M-Instruct", 8, 128),
         "long": random_pair(scratch, 4, 1024),
-        "1.5b": Workload(small, large, 32, 512, on_gpu=True),
+        "1.5b": Workload(small, large, 64, 2048, on_gpu=True, lengths="early"),
         # All its weights, with Adam's moments and gradients, would take 122 GB.
-        "7b": Workload(f"{large}-student", large, 32, 512, on_gpu=True, lora_rank=16),
+        "7b": Workload(
+            f"{large}-student", large, 64, 2048, on_gpu=True, lora_rank=16, lengths="early"
+        ),
     }[name]
 
 
-def random_pair(scratch: Path, group_size: int, new_tokens: int) -> Workload:
+def random_pair(scratch: Path, group_size: int, new_tokens: int, lengths: str = "") -> Workload:
     """Of the models that `random_models.write_narrow` saves."""
-    return Workload(str(scratch / "student"), str(scratch / "teacher"), group_size, new_tokens)
+    folders = str(scratch / "student"), str(scratch / "teacher")
+    return Workload(*folders, group_size, new_tokens, lengths=lengths)

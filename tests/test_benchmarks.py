@@ -1,9 +1,13 @@
-"""The benchmarks' own peer computes the loss that it stands for."""
+"""The benchmarks' own peer computes the loss that it stands for, on the lengths that we do."""
 
 import pytest
 import torch
 
-from benchmarks import pytorch_side, random_models, workloads
+import opd_jax
+from benchmarks import opd_side, pytorch_side, random_models, workloads
+from opd_jax.config import validation
+from opd_jax.training.preparation import set_up
+from opd_jax.training.trainer import Trainer
 from tests import reference
 
 
@@ -25,5 +29,23 @@ def test_the_plain_step_has_the_top_k_loss_of_unpadded_rows(tmp_path):
         )
         losses.append(torch.distributions.kl_divergence(p, q))
     actual = pytorch_side.loss(student, teacher, ids, real, 3)
-    assert actual.item() == pytest.approx(torch.cat(losses).mean().item(), rel=1e-3)
+    assert actual.item() == pytest.approx(torch.cat(losses).sum().item(), rel=1e-3)
     assert pytorch_side.measure(pair, 2, microbatch_rows=1)["tokens_per_step"] == [6, 6]
+
+
+def test_both_sides_write_uneven_lengths_from_one_saved_chain(tmp_path):
+    random_models.write_narrow(tmp_path, 1024, (16, 16), layers=1)
+    pair = workloads.random_pair(tmp_path, group_size=24, new_tokens=160, lengths="late")
+    random_models.make_chain(pair)
+    overrides = {"train.length_buckets": 1, "log.signals": False}
+    config = opd_jax.load_config(overrides=pair.settings(tmp_path) | overrides)
+    setup = set_up(validation.resolve(config))
+    trainer = Trainer(setup)
+    seconds, lengths_PG = opd_side.measure_phases(setup, trainer)
+    trainer.close()
+    assert list(seconds) == ["rollout", "score", "update"]
+    assert len(set(lengths_PG.ravel())) > 20
+    torch.manual_seed(0)
+    (theirs,) = pytorch_side.measure(pair, 1, microbatch_rows=16)["tokens_per_step"]
+    # 5,900 of 16,384, within three standard errors.
+    assert [lengths_PG.mean(), theirs / pair.rows] == pytest.approx([57, 57], abs=20)

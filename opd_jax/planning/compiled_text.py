@@ -78,6 +78,14 @@ class Program:
 
     def attention_kernels(self) -> list[str]:
         """Names those that it calls. With none, attention is plain XLA."""
-        marks = {"cudnn": "__cudnn$fmha", "paged": "paged_attention", "splash": "splash_m"}
+        marks = {
+            "cudnn": ("__cudnn$fmha",),
+            "paged": ("tpu_custom_call", "paged_attention"),
+            "splash": ("tpu_custom_call", "splash_m"),
+        }
         calls = [each.line for each in self.instructions() if each.operation == "custom-call"]
-        return [name for name, mark in marks.items() if any(mark in line for line in calls)]
+        return [
+            name
+            for name, words in marks.items()
+            if any(all(word in line for word in words) for line in calls)
+        ]

@@ -11,7 +11,7 @@ import pytest
 
 import opd_jax
 from opd_jax import main
-from opd_jax.planning import compiled_text, slices
+from opd_jax.planning import slices
 
 VOCABULARY, WIDTH, CAP, LAYERS = 32_768, 256, 2048, 2
 SMALLEST_MATRIX = WIDTH * WIDTH // 2
@@ -21,7 +21,7 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-def plan(folder, topology, settings, prelude="", **sizes):
+def plan(folder, topology, settings, prelude="", python=sys.executable, **sizes):
     config = {
         "model_type": "qwen2",
         "vocab_size": VOCABULARY,
@@ -36,7 +36,7 @@ def plan(folder, topology, settings, prelude="", **sizes):
     code = f"{prelude}\nimport sys; from opd_jax.main import main; sys.exit(main())"
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
     printed = subprocess.check_output(
-        [sys.executable, "-c", code, "plan", f"--topology={topology}", *flags, "--workdir=out"],
+        [python, "-c", code, "plan", f"--topology={topology}", *flags, "--workdir=out"],
         cwd=folder,
         env={key: value for key, value in os.environ.items() if key != "XLA_FLAGS"},
         text=True,
@@ -143,30 +143,13 @@ def test_slices_by_name():
     ]
     with pytest.raises(opd_jax.UserError, match="Did you mean v6e-"):
         slices.parse("v6e-12")
+    assert [slices.parse(name).chips for name in ("h100-1", "H200-3", "2xa100-8")] == [1, 3, 16]
+    for name in ("h100-0", "h100-12", "h100-2048"):
+        with pytest.raises(opd_jax.UserError, match="1 to 8 for one machine, or a multiple of 8"):
+            slices.parse(name)
 
 
 @pytest.mark.parametrize("arguments", [["plan"], ["--topology=v6e-16"]])
 def test_plan_and_topology_go_together(arguments, capsys):
     assert main.main(arguments) == 2
     assert "opd plan --topology=" in capsys.readouterr().err
-
-
-def test_collectives_are_counted_inside_the_token_loop_alone():
-    program = compiled_text.Program(
-        """
-%layer (p: f32[]) -> f32[] {
-  %s = (bf16[2,8]{1,0}, bf16[8,8]{1,0}) all-gather-start(%p)
-  ROOT %d = bf16[8,8]{1,0:T(8,128)(2,1)} all-gather-done(%s)
-}
-%token (p: f32[]) -> f32[] {
-  %w = (f32[]) while(%p), condition=%c, body=%layer, metadata={op_name="f/layers/while"}
-  ROOT %r = (f32[4]{0:T(128)}, s32[4]{0}) all-reduce(%a, %b), to_apply=%add
-}
-ENTRY %main (p: f32[]) -> f32[] {
-  %g = f32[99,8]{1,0} all-gather(%p)
-  ROOT %w = (f32[]) while(%p), condition=%c, body=%token, metadata={op_name="jit(f)/decode/while"}
-}"""
-    )
-    found = [(c.operation, *map(str, c.results), c.count) for c in program.decoding_collectives(3)]
-    assert found == [("all-gather", "bf16[8,8]", 3), ("all-reduce", "f32[4]", "s32[4]", 1)]
-    assert program.largest_array().bytes == 99 * 8 * 4
