@@ -1,6 +1,7 @@
 """This reads from a compiled program what one pass of each token loop reads, exchanges and copies."""
 
 import collections
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -55,7 +56,7 @@ def find(program: Program, layers: int) -> list[TokenLoop]:
 def _measure(program: Program, loop: Instruction, layers: int) -> TokenLoop:
     carried = [array for array in loop.results if len(array.shape) >= _CACHE_AXES]
     cache = max(carried, key=lambda array: array.size, default=None)
-    cache_size, read, cache_read = cache and cache.size, 0, 0
+    is_cache, read, cache_read = functools.partial(_is_like, cache), 0, 0
     exchanged = collections.Counter[tuple[str, tuple[Array, ...]]]()
     copies = collections.Counter[str]()
     for instruction, around, times in _operations(program, loop, 1, layers):
@@ -66,17 +67,24 @@ def _measure(program: Program, loop: Instruction, layers: int) -> TokenLoop:
         is_paged_kernel = "tpu_custom_call" in instruction.line
         for place, name in enumerate(instruction.operands):
             for array in around[name].results:
-                if not (is_paged_kernel and array.size == cache_size):
+                if not (is_paged_kernel and is_cache(array)):
                     size = times * min(array.bytes, _read(program, instruction, place, array))
                     read += size
-                    cache_read += size * (array.size == cache_size)
+                    cache_read += size * is_cache(array)
         parts = [instruction, *_fused(program, instruction).values()]
         updated = [a for part in parts if part.operation in _IN_PLACE for a in part.results]
-        made, kept = (sum(a.size == cache_size for a in x) for x in (instruction.results, updated))
+        made, kept = (sum(map(is_cache, arrays)) for arrays in (instruction.results, updated))
         if made > kept:
             copies[instruction.operation] += times * (made - kept)
     collectives = [Collective(*kind, times) for kind, times in exchanged.most_common()]
     return TokenLoop(cache, read, cache_read, collectives, dict(copies))
+
+
+def _is_like(cache: Array | None, array: Array) -> bool:
+    """Says whether it may be the cache in another shape, or in another type."""
+    if cache is None or array.size != cache.size:
+        return False
+    return array.dtype == cache.dtype or sorted(array.shape) == sorted(cache.shape)
 
 
 def _operations(

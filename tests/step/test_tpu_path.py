@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+import opd_jax
+from opd_jax.ops import paged_cache, splash
 from tests import reference, tiny
 from tests.step.test_equivalence import RECIPE, assert_same_run, train_on_eight_devices
 
@@ -55,6 +58,29 @@ def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
         )
     # The rounding of bfloat16. A wrong key or position costs about 1.
     assert np.abs(errors).max() < 0.15
+
+
+def test_training_in_bfloat16_with_both_kernels_follows_pytorch(pair, tmp_path):
+    changes = {"mesh.attention": "splash", "precision.compute": "bfloat16", "rollout.slots": 8}
+    # With the whole vocabulary as support, rounding moves no token in or out of it.
+    changes |= {"objective.k": tiny.TOKENS, "train.remat": True, "log.signals": False}
+    config = pair.config(changes)
+    with (
+        mock.patch.object(splash, "attend", wraps=splash.attend) as by_splash,
+        mock.patch.object(
+            paged_cache, "paged_attention", wraps=paged_cache.paged_attention
+        ) as paged,
+    ):
+        result = opd_jax.train(config, tmp_path)
+    assert by_splash.called and paged.called
+
+    expected, history = reference.replay(config, tmp_path, [1e-3] * 2)
+    logged = [[row["train/loss"], row["train/grad_norm"]] for row in result.metrics]
+    start, exported = reference.load(pair.student), reference.load(result.export_path)
+    np.testing.assert_allclose(logged, history, rtol=0.02)
+    # Adam moves a weight as far for a gradient that is mostly rounding. An unrelated one gives 1.4.
+    assert reference.change_error(start, expected, exported) < 0.4
+    assert max(row["signal/sampler_logprob_gap"] for row in result.metrics) < 0.03
 
 
 @pytest.mark.slow

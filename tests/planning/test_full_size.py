@@ -1,0 +1,99 @@
+"""The paper's recipe at full size, as far as it can be compiled with no accelerator's compiler."""
+
+import collections
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opd_jax.planning import compiled_text, token_loops
+
+OPTIONAL = {
+    "precision.int8_cache": True,
+    "precision.int8_teacher": True,
+    "train.length_buckets": 3,
+}
+
+
+def printed(function, devices, *arguments):
+    code = f"from tests.planning import stand_ins; stand_ins.{function}(*{arguments})"
+    return subprocess.check_output(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "HF_HUB_OFFLINE": "1"},
+        text=True,
+    )
+
+
+def operations_on(program, elements):
+    """Those that read or give an array of so many elements, other than loops and calls."""
+    found, opened = set(), []
+    for line in program.splitlines():
+        name = re.search(r"(?:stablehlo|chlo)\.(\w+)", line)
+        name = opened.pop() if line.lstrip().startswith("})") else name and name[1]
+        if line.endswith("({"):  # Its types come after its body.
+            opened.append(name)
+        shapes = re.findall(r"tensor<((?:\d+x)+)", line)
+        if any(math.prod(map(int, shape.split("x")[:-1])) == elements for shape in shapes):
+            found.add(name)
+    return found - {None, "while", "return"}
+
+
+@pytest.mark.parametrize("overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)])
+def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(overrides):
+    program = printed("print_for_v6e", 16, overrides)
+    kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
+    assert "paged" in kernels and "splash" in kernels
+    # Key-value heads, layers, responses, positions and channels.
+    stored = set(re.findall(r"tensor<4x28x128x18432x128x(\w+)>", program))
+    assert stored == {"i8" if "precision.int8_cache" in overrides else "bf16"}
+    # A chip has one key-value head of 32 responses, in whatever shape.
+    whole = 4 * 28 * 128 * 18432 * 128
+    assert operations_on(program, whole // 16) == {"reshape", "scatter", "custom_call"}
+    assert operations_on(program, whole) == {
+        "broadcast_in_dim",  # The empty cache.
+        *("dynamic_slice", "dynamic_update_slice"),  # A slot takes a prompt.
+    }
+
+
+def test_the_recipe_lowers_for_cuda_with_cudnn_at_lengths_that_it_is_sound_at():
+    program = printed("print_for_h100", 8)
+    assert "tpu_custom_call" not in program and "callback" not in program
+    # Each call's name, and its queries' length and type.
+    calls = re.findall(r"__cudnn\$(\w+).*? : \(tensor<\d+x(\d+)x28x128x(\w+)>", program)
+    names, lengths, dtypes = map(set, zip(*calls, strict=True))
+    assert (names, dtypes) == ({"fmhaSoftmax", "fmhaSoftmaxBackward"}, {"bf16"})
+    assert "18432" in lengths and all(int(length) % 128 == 0 for length in lengths)
+
+
+# Of one device, in a pass of the token loop. The embedding's sum and two in each layer come on top.
+MOST_COLLECTIVES = {"all-gather": 13, "all-reduce": 4, "all-to-all": 1}
+# The logits of 32 slots, of which a device has a quarter.
+MOST_ELEMENTS = 32 * 152_064 // 4
+
+
+def exchanged_for_a_token(tmp_path, rules):
+    program = compiled_text.Program(printed("print_partitioned", 16, str(tmp_path), rules))
+    (loop,) = token_loops.find(program, layers=28)
+    counts = collections.Counter()
+    for collective in loop.collectives:
+        counts[collective.operation] += collective.times
+    counts["all-reduce"] -= 1 + 2 * 28
+    return counts, max(array.size for each in loop.collectives for array in each.results)
+
+
+def test_a_token_keeps_to_its_budget_of_collectives_on_sixteen_chips(tmp_path):
+    counts, largest = exchanged_for_a_token(tmp_path, {})
+    assert counts["all-reduce"] >= 0
+    assert counts <= collections.Counter(MOST_COLLECTIVES)
+    assert largest <= MOST_ELEMENTS
+
+
+@pytest.mark.slow
+def test_weights_that_stay_split_break_that_budget(tmp_path):
+    counts, largest = exchanged_for_a_token(tmp_path, {"width": ("fsdp",)})
+    assert not counts <= collections.Counter(MOST_COLLECTIVES) and largest > MOST_ELEMENTS

@@ -1,0 +1,52 @@
+"""In bfloat16, the sampler follows adapters that are far smaller than the weights' rounding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from opd_jax import sharding
+from opd_jax.config import schema
+from opd_jax.models import lora, weights
+from opd_jax.rollout import sampler
+from tests import reference, tiny
+
+# A fraction of half a step of bfloat16 at the weights' usual size, which is 5e-4.
+CHANGE = 2e-5
+
+
+def test_the_logits_move_as_far_as_in_float64(tmp_path):
+    folder = tiny.save_model(tmp_path, tiny.make_model("llama", vocab_size=4096).bfloat16())
+    mesh, settings = sharding.make_mesh(schema.Mesh(), jax.devices()), schema.Lora(rank=4)
+    before = lora.start(tiny.load_decoder(folder), settings, mesh, 0)
+    random, ids = np.random.default_rng(0), np.arange(4096)
+
+    def grown(name, weight):
+        return (
+            CHANGE * random.normal(size=weight.shape).astype(np.float32)
+            if "lora_B" in name
+            else weight
+        )
+
+    after = lora.with_trainable(before, weights.map_named(grown, lora.trainable(before)))
+
+    @jax.jit
+    def logits(model):
+        decoder = sampler.token_decoder(model, jnp.ones(4096, bool), jnp.dtype(jnp.bfloat16))
+        return decoder(decoder.empty_cache(len(ids), 1), ids, 0 * ids)[0]
+
+    exact = reference.load(folder).requires_grad_(False)
+    was = exact(torch.tensor(ids)[:, None]).logits[:, 0]
+    adapters = weights.by_name(lora.trainable(after))
+    for name in (name for name in adapters if "lora_A" in name):
+        changes = (
+            settings.alpha / 4 * np.asarray(adapters[name.replace("_A", "_B")] @ adapters[name])
+        )
+        for part, change in zip(weights.hugging_face_names(name, 2), changes, strict=True):
+            exact.get_parameter(part.replace("lora_A", "weight")).add_(torch.tensor(change))
+    wanted = (exact(torch.tensor(ids)[:, None]).logits[:, 0] - was).numpy()
+
+    # Rounding adds noise, so this is the share of the change that the difference holds.
+    share = ((logits(after) - logits(before)) * wanted).sum() / (wanted**2).sum()
+    assert share == pytest.approx(1, abs=0.15)
