@@ -11,7 +11,12 @@ import pytest
 import torch
 
 import opd_jax
+from opd_jax.config import validation
 from opd_jax.ops import paged_cache, splash
+from opd_jax.rollout import fixed
+from opd_jax.training.compiling import Learner
+from opd_jax.training.preparation import set_up
+from opd_jax.training.trainer import Trainer
 from tests import reference, tiny
 from tests.step.test_equivalence import RECIPE, assert_same_run, train_on_eight_devices
 
@@ -93,3 +98,39 @@ def test_a_run_with_splash_equals_a_plain_one(pair, tmp_path):
         ]
     )
     assert_same_run(pair, tmp_path / "plain", tmp_path / "splash")
+
+
+@pytest.mark.slow
+def test_smollm2_learns_through_the_kernels_as_on_the_plain_path(tmp_path):
+    """The plain path, in float32, trains on the responses that the kernels' run wrote."""
+    common = {
+        "student.model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "teacher.model": "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "data.source": str(tiny.shared_file("data/gsm8k-train-2000.jsonl")),
+        "data.max_prompt_tokens": 96,
+        "steps": 4,
+        "rollout.prompts": 2,
+        "rollout.group_size": 2,
+        "rollout.max_new_tokens": 24,
+        "optimizer.learning_rate": 2e-5,
+        "eval.every": 0,
+        "log.rollouts_every": 1,
+    }
+    kernels = {"mesh.attention": "splash", "precision.compute": "bfloat16"}
+    logged = opd_jax.train(opd_jax.load_config(overrides=common | kernels), tmp_path).metrics
+
+    setup = set_up(validation.resolve(opd_jax.load_config(overrides=common)))
+    plain, learn = Trainer(setup), Learner(setup)
+    for step, row in enumerate(logged, 1):
+        ids = [
+            each["response_ids"] for each in tiny.read_jsonl(tmp_path / f"rollouts/{step}.jsonl")
+        ]
+        arguments = plain.state, plain.teacher, plain.tables, plain.inputs(step)
+        plain.state, outputs = learn(*arguments, fixed.as_rollout(ids, 2, 24, setup.pair.stop_ids))
+        ours = row["train/loss"], row["train/grad_norm"]
+        expected = outputs.updates.loss.item(), outputs.updates.grad_norm.item()
+        print(
+            f"step {step}: loss and norm {ours}, plain {expected}, gap {row['signal/sampler_logprob_gap']}"
+        )
+        assert ours == pytest.approx(expected, rel=0.05)
+    plain.close()
