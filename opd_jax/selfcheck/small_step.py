@@ -18,7 +18,7 @@ from opd_jax.selfcheck.results import Check, Result, Skipped
 from opd_jax.step import optimizer, program, writing
 from opd_jax.types import Rollout
 
-_VOCABULARY, _PROMPT = 1024, 21
+_VOCABULARY, _PROMPT = 384, 21
 _STUDENT = shapes.from_sizes(_VOCABULARY, 256, 512, layers=2, heads=4, kv_heads=2, tied_head=True)
 _TEACHER = shapes.from_sizes(_VOCABULARY, 384, 512, layers=2, heads=6, kv_heads=2)
 _BFLOAT16, _FLOAT32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
@@ -40,13 +40,18 @@ def checks(tiny: bool) -> list[Check]:
     ]
 
 
-def _settings(cap: int) -> schema.Settings:
-    """Uses both mesh axes, another tensor degree for decoding, and slots that are refilled."""
+def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
+    """Uses both mesh axes, another tensor degree for decoding, and slots that are refilled.
+
+    With a smaller K, bfloat16 would move tokens in and out of the support, and that difference
+    would hide a fault of a tenth of the gradient.
+    """
     devices = jax.device_count() // sharding.slice_count(jax.devices())
     tensor, prompts = 2 if devices % 4 == 0 else 1, max(4, jax.device_count() // 2)
     decoding_tensor = 2 if tensor == 1 and devices % 2 == 0 else 1
     return schema.Settings(
         rollout=schema.Sampling(prompts, 4, cap, slots=2 * prompts, tensor=decoding_tensor),
+        objective=schema.Objective(k=k),
         mesh=schema.Mesh(tensor=tensor),
         train=schema.Train(microbatch_tokens=2 * cap, length_buckets=2),
         optimizer=schema.Optimizer(clip_norm=0),
@@ -78,9 +83,8 @@ def _as_in_training(cap: int) -> _Step:
     return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), _BFLOAT16, None)
 
 
-@functools.cache
-def _exact(cap: int, is_sharded: bool) -> _Step:
-    settings = _settings(cap)
+def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
+    settings = _settings(cap, k)
     mesh = (
         sharding.make_mesh(settings.mesh, jax.devices()) if is_sharded else synthetic.one_device()
     )
@@ -101,14 +105,13 @@ def _hold_gap(step: _Step, cap: int, result: Result) -> None:
 def _bfloat16(cap: int, result: Result) -> None:
     exact = _exact(cap, False)
     _hold_gap(exact, cap, result)
-    # Rounding also moves a few tokens in and out of the teacher's top K.
-    _compare(_as_in_training(cap), exact, result, loss=0.02, gradient=0.25)
+    _compare(_as_in_training(cap), exact, result, loss=0.01, gradient=0.08)
 
 
 def _sharded(cap: int, result: Result) -> None:
     if jax.device_count() == 1:
         raise Skipped("There is one device.")
-    _compare(_exact(cap, True), _exact(cap, False), result, loss=2e-4, gradient=1e-2)
+    _compare(_exact(cap, True, k=32), _exact(cap, False, k=32), result, loss=2e-4, gradient=1e-2)
 
 
 def _compare(actual: _Step, expected: _Step, result: Result, loss: float, gradient: float) -> None:
