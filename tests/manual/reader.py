@@ -103,7 +103,7 @@ class Reader:
 
     def opd(self, arguments):
         options, config = parsed(arguments)
-        if options.command == "plan":  # It has a test of its own.
+        if options.command in ("plan", "selfcheck"):  # They have tests of their own.
             return
         inputs = [*options.evaluations, config.student.model]
         if options.command in _TAKE_A_CONFIG:

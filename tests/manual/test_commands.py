@@ -222,6 +222,7 @@ def test_plans_fit_at_their_real_size():
     """`plan` needs no weights, so nothing stands in. Its compiler gets a process of its own."""
     shown = [reader.opd_arguments(c) for page in pages.PAGES for c in pages.commands(page)]
     plans = {tuple(sorted(words[1:])) for words in shown if words and words[0] == "plan"}
+    plans = {flags for flags in plans if "--topology=h100-8" not in flags}  # It has its own target.
     assert plans
     environment = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
     for flags in plans:

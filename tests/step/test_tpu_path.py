@@ -102,31 +102,38 @@ def test_a_run_with_splash_equals_a_plain_one(pair, tmp_path):
 
 @pytest.mark.slow
 def test_smollm2_learns_through_the_kernels_as_on_the_plain_path(tmp_path):
-    """The plain path, in float32, trains on the responses that the kernels' run wrote."""
+    """The plain path trains on the responses that the kernels' run wrote.
+
+    Both are in bfloat16, which rounds most of the first updates away where float32 sees them.
+    """
     common = {
-        "student.model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "teacher.model": "HuggingFaceTB/SmolLM2-360M-Instruct",
         "data.source": str(tiny.shared_file("data/gsm8k-train-2000.jsonl")),
-        "data.max_prompt_tokens": 96,
+        "data.max_prompt_tokens": 120,
         "steps": 4,
-        "rollout.prompts": 2,
         "rollout.group_size": 2,
-        "rollout.max_new_tokens": 24,
-        "optimizer.learning_rate": 2e-5,
+        "rollout.max_new_tokens": 16,
+        "train.updates_per_rollout": 1,
+        "precision.compute": "bfloat16",
         "eval.every": 0,
         "log.rollouts_every": 1,
     }
-    kernels = {"mesh.attention": "splash", "precision.compute": "bfloat16"}
-    logged = opd_jax.train(opd_jax.load_config(overrides=common | kernels), tmp_path).metrics
+    kernels = {"mesh.attention": "splash"}
+    flags = [f"--config.{key}={value}" for key, value in (common | kernels).items()]
+    # The tests' own flags turn optimisation off, and an interpreted kernel needs it.
+    environment = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
+    command = [sys.executable, "-m", "opd_jax.main", *flags, f"--workdir={tmp_path}"]
+    subprocess.run([*command, "--config=configs/math.py:cpu"], env=environment, check=True)
+    logged = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    assert len(logged) == 4
 
-    setup = set_up(validation.resolve(opd_jax.load_config(overrides=common)))
+    setup = set_up(validation.resolve(opd_jax.load_config("configs/math.py:cpu", common)))
     plain, learn = Trainer(setup), Learner(setup)
     for step, row in enumerate(logged, 1):
         ids = [
             each["response_ids"] for each in tiny.read_jsonl(tmp_path / f"rollouts/{step}.jsonl")
         ]
         arguments = plain.state, plain.teacher, plain.tables, plain.inputs(step)
-        plain.state, outputs = learn(*arguments, fixed.as_rollout(ids, 2, 24, setup.pair.stop_ids))
+        plain.state, outputs = learn(*arguments, fixed.as_rollout(ids, 2, 16, setup.pair.stop_ids))
         ours = row["train/loss"], row["train/grad_norm"]
         expected = outputs.updates.loss.item(), outputs.updates.grad_norm.item()
         print(
