@@ -88,8 +88,8 @@ def line(label: str, result: dict[str, Any], workload: workloads.Workload) -> st
         raise RuntimeError(f"Expected {workload.tokens_per_step} tokens a step, but got {result}.")
     return (
         f"  {label}: steps of {', '.join(f'{each:.1f}' for each in seconds)} s, mean length "
-        f"{statistics.mean(tokens) / workload.rows:.0f}, {sum(tokens) / sum(seconds):.1f} tokens/s, "
-        f"peak {result['peak_gb']:.2f} GB"
+        f"{statistics.mean(tokens) / workload.rows:.0f}, {sum(tokens) / sum(seconds):.1f} "
+        f"tokens/s, peak {result['peak_gb']:.2f} GB"
     )
 
 

@@ -10,12 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import compare, random_models, workloads
+import opd_jax
+from benchmarks import random_models, workloads
+from opd_jax.models import decoding
 from opd_jax.selfcheck import chain
 
 CAP = chain.CAP // 16
-# The problems of configs/math.py's benchmarks.
-_BENCHMARKS = {"math": 500, "aime24": 30, "aime25": 30, "minerva": 272, "olympiad": 675}
+# The problems of configs/math.py's benchmarks, and its held-out prompts.
+_SOURCES = {"math": 500, "aime24": 30, "aime25": 30, "minerva": 272, "olympiad": 675, "held": 64}
 _COUNTS = "rollout/length", "perf/decode_steps", "perf/slot_use", "perf/padding"
 
 
@@ -25,33 +27,29 @@ def _problems(path: Path, count: int) -> str:
     return str(path)
 
 
-def _train(pair: workloads.Workload, steps: int, changes: dict[str, Any]) -> list[dict[str, Any]]:
-    import jax
+def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, float]:
+    # Only a CPU moves the last responses to fewer slots.
+    decoding.SHORTEST_TAIL = CAP + 1
+    common = pair.settings(scratch) | {
+        "steps": steps,
+        "data.source": _problems(scratch / "train.jsonl", 1024),
+        "rollout.prompts": 16,
+        "train.updates_per_rollout": 2,
+        "train.microbatch_tokens": CAP,
+        "log.tensorboard": False,
+    }
 
-    import opd_jax
+    def config(changes: dict[str, Any]) -> Any:
+        return opd_jax.load_config(overrides=common | changes)
 
-    # One CPU device alone would move the last responses to fewer slots, as no accelerator does.
-    jax.config.update("jax_num_cpu_devices", 2)
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        sources = [_problems(scratch / f"{name}.jsonl", n) for name, n in _BENCHMARKS.items()]
-        settings = pair.settings(scratch) | {
-            "steps": steps,
-            "data.source": _problems(scratch / "train.jsonl", 1024),
-            "data.holdout": 64,
-            "rollout.prompts": 16,
-            "train.updates_per_rollout": 2,
-            "train.microbatch_tokens": CAP,
-            "eval.every": steps,
-            "eval.sources": ",".join(sources),
-            "log.tensorboard": False,
-        }
-        config = opd_jax.load_config(overrides=settings | changes)
-        return opd_jax.train(config, scratch / "run").metrics
-
-
-def _mean(rows: list[dict[str, Any]], name: str) -> float:
-    return statistics.mean(row[name] for row in rows if name in row)
+    usual = opd_jax.train(config({}), scratch / "usual").metrics
+    counts = {name: statistics.mean(row[name] for row in usual) for name in _COUNTS}
+    padded = opd_jax.train(config({"train.length_buckets": 1}), scratch / "padded").metrics
+    counts["perf/padding, as on a TPU"] = statistics.mean(row["perf/padding"] for row in padded)
+    sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
+    evaluation = config({"eval.sources": ",".join(sources), "teacher.model": ""})
+    scores = opd_jax.evaluate(evaluation, scratch / "evaluation").metrics
+    return counts | {"eval/decode_steps": scores["eval/decode_steps"]}
 
 
 def main() -> None:
@@ -59,20 +57,16 @@ def main() -> None:
     parser.add_argument("--workload", nargs="*", choices=chain.WORKLOADS, default=chain.WORKLOADS)
     parser.add_argument("--steps", type=int, default=8)
     options, lines = parser.parse_args(), []
-    as_on_a_tpu = {"train.length_buckets": 1, "eval.every": 0, "eval.sources": ""}
     for name in options.workload:
         with tempfile.TemporaryDirectory() as folder:
-            pair = workloads.random_pair(Path(folder), 8, CAP, lengths=name)
-            compare.in_fresh_process(random_models.write_narrow, Path(folder), 2048, (16, 16), 0, 1)
-            compare.in_fresh_process(random_models.make_chain, pair)
-            rows = compare.in_fresh_process(_train, pair, options.steps, {})
-            padded = compare.in_fresh_process(_train, pair, options.steps, as_on_a_tpu)
-        lines += [name, *(f"  {count:<20}{_mean(rows, count):>8.4g}" for count in _COUNTS)]
-        lines[-1] += f", or {_mean(padded, 'perf/padding'):.4g} with one length, as on a TPU"
-        lines.append(f"  {'eval/decode_steps':<20}{_mean(rows, 'eval/decode_steps'):>8.0f}")
-    print(
-        f"Means over {options.steps} steps of 128 responses, under a cap of {CAP}", *lines, sep="\n"
-    )
+            scratch = Path(folder)
+            pair = workloads.random_pair(scratch, 8, CAP, lengths=name)
+            random_models.write_narrow(scratch, 1280, (16, 16), layers=1)
+            random_models.make_chain(pair)
+            counts = _count(pair, scratch, options.steps)
+        lines += [name, *(f"  {label:<28}{count:>10.5g}" for label, count in counts.items())]
+    print(f"Means over {options.steps} steps of 128 responses, under a cap of {CAP}")
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def attend(
     keys_BNSH: jax.Array,
     values_BNSH: jax.Array,
     prefix_lengths_B: jax.Array,
+    *,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
     """cuDNN's only mask of linear size is the plain causal one.

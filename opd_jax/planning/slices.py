@@ -64,8 +64,8 @@ def parse(name: str) -> Slice:
             count > gpus.PER_MACHINE and count % gpus.PER_MACHINE
         ):
             raise UserError(
-                f"--topology={name} has {count} cards. Give 1 to {gpus.PER_MACHINE} for one machine, "
-                f"or a multiple of {gpus.PER_MACHINE} up to {_SIZES[match[2]][-1]}."
+                f"--topology={name} has {count} cards. Give 1 to {gpus.PER_MACHINE} for one "
+                f"machine, or a multiple of {gpus.PER_MACHINE} up to {_SIZES[match[2]][-1]}."
             )
         return Slice(match[2], count)
     if not match or int(match[3]) not in _SHAPES.get(match[2], ()):

@@ -1,4 +1,4 @@
-"""This reads from a compiled program what one pass of each token loop reads, exchanges and copies."""
+"""A compiled program shows what one pass of each token loop reads, exchanges and copies."""
 
 import collections
 import functools

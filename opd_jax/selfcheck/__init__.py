@@ -1,1 +1,1 @@
-"""`opd selfcheck` tests and times the devices at hand. It imports only JAX, Flax, Optax and NumPy."""
+"""`opd selfcheck` tests and times the devices at hand. It needs only JAX, Flax and Optax."""

@@ -57,7 +57,7 @@ def _sequences(kernel: str, tiny: bool, result: Result) -> None:
     attend = _sequence_kernel(kernel)
 
     @jax.jit
-    def both_ways(arrays: list[jax.Array], starts_B: jax.Array, upstream: jax.Array) -> Any:
+    def both_ways(arrays: tuple[jax.Array, ...], starts_B: jax.Array, upstream: jax.Array) -> Any:
         mixed, backward = jax.vjp(lambda *own: attend(*own, starts_B), *arrays)
         return mixed, *backward(upstream)
 
@@ -107,9 +107,8 @@ def _decoding(kernel: str, tiny: bool, result: Result) -> None:
 
 def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, positions_B: jax.Array) -> Any:
     visible_BTS = jnp.arange(keys.shape[2]) <= positions_B[:, None, None]
-    return attention.attend(
-        queries, *(x.astype(queries.dtype) for x in (keys, values)), visible_BTS
-    )
+    keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
+    return attention.attend(queries, keys, values, visible_BTS)
 
 
 def _paged(queries: jax.Array, keys: jax.Array, values: jax.Array, positions_B: jax.Array) -> Any:
@@ -129,7 +128,7 @@ def _paged(queries: jax.Array, keys: jax.Array, values: jax.Array, positions_B: 
     return mixed_BQH[:, None]
 
 
-def _arrays(shape: Shape, is_real_BS: np.ndarray, is_large: bool) -> list[Any]:
+def _arrays(shape: Shape, is_real_BS: np.ndarray, is_large: bool) -> tuple[Any, Any, Any]:
     """Returns queries, keys and values in bfloat16, whose scores have a deviation of 2."""
     random, (rows, keys_length) = np.random.default_rng(0), is_real_BS.shape
     queries = random.normal(0, 2 / shape.width**0.5, (rows, shape.length, shape.heads, shape.width))
@@ -140,7 +139,7 @@ def _arrays(shape: Shape, is_real_BS: np.ndarray, is_large: bool) -> list[Any]:
     if is_large:
         queries[..., 0] = _LARGE
         keys[..., 0] = _LARGE * (-1) ** np.arange(rows)[:, None, None]
-    return [array.astype(jnp.bfloat16) for array in (queries, keys, values)]
+    return jax.tree.map(lambda array: array.astype(jnp.bfloat16), (queries, keys, values))
 
 
 def _exact(

@@ -105,7 +105,7 @@ def _all_reduce(result: Result) -> None:
         jax.shard_map, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
     )
     def loop(turns: jax.Array) -> jax.Array:
-        def average(_: jax.Array, array: jax.Array) -> jax.Array:
+        def average(turn: jax.Array, array: jax.Array) -> jax.Array:
             for _ in range(_UNROLLED):
                 array = jax.lax.pmean(array, "all")
             return array

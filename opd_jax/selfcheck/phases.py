@@ -44,8 +44,16 @@ def jitted(
     ) -> Targets:
         responses = inputs.prompts.teacher, rollout.ids_PGT
         with precision.numerics(settings, dtype):
-            more = None, rollout.lengths_PG, settings.log.signals
-            return score.score(teacher, *responses, tables, settings, dtype, *more)
+            return score.score(
+                teacher,
+                *responses,
+                tables,
+                settings,
+                dtype,
+                None,
+                rollout.lengths_PG,
+                settings.log.signals,
+            )
 
     def updating(
         state: TrainState,

@@ -1,4 +1,4 @@
-"""Simulated devices pass for accelerators. Each function patches JAX, so it needs a fresh process."""
+"""Simulated devices pass for accelerators. These patch JAX, so each needs a fresh process."""
 
 import dataclasses
 import functools

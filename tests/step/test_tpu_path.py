@@ -136,8 +136,6 @@ def test_smollm2_learns_through_the_kernels_as_on_the_plain_path(tmp_path):
         plain.state, outputs = learn(*arguments, fixed.as_rollout(ids, 2, 16, setup.pair.stop_ids))
         ours = row["train/loss"], row["train/grad_norm"]
         expected = outputs.updates.loss.item(), outputs.updates.grad_norm.item()
-        print(
-            f"step {step}: loss and norm {ours}, plain {expected}, gap {row['signal/sampler_logprob_gap']}"
-        )
+        print(f"step {step}: loss and norm {ours}, on the plain path {expected}")
         assert ours == pytest.approx(expected, rel=0.05)
     plain.close()
