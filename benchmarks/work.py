@@ -47,7 +47,7 @@ def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, flo
     padded = opd_jax.train(config({"train.length_buckets": 1}), scratch / "padded").metrics
     counts["perf/padding, as on a TPU"] = statistics.mean(row["perf/padding"] for row in padded)
     sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
-    evaluation = config({"eval.sources": ",".join(sources), "teacher.model": ""})
+    evaluation = config({"eval.sources": ",".join(sources), "teacher.model": "", "eval.samples": 1})
     scores = opd_jax.evaluate(evaluation, scratch / "evaluation").metrics
     return counts | {"eval/decode_steps": scores["eval/decode_steps"]}
 
