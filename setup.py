@@ -28,6 +28,7 @@ setup(
         "flax>=0.12.8",
         "fsspec>=2024.2",
         "gcsfs",
+        "google-crc32c",
         "huggingface_hub",
         "jax>=0.10.2,<0.12.2",  # flax 0.12.12 cannot be imported beside jax 0.12.2.
         "jinja2",

@@ -4,8 +4,10 @@ A `gs://` path is an `etils.epath.Path`, which reads like a `pathlib.Path`. The 
 what differs: a bucket has no folders, no append and no rename, but each of its writes is atomic.
 """
 
+import base64
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -18,6 +20,7 @@ from opd_jax import hosts
 from opd_jax.errors import UserError, first_line
 
 _FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_BLOCK = 2**24
 
 
 def is_remote(path: str | Path) -> bool:
@@ -30,8 +33,10 @@ def locate(path: str | Path) -> Path:
     import fsspec.config
     from etils import epath
 
-    # Orbax and JAX's compile cache use epath too. It would load TensorFlow to reach the bucket.
-    os.environ.setdefault("EPATH_USE_TF", "false")
+    # Orbax and JAX's compile cache use epath too, which would reach buckets through TensorFlow. It
+    # decides once, and may have done so before opd_jax was imported.
+    os.environ["EPATH_USE_TF"] = "false"
+    epath.gpath._is_tf_installed.cache_clear()
     options = fsspec.config.conf.setdefault("gcs", {})
     # A cached listing would hide what other hosts, and TensorStore, have written since.
     options["use_listings_cache"] = False
@@ -54,6 +59,46 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
+def checksum(path: Path) -> str:
+    """Returns the CRC-32C of all of a file's bytes, which a bucket knows without reading them."""
+    if is_remote(path):
+        import fsspec
+
+        return base64.b64decode(fsspec.filesystem("gcs").info(str(path))["crc32c"]).hex()
+    if (about := path.stat()).st_size < _BLOCK:
+        return _read_checksum(path)
+    return _remembered_checksum(path, about.st_ino, about.st_size, about.st_ctime_ns)
+
+
+@functools.cache
+def _remembered_checksum(path: Path, *state: int) -> str:
+    return _read_checksum(path)
+
+
+def _read_checksum(path: Path) -> str:
+    import google_crc32c
+
+    total = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            total.update(block)
+    return total.digest().hex()
+
+
+def files_in(folder: Path) -> list[str]:
+    """Names the files of a folder and of its own folders, relative to it."""
+    names = []
+    for path in sorted(folder.iterdir()):
+        is_folder = path.is_dir()
+        names += [f"{path.name}/{inner}" for inner in files_in(path)] if is_folder else [path.name]
+    return names
+
+
+def draft_of(path: Path) -> Path:
+    """Returns where `path` is written until it is whole, under a name that no user would give."""
+    return path.with_name(f".{path.name}.opd-draft")
+
+
 @hosts.first_only
 def write_whole(path: Path, text: str | bytes) -> None:
     """Leaves the old file or the new one, never a part of either."""
@@ -65,7 +110,7 @@ def write_whole(path: Path, text: str | bytes) -> None:
         fsspec.filesystem("gcs").pipe_file(str(path), content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".draft")
+    draft = draft_of(path)
     _write_through(draft, "wb", content)
     draft.replace(path)
 
@@ -95,6 +140,30 @@ def remove(path: Path) -> None:
         cast(Any, path).rmtree(missing_ok=True)
     else:
         shutil.rmtree(path)
+
+
+@hosts.first_only
+def copy(path: Path, target: Path) -> None:
+    """Copies a file, within the disk or within a bucket's servers."""
+    if is_remote(path):
+        import fsspec
+
+        fsspec.filesystem("gcs").cp_file(str(path), str(target))
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(path, draft_of(target)).replace(target)
+
+
+@hosts.first_only
+def move(path: Path, target: Path) -> None:
+    """Moves a file or a folder. In a bucket, nothing is removed until all of it has been copied."""
+    if not is_remote(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+        return
+    for name in files_in(path) if path.is_dir() else [""]:
+        copy(path / name, target / name)
+    remove(path)
 
 
 def is_full(error: BaseException) -> bool:

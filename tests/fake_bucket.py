@@ -1,5 +1,6 @@
 """A stand-in for Cloud Storage on loopback: the part of its JSON API that the clients here use."""
 
+import base64
 import email
 import http.server
 import itertools
@@ -8,6 +9,8 @@ import re
 import sys
 import threading
 import urllib.parse
+
+import google_crc32c
 
 NAME = "bucket"
 
@@ -35,7 +38,6 @@ class Bucket(http.server.ThreadingHTTPServer):
             "GCE_METADATA_HOST": self.url.removeprefix("http://"),
             "GCE_METADATA_ROOT": self.url.removeprefix("http://"),
             "GCE_METADATA_IP": self.url.removeprefix("http://"),
-            "EPATH_USE_TF": "false",
         }
 
     def handle_error(self, request, address):
@@ -65,6 +67,7 @@ class Bucket(http.server.ThreadingHTTPServer):
         return own | {
             "kind": "storage#object",
             "bucket": NAME,
+            "crc32c": base64.b64encode(google_crc32c.Checksum(content).digest()).decode(),
             "updated": when,
             "timeCreated": when,
         }

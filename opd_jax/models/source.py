@@ -5,12 +5,12 @@ import fnmatch
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from opd_jax import storage
 from opd_jax.errors import UserError, first_line
+from opd_jax.models import hub
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -58,7 +58,7 @@ class ModelSource:
         folder = self.remote or self.folder
         names = [WEIGHTS] if (folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
         if self.commit:
-            _download(self.name, self.commit, names)
+            hub.download(self.name, self.commit, names)
         for name in names:
             if not (folder / name).is_file():
                 raise UserError(
@@ -69,15 +69,19 @@ class ModelSource:
         return [folder / name for name in names]
 
     def revision(self) -> str:
-        """The hub's commit, or for a folder a digest of its config and samples of its weights."""
+        """Returns the hub's commit, or for a folder a checksum of its config and all its weights."""
         if self.commit:
             return self.commit
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in self.weight_files():
-            size = storage.size(path)
-            for offset in range(0, size, max(size // 64, 2**16)):
-                digest.update(storage.read_range(path, offset, min(offset + 2**16, size)))
-        return f"sha256:{digest.hexdigest()}"
+        sums = map(storage.checksum, [self.folder / "config.json", *self.weight_files()])
+        return f"crc32c:{hashlib.sha256(' '.join(sums).encode()).hexdigest()}"
+
+    def small_files(self) -> list[Path]:
+        """Returns the configs and the tokenizer's files."""
+        return sorted(path for path in self.folder.iterdir() if _is_small(path.name))
+
+
+def _is_small(name: str) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in _SMALL_FILES)
 
 
 def open_model(name: str, revision: str | None = None) -> ModelSource:
@@ -93,7 +97,7 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
             "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     else:
-        folder = _download(name, revision, _SMALL_FILES)
+        folder = hub.download(name, revision, _SMALL_FILES)
         source = ModelSource(name, folder, folder.name)
     if not (source.folder / "config.json").is_file():
         raise UserError(f"{name} has no config.json. Give a model in Hugging Face's format.")
@@ -105,23 +109,6 @@ def _copy_small_files(name: str, remote: Path) -> ModelSource:
     copy = tempfile.TemporaryDirectory(prefix="opd_jax-model-")
     with storage.explaining_access(remote):
         for path in remote.glob("*"):
-            if any(fnmatch.fnmatch(path.name, pattern) for pattern in _SMALL_FILES):
+            if _is_small(path.name):
                 Path(copy.name, path.name).write_bytes(path.read_bytes())
     return ModelSource(name, Path(copy.name), None, remote, copy)
-
-
-def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns)
-            )
-        )
-    except Exception as error:  # The client raises many kinds, and they change between versions.
-        raise UserError(
-            f"The model {name} is not a local folder, and the Hugging Face hub did not give it: "
-            f"{first_line(error)}. Check the name and the connection; for a gated or private "
-            "model, run `hf auth login`."
-        ) from error

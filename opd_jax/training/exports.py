@@ -14,7 +14,7 @@ from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.models import adapter_export, exporting, importing, lora, weights
 from opd_jax.models.decoder import Decoder
-from opd_jax.training import record
+from opd_jax.training import migrations, record
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.best import BestCheckpoint
 from opd_jax.training.checkpoints import Checkpoints
@@ -82,7 +82,8 @@ def _student(
     """The trained weights from `restore`, and with adapters their base from the model's files."""
     model = weights.abstract(member.architecture, mesh)
     if run.settings.lora.rank:
-        if member.source.revision() != run.model_revisions["student"]:
+        trained_on = migrations.revision(run.model_revisions["student"], member.source.name)
+        if member.source.revision() != trained_on:
             raise UserError(
                 f"The run's adapters belong to {member.source.name} as it was, and its weights "
                 "have changed since. Put the earlier ones back."

@@ -65,7 +65,6 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         record.require_hosts_settings_agree(settings)
         tracking.require_ready(settings.log)
         if saved := record.read(workdir):
-            settings = record.with_saved_filters(saved.settings, settings)
             record.require_same_settings(workdir, saved.settings, settings)
         graders = {
             name: stack.enter_context(GraderPool(task.eval.grader, task.eval.grade_seconds))

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import folder as folders
+from opd_jax.training import migrations
+from opd_jax.training.migrations import FORMAT_VERSION
 from opd_jax.training.workdir import ELSEWHERE, has_content
 
 _log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
@@ -30,8 +30,6 @@ _FREE |= {"student.model", "teacher.model", "data.source", "data.holdout", "envi
 _FREE |= {
     f"environment.{key}" for key in ("workers", "timeout_seconds", "eval_options", "eval_games")
 }
-# configs/math.py turns these on, and has not always done so.
-_FILTERS = ("strip_instruction", "drop_duplicates", "english_only")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,11 +121,20 @@ def write(workdir: Path, record: RunRecord) -> None:
     fields = dict(vars(record))
     content = {
         "format_version": FORMAT_VERSION,
-        "config": json.loads(redacted(json.dumps(fields.pop("settings").as_plain_data()))),
+        "config": without_secrets(fields.pop("settings").as_plain_data()),
         "versions": _versions(),
     }
     text = json.dumps(content | fields, indent=2)
-    storage.write_whole(workdir / "config.json", text + "\n")
+    keeping.write(workdir / "config.json", text + "\n")
+
+
+def without_secrets(value: Any) -> Any:
+    """Redacts the texts among some settings, and leaves their keys and numbers readable."""
+    if isinstance(value, Mapping):
+        return {key: without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(without_secrets, value)]
+    return redacted(value) if isinstance(value, str) else value
 
 
 def require_hosts_agree(facts: Mapping[str, Any]) -> None:
@@ -159,16 +166,6 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return versions
-
-
-def with_saved_filters(saved: schema.Settings, wanted: schema.Settings) -> schema.Settings:
-    """A run that began without a filter on its data goes on without it."""
-    names = [n for n in _FILTERS if getattr(wanted.data, n) and not getattr(saved.data, n)]
-    if names:
-        keys = ", ".join(f"data.{name}" for name in names)
-        _log.warning("The run began without %s, and goes on so. %s", keys, ELSEWHERE)
-    unfiltered: dict[str, Any] = dict.fromkeys(names, False)
-    return dataclasses.replace(wanted, data=dataclasses.replace(wanted.data, **unfiltered))
 
 
 def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.Settings) -> None:
@@ -220,7 +217,7 @@ def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> list[str]:
     changes = [
         f"{role}.model differs from what it read from {getattr(saved.settings, role).model}"
         for role, revision in wanted.model_revisions.items()
-        if saved.model_revisions[role] != revision
+        if migrations.revision(saved.model_revisions[role], _model(wanted, role)) != revision
     ]
     if saved.stop_ids != wanted.stop_ids:
         changes.append(f"the stop tokens were {saved.stop_ids} and are now {wanted.stop_ids}")
@@ -238,6 +235,11 @@ def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> list[str]:
     if _objective_changed(saved.objective_fingerprint, wanted.objective_fingerprint):
         changes.append("the objective's function, or something that it uses, has been edited")
     return changes
+
+
+def _model(run: RunRecord, role: str) -> str:
+    """Where a run has no teacher, the student stands in."""
+    return getattr(run.settings, role).model or run.settings.student.model
 
 
 def _objective_changed(saved: Mapping[str, str] | None, now: Mapping[str, str] | None) -> bool:

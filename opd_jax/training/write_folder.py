@@ -10,9 +10,12 @@ from typing import IO, Any
 
 from opd_jax import hosts, storage
 from opd_jax.errors import UserError
+from opd_jax.training import migrations
 from opd_jax.training.workdir import ELSEWHERE, has_content
 
 Rows = list[dict[str, Any]]
+# The key of its revision among the inputs.
+TEACHER = "the teacher's weights"
 
 
 class WriteFolder:
@@ -43,13 +46,16 @@ class WriteFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._record_path} is damaged. {ELSEWHERE}") from error
 
-    def require_same(self, inputs: Mapping[str, Any]) -> None:
+    def require_same(self, inputs: Mapping[str, Any], teacher: str) -> None:
         """Refuses to mix the samples of two teachers, data sets or ways of sampling."""
+        saved = dict(self.record.get("inputs", {}))
+        if revision := saved.get(TEACHER):
+            saved[TEACHER] = migrations.revision(revision, teacher)
         changes = [
             f"{key} differ"
             if " " in key
             else f"{key} was {before!r} and is now {inputs.get(key)!r}"
-            for key, before in self.record.get("inputs", {}).items()
+            for key, before in saved.items()
             if before != inputs.get(key)
         ]
         if changes:

@@ -68,7 +68,7 @@ def write_responses(
             filters = Filters(settings, problems, samples.count, teacher.chat)
             inputs, identity = samples.inputs(), filters.identity()
             records.require_hosts_agree(inputs | identity)
-            folder.require_same(inputs)
+            folder.require_same(inputs, settings.teacher.model)
             if not (metrics := folder.metrics_for(identity)):
                 date = teacher.chat.date.isoformat()
                 record = {"model": settings.teacher.model, "date": date, "inputs": inputs}
@@ -102,7 +102,7 @@ def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
 def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:
     """At the hub's commit and on the date of the samples so far."""
     is_same = record.get("model") == settings.model
-    revision = record["inputs"].get("the teacher's weights") if is_same else None
+    revision = record["inputs"].get(write_folder.TEACHER) if is_same else None
     date = record.get("date") or hosts.from_first(datetime.date.today().isoformat)
     teacher = pair.open_member("teacher", settings, revision, datetime.date.fromisoformat(date))
     if not teacher.chat.tokenizer.chat_template:
@@ -137,7 +137,7 @@ class _Samples:
             **{f"teacher.{key}": getattr(own.teacher, key) for key in chat_keys},
             "data.template": own.data.template,
             "data.max_prompt_tokens": own.data.max_prompt_tokens,
-            "the teacher's weights": self.teacher.source.revision(),
+            write_folder.TEACHER: self.teacher.source.revision(),
             "the stop tokens": self.teacher.stop_ids,
             "the problems": hashlib.sha256(prompts).hexdigest(),
             "the prompts' tokens": evaluator.digest([example.student_ids for example in first]),

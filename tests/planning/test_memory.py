@@ -23,7 +23,7 @@ def require_fit(monkeypatch):
             validation.resolve(opd_jax.load_config(spec, overrides)), [device] * count
         )
 
-    monkeypatch.setattr(source, "_download", lambda *_: pytest.fail("it downloaded"))
+    monkeypatch.setattr(source.hub, "download", lambda *_: pytest.fail("it downloaded"))
     return check
 
 

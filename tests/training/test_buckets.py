@@ -98,7 +98,7 @@ def test_two_hosts_train_and_resume_with_everything_in_a_bucket(
     run = RUN | {"eval.sources": benchmark, "checkpoint.best": "eval/kl", "log.tensorboard": True}
     models = {f"{r}.model": bucket.upload(getattr(pair, r), r) for r in ("student", "teacher")}
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "gs://bucket/compiled")
-    monkeypatch.delenv("EPATH_USE_TF")
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
 
     def command(name, changes, hosts=2):
         arguments = ["-c", clusters.MAIN, name, *pair.flags(changes), "--workdir=gs://bucket/run"]

@@ -190,32 +190,17 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(pair, unbroken
 
 def test_the_record_names_versions_and_revisions(finished):
     saved = json.loads((finished / "config.json").read_text())
-    assert (saved["format_version"], saved["config"]["objective"]["k"]) == (1, 8)
+    assert (saved["format_version"], saved["config"]["objective"]["k"]) == (2, 8)
     assert {"jax", "transformers"} <= saved["versions"].keys()
     assert saved["model_revisions"]["student"] != saved["model_revisions"]["teacher"]
-    tiny.edit_json(finished / "config.json", format_version=2)
+    tiny.edit_json(finished / "config.json", format_version=3)
     with pytest.raises(opd_jax.UserError, match="newer opd_jax"):
         record.read(finished)
 
 
-def test_a_workdir_from_before_later_settings_existed_resumes(pair, unbroken, tmp_path, capsys):
+def test_a_filter_that_the_run_began_without_is_refused(pair, unbroken, tmp_path):
     opd_jax.train(pair.config(RUN | {"steps": 2}), tmp_path)
-    saved = json.loads((tmp_path / "config.json").read_text())
-    del saved["objective_fingerprint"], saved["config"]["vocabulary"]
-    first_keys = {
-        "objective": ("name", "k", "reduction"),
-        "mask": ("strings", "tokens", "stop"),
-        "data": ("source", "template", "holdout", "max_prompt_tokens"),
-        "eval": ("every", "samples", "show"),
-    }
-    for section, keys in first_keys.items():
-        saved["config"][section] = {key: saved["config"][section][key] for key in keys}
-    (tmp_path / "config.json").write_text(json.dumps(saved))
-
-    opd_jax.train(
-        pair.config(RUN | {"data.drop_duplicates": True, "eval.sources": "out-of-reach.jsonl"}),
-        tmp_path,
-    )
-
-    assert "began without data.drop_duplicates" in capsys.readouterr().err
+    with pytest.raises(opd_jax.UserError, match="strip_instruction was False and is now True"):
+        opd_jax.train(pair.config(RUN | {"data.strip_instruction": True}), tmp_path)
+    opd_jax.train(pair.config(RUN), tmp_path)
     assert_identical(unbroken, tmp_path)

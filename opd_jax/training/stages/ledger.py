@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, plain
-from opd_jax.errors import UserError, redacted
+from opd_jax.errors import UserError
 from opd_jax.training import record
+from opd_jax.training.migrations import FORMAT_VERSION
 from opd_jax.training.workdir import ELSEWHERE, has_content
 
 
@@ -40,9 +41,9 @@ class Ledger:
             name: {"command": stage.command, "config": _settings(stage.values).as_plain_data()}
             for name, stage in self.begun.items()
         }
-        content = {"format_version": record.FORMAT_VERSION, "stages": storage.strict(fields)}
-        text = redacted(json.dumps(content, indent=2))
-        storage.write_whole(self.workdir / "config.json", text + "\n")
+        content = {"format_version": FORMAT_VERSION, "stages": storage.strict(fields)}
+        text = json.dumps(record.without_secrets(content), indent=2)
+        keeping.write(self.workdir / "config.json", text + "\n")
 
     def forget_the_removed(self) -> None:
         """A stage of which nothing is left, and on which nothing rests, is free to start again."""
@@ -72,7 +73,7 @@ def read(workdir: Path) -> Ledger | None:
     if "stages" not in saved:
         return None
     try:
-        if saved["format_version"] > record.FORMAT_VERSION:
+        if saved["format_version"] > FORMAT_VERSION:
             raise UserError(f"{workdir} was written by a newer opd_jax. Upgrade to open it.")
         begun = {
             name: Stage(name, entry["command"], plain(_settings(entry["config"])))

@@ -1,0 +1,26 @@
+"""This reads what earlier releases stored. No other module knows that their formats differed.
+
+Format 1 knew a local model by samples of its weights, and kept neither the student's small files
+nor lists of what it wrote. Without a list, `keeping` sets aside whatever it would replace.
+"""
+
+import hashlib
+
+from opd_jax import storage
+from opd_jax.models import source
+
+FORMAT_VERSION = 2
+
+_SAMPLED = "sha256:"
+
+
+def revision(stored: str, model: str) -> str:
+    """Returns a stored revision as it is written now, if the folder `model` still matches it."""
+    if not stored.startswith(_SAMPLED) or (files := source.open_model(model)).commit:
+        return stored
+    digest = hashlib.sha256((files.folder / "config.json").read_bytes())
+    for path in files.weight_files():
+        size = storage.size(path)
+        for offset in range(0, size, max(size // 64, 2**16)):
+            digest.update(storage.read_range(path, offset, min(offset + 2**16, size)))
+    return files.revision() if stored == _SAMPLED + digest.hexdigest() else stored
