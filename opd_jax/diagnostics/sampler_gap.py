@@ -14,7 +14,7 @@ METRIC = "signal/sampler_logprob_gap"
 
 # In nats, several times the mean gaps that docs/alarms.md gives for real models.
 _ROUNDING = {"float32": 0.005, "bfloat16": 0.1}
-_INT8_CACHE = 0.4
+_INT8_CACHE = 0.15
 # One position in a few may be off by so many times the mean's limit.
 _OUTLIER = 20
 

@@ -34,9 +34,8 @@ class Adapted(nnx.Module):
 
     def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
         dtype = inputs_BTD.dtype
-        # Added to a result that is already rounded, a small change would be rounded away. Whole
-        # sequences add as peft does, since float32 would double what their backward pass keeps.
-        wide = jnp.dtype(jnp.float32) if inputs_BTD.shape[1] == 1 else dtype
+        # Added to a result that is already rounded, a small change would be rounded away.
+        wide = jnp.dtype(jnp.float32)
         low_BTR = linear.project(inputs_BTD, self.lora_A[...].astype(dtype), dtype) * self.scale
         change_BTO = linear.project(low_BTR, self.lora_B[...].astype(dtype), wide)
         return (self.base(inputs_BTD, wide) + change_BTO).astype(dtype)

@@ -68,7 +68,8 @@ def _sequences(kernel: str, tiny: bool, result: Result) -> None:
         is_past_TS = index_S <= index_S[shape.prefix :, None]
         arrays = _arrays(shape, is_real_BS, is_large=name == "large_scores")
         if kernel == "cudnn" and not cudnn.accepts(*arrays[:2]):
-            raise Skipped("cuDNN refuses these shapes, so a run would use plain attention.")
+            result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
+            continue
         upstream = np.random.default_rng(1).normal(size=arrays[0].shape).astype(jnp.bfloat16)
         actual = both_ways(arrays, starts_B, upstream)
         expected = _exact(*arrays, is_real_BS[:, None] & is_past_TS, upstream)

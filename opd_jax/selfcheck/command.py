@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import queue
 import subprocess
@@ -23,6 +22,8 @@ MINUTES = 9.0
 WORKER = sys.executable, "-m", "opd_jax.selfcheck.worker"
 # To end the worker and to save.
 _CLOSING_SECONDS = 3.0
+# To import JAX, open the devices and meet the other hosts.
+_START_SECONDS = 180.0
 
 # Waits so many seconds for the worker's next message.
 Listen = Callable[[float], dict[str, Any]]
@@ -83,6 +84,10 @@ class _Report:
     def fail(self, note: str, seconds: float) -> None:
         self.add(Result(self._results[self.done].name, False, note=note, seconds=round(seconds, 1)))
 
+    def cut_off(self, seconds: float) -> None:
+        name = self._results[self.done].name
+        self.add(Result(name, None, note=results.CUT_OFF, seconds=round(seconds, 1)))
+
     def close(self) -> None:
         for result in self._results[self.done :]:
             print(results.row(result))
@@ -90,15 +95,15 @@ class _Report:
         if self._is_first_host:
             print(f"The figures are in {self._path}", flush=True)
         if any(result.passed is False for result in self._results):
-            raise CheckFailed(results.verdict(self._results))
-        print(results.verdict(self._results))
+            raise CheckFailed(results.verdict(self._results, self._device.get("platform")))
+        print(results.verdict(self._results, self._device.get("platform")))
 
     def _save(self) -> None:
         if not self._is_first_host:
             return
         content = {
             "device": self._device,
-            "verdict": results.verdict(self._results),
+            "verdict": results.verdict(self._results, self._device.get("platform")),
             "checks": [*map(dataclasses.asdict, self._results)],
         }
         try:
@@ -111,9 +116,9 @@ class _Report:
 
 def _follow(listen: Listen, report: _Report, deadline: float, patience: float) -> None:
     """Takes one worker's results, until it has finished, hangs or dies."""
-    started, limit = time.time(), math.inf
+    started, limit = time.time(), patience * _START_SECONDS
     try:
-        hello = listen(deadline - started)
+        hello = listen(min(limit, deadline - started))
         if "error" in hello:
             raise UserError(hello["error"])
         report.begin(hello["device"], list(hello["limits"]), hello["host"] == 0)
@@ -125,6 +130,8 @@ def _follow(listen: Listen, report: _Report, deadline: float, patience: float) -
     except queue.Empty:
         if started + limit < deadline:
             report.fail(f"It did not end within {limit:.0f} s.", limit)
+        elif not report.is_complete:
+            report.cut_off(time.time() - started)
     except _Died as error:
         report.fail(f"The process died with exit code {error}.", time.time() - started)
 

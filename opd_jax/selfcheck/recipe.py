@@ -34,7 +34,7 @@ def checks(tiny: bool, deadline: float) -> list[Check]:
     prepared = functools.cache(functools.partial(_prepare, tiny, deadline))
     return [
         Check("recipe/compile", lambda result: _compile(prepared(), result), seconds=900),
-        Check("recipe/step", lambda result: _step(prepared(), result), seconds=900),
+        Check("recipe/step", lambda result: _step(prepared(), result), seconds=180),
     ]
 
 

@@ -48,6 +48,7 @@ class Check(NamedTuple):
 
 
 NOT_REACHED = "The time ran out."
+CUT_OFF = "It was still running when the time ran out."
 
 
 def row(result: Result) -> str:
@@ -62,13 +63,16 @@ def row(result: Result) -> str:
     return (lead + ("\n" + " " * len(lead)).join(lines)).rstrip()
 
 
-def verdict(results: Sequence[Result]) -> str:
+def verdict(results: Sequence[Result], platform: str | None) -> str:
     if failed := [result.name for result in results if result.passed is False]:
         return f"FAILED: {', '.join(failed)}. Mend that before you train on these devices."
     passed = sum(result.passed is True for result in results)
-    if left := [result.name for result in results if result.note == NOT_REACHED]:
+    if not platform:
+        return "Incomplete: the time ran out before the devices had started. Give more --minutes."
+    if left := [result.name for result in results if result.note in (NOT_REACHED, CUT_OFF)]:
         return (
             f"Incomplete: {passed} checks passed and none failed, but the time ran out for "
             f"{len(left)}. Give more --minutes, or run them with --only={','.join(left)}"
         )
-    return f"Passed: all {passed} checks that apply to these devices."
+    where = "a CPU. JAX found no accelerator here" if platform == "cpu" else "these devices"
+    return f"Passed: all {passed} checks that apply to {where}."

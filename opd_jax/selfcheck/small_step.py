@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.diagnostics import sampler_gap
 from opd_jax.planning import shapes
 from opd_jax.selfcheck import chain, synthetic
 from opd_jax.selfcheck.results import Check, Result, Skipped
@@ -93,18 +92,17 @@ def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
 
 
 def _sampler_gap(cap: int, result: Result) -> None:
-    _hold_gap(_as_in_training(cap), cap, result)
+    _hold_gap(_as_in_training(cap), result)
 
 
-def _hold_gap(step: _Step, cap: int, result: Result) -> None:
-    updates = step.outputs.updates
-    limit = sampler_gap.limit(_settings(cap), _BFLOAT16, int(updates.gap_positions[0]))
-    result.at_most(limit, sampler_gap=float(updates.sampler_gap[0]))
+def _hold_gap(step: _Step, result: Result) -> None:
+    """Rounding gives this model 0.01 at most, and one position too few about 0.1."""
+    result.at_most(0.035, sampler_gap=float(step.outputs.updates.sampler_gap[0]))
 
 
 def _bfloat16(cap: int, result: Result) -> None:
     exact = _exact(cap, False)
-    _hold_gap(exact, cap, result)
+    _hold_gap(exact, result)
     _compare(_as_in_training(cap), exact, result, loss=0.01, gradient=0.08)
 
 

@@ -4,22 +4,25 @@ The slice has a few layers and the same share of the vocabulary, so its shares o
 ceilings stand for the whole model's.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from opd_jax.config import schema
+from opd_jax.errors import first_line
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
-from opd_jax.ops import kernels
+from opd_jax.ops import attention, kernels
 from opd_jax.planning import footprint, layout, roofline, shapes
 from opd_jax.rollout import sampler
 from opd_jax.selfcheck import ceilings, phases, synthetic, timing
-from opd_jax.selfcheck.results import Check, Result
+from opd_jax.selfcheck.results import Check, Result, Skipped
 from opd_jax.step import optimizer
 from opd_jax.types import Rollout
 
@@ -34,6 +37,8 @@ def checks(tiny: bool) -> list[Check]:
     own = kernels.for_sequences(_DTYPE, 128)
     decoders = {"paged": "auto"} if kernels.pages_the_cache(_DTYPE) else {}
     decoders |= {"live" if jax.default_backend() == "cpu" else "plain": "plain"}
+    if own == "cudnn":
+        decoders["cudnn"] = "cudnn"
     lengths = {"256": 256} if tiny else {f"{k}K": 1024 * k for k in (1, 4, 16)}
     runs = {
         f"token/{kernel}/{label}": functools.partial(_token, choice, length, tiny)
@@ -63,7 +68,7 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
 
     @jax.jit
     def decode(model: Decoder, positions_B: jax.Array, passes: int) -> jax.Array:
-        with kernels.choice(choice):
+        with _decoding_by(choice):
             decoder = sampler.token_decoder(model, jnp.ones(shape.vocabulary, bool), _DTYPE)
 
             def one_pass(_: jax.Array, last: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
@@ -74,11 +79,40 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
 
     for name, live in (("all_live", _SLOTS), ("one_live", 1)):
         positions_B = np.where(np.arange(_SLOTS) < live, length - 1, 0).astype(np.int32)
-        logits_BV, seconds = timing.per_turn(functools.partial(decode, model, positions_B), 33)
+        try:
+            logits_BV, seconds = timing.per_turn(functools.partial(decode, model, positions_B), 33)
+        except (RuntimeError, ValueError) as error:
+            if choice == "cudnn":
+                raise Skipped(f"cuDNN refuses it: {first_line(error)}.") from error
+            raise
         result.require(np.isfinite(logits_BV).all(), f"With {name}, the logits are not finite.")
         read = roofline.all_weights(shape) + live * length * footprint.cache_width(shape)
         share = _DTYPE.itemsize * read / seconds / ceilings.bandwidth(tiny).per_second
         result.record(**{f"{name}_ms": 1e3 * seconds, f"{name}_of_bandwidth": share})
+
+
+def _decoding_by(choice: str) -> contextlib.AbstractContextManager[Any]:
+    """No run decodes with cuDNN. It takes plain attention's place here, to show what it would gain."""
+    if choice == "cudnn":
+        return mock.patch.object(attention, "attend", _to_each_length)
+    return kernels.choice(choice)
+
+
+def _to_each_length(
+    queries_BTQH: jax.Array, keys_BNSH: jax.Array, values_BNSH: jax.Array, visible_BTS: jax.Array
+) -> jax.Array:
+    """Each key head is a row of its own, which spares the cache a transposition."""
+    slots, kv_heads, length, width = keys_BNSH.shape
+    rows = slots * kv_heads
+    mixed = jax.nn.dot_product_attention(
+        queries_BTQH.reshape(rows, 1, -1, width),
+        keys_BNSH.reshape(rows, length, 1, width),
+        values_BNSH.reshape(rows, length, 1, width),
+        scale=1.0,
+        key_value_seq_lengths=visible_BTS.sum((1, 2), jnp.int32).repeat(kv_heads),
+        implementation="cudnn",
+    )
+    return mixed.reshape(queries_BTQH.shape)
 
 
 def _passes(choice: Any, tiny: bool, result: Result) -> None:

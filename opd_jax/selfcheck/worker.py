@@ -96,7 +96,8 @@ def _run(check: Check) -> Result:
     try:
         check.run(result)
     except results.Skipped as reason:
-        result.passed, result.note = None, str(reason)
+        if result.passed:
+            result.passed, result.note = None, str(reason)
     except Exception as error:
         print(redacted(traceback.format_exc()), file=sys.stderr)
         result.require(False, f"{type(error).__name__}: {first_line(error)}.")

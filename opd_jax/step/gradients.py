@@ -19,7 +19,7 @@ from opd_jax.types import IfNeeded, Prompts
 
 class Totals(NamedTuple):
     sums: loss.Sums
-    # Summed over the rows.
+    # Summed over the tokens.
     sampler_gap: jax.Array
     # Of prompts and responses that the student computed, padding included.
     positions: jax.Array

@@ -108,7 +108,7 @@ def apply(
 def sampler_gap(
     student_head: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float
 ) -> jax.Array:
-    """The sum over rows of the mean absolute gap between the two log-probabilities."""
+    """Estimates the sum over tokens of the absolute gap between the two log-probabilities."""
     if rows.sampler_logprobs_BT is None:
         return jnp.float32(0)
     last_B1 = (rows.lengths_B[:, None] - 1).clip(0)
@@ -120,7 +120,7 @@ def sampler_gap(
         temperature=temperature,
     )
     gap_B = jnp.abs(logprobs_BC - probes.at(rows.sampler_logprobs_BT, positions_BC)).mean(-1)
-    return jnp.where(rows.lengths_B > 0, gap_B, 0).sum()
+    return jnp.where(rows.lengths_B > 0, gap_B * rows.lengths_B, 0).sum()
 
 
 # Kept for callers outside opd_jax. The step uses `apply`.

@@ -27,7 +27,7 @@ class UpdateReport(NamedTuple):
     grad_norm: jax.Array
     tokens: jax.Array
     applied: jax.Array
-    # A mean over `gap_positions`.
+    # A mean over tokens, estimated as well as from `gap_positions` of equal weight.
     sampler_gap: jax.Array
     gap_positions: jax.Array
     # As in `Totals`.
@@ -128,14 +128,16 @@ def _applied(
     state = optimizer.apply_gradients(
         state, gradients, norm=norm, usable=usable, rate=rate, settings=settings.optimizer
     )
-    gap = totals.sampler_gap / jnp.maximum((rows.lengths_B > 0).sum(), 1)
+    shares_B = rows.lengths_B / jnp.maximum(rows.lengths_B.sum(), 1)
+    gap = totals.sampler_gap / jnp.maximum(rows.lengths_B.sum(), 1)
+    positions = 1 / (shares_B**2 / rows.lengths_B.clip(1, loss.GAP_POSITIONS)).sum()
     return state, UpdateReport(
         sums.loss,
         norm,
         tokens,
         usable,
         gap,
-        jnp.minimum(rows.lengths_B, loss.GAP_POSITIONS).sum(),
+        jnp.minimum(positions, rows.lengths_B.sum()),
         totals.positions,
         sums.metrics,
         sums.measured,

@@ -11,6 +11,8 @@ import opd_jax
 from opd_jax import main
 from opd_jax.config import schema
 from opd_jax.diagnostics import sampler_gap
+from opd_jax.ops import head
+from opd_jax.step import loss
 from tests import broken_kernel, tiny
 from tests.doctoring.patients import faults
 
@@ -76,3 +78,14 @@ def test_the_doctor_finds_it(pair, tmp_path, broken):
 def test_the_limit_follows_what_explains_a_gap(gap, positions, dtype, changes, said):
     fault = sampler_gap.fault(gap, positions, schema.Settings(**changes), jnp.dtype(dtype))
     assert said in fault if said else not fault
+
+
+def test_a_fault_in_one_long_response_counts_by_its_tokens():
+    lengths = jnp.array([96, *[1] * 32, 0])
+    ids = jnp.zeros((len(lengths), 96), int)
+    # With a head of zeros, each of the 4 tokens has the same probability.
+    claimed = jnp.full(ids.shape, -math.log(4)).at[0].add(2.0)
+    rows = loss.Rows(None, ids, lengths, claimed, None, None)
+    even = head.make_head(jnp.zeros((4, 8)), jnp.ones(4, bool), jnp.dtype(jnp.float32))
+    total = loss.sampler_gap(even, jnp.ones((*ids.shape, 8)), rows, 1.0)
+    assert total / lengths.sum() == pytest.approx(2 * 96 / 128)

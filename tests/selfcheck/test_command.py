@@ -36,7 +36,10 @@ assert all(sys.modules[name] is None for name in ("tensorflow", "clu", "ml_colle
 PLANTED = """
 import os, time
 from opd_jax.selfcheck import worker
-from opd_jax.selfcheck.results import Check
+from opd_jax.selfcheck.results import Check, Skipped
+
+def skip():
+    raise Skipped("Not here.")
 
 worker.serve(lambda *_: [
     Check("first", lambda result: result.record(size=1.5)),
@@ -44,6 +47,7 @@ worker.serve(lambda *_: [
     Check("dies", lambda _: os._exit(7)),
     Check("raises", lambda _: 1 / 0),
     Check("nan", lambda result: result.at_most(1, error=float("nan"))),
+    Check("skips", lambda result: result.require(False, "Wrong.") or skip()),
     Check("last", lambda result: result.at_most(1, error=0.5)),
 ])
 """
@@ -84,19 +88,26 @@ def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):
         "from tests import broken_kernel; broken_kernel.plant()\n"
         "from opd_jax.selfcheck import worker; worker.serve()"
     )
-    with pytest.raises(CheckFailed, match="FAILED: attention/decode/plain, attention/decode/paged"):
-        command.run(tmp_path, tiny=True, minutes=None, only="attention/decode", worker=worker(code))
+    only = "attention/decode,step/sampler_gap"
+    with pytest.raises(CheckFailed, match="decode/plain, attention/decode/paged, step/sampler_gap"):
+        command.run(tmp_path, tiny=True, minutes=None, only=only, worker=worker(code))
     assert saved(tmp_path)[1]["attention/decode/live"]["passed"]
 
 
 def test_it_goes_on_after_every_kind_of_failure(tmp_path):
     planted = worker(PLANTED.replace("SECONDS", "0.5"))
-    with pytest.raises(CheckFailed, match="FAILED: hangs, dies, raises, nan\\."):
+    with pytest.raises(CheckFailed, match="FAILED: hangs, dies, raises, nan, skips\\."):
         command.run(tmp_path, tiny=True, minutes=None, only=None, worker=planted)
     _, checks = saved(tmp_path)
     assert (checks["first"]["figures"], checks["last"]["passed"]) == ({"size": 1.5}, True)
     assert "did not end" in checks["hangs"]["note"] and "code 7" in checks["dies"]["note"]
     assert "ZeroDivisionError" in checks["raises"]["note"]
+
+
+def test_devices_that_never_start_are_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "_START_SECONDS", 0.1)
+    with pytest.raises(CheckFailed, match="FAILED: start"):
+        command.run(tmp_path, tiny=True, minutes=None, only=None, worker=worker("input()"))
 
 
 def test_a_failure_exits_with_1(monkeypatch, capsys):
@@ -116,7 +127,7 @@ def test_at_its_deadline_it_keeps_its_results_and_does_not_say_passed(tmp_path, 
     planted = worker(PLANTED.replace("SECONDS", "1000"))
     command.run(tmp_path, tiny=True, minutes=None, only=None, worker=planted)
     report, checks = saved(tmp_path)
-    assert [check["passed"] for check in checks.values()] == [True] + [None] * 5
+    assert [check["passed"] for check in checks.values()] == [True] + [None] * 6
     assert report["verdict"].startswith("Incomplete") and "--only=hangs,dies" in report["verdict"]
 
 
