@@ -51,7 +51,9 @@ def write(path: Path, content: str | bytes, loses: str = "") -> None:
     content = content.encode() if isinstance(content, str) else content
     if path.is_dir():
         set_aside([path], NOT_OURS)
-    elif path.exists() and path.read_bytes() not in (content, b"") and (loses or not is_ours(path)):
+    elif (before := path.read_bytes() if path.exists() else None) == content:
+        return
+    elif before and (loses or not is_ours(path)):
         # A copy, so that a crash leaves the file in its place.
         set_aside([path], loses or NOT_OURS, by=storage.copy)
     storage.write_whole(path, content)
@@ -74,6 +76,7 @@ def set_aside(
     """Moves those that exist to a new numbered folder, where they keep their paths."""
     if not (present := [path for path in paths if path.exists()]):
         return
+    present = [path if storage.is_remote(path) else path.absolute() for path in present]
     # A command that takes no lock writes only at the top of its workdir.
     workdir = next((p for p in present[0].parents if (p / LOCK).exists()), present[0].parent)
     places = (workdir / SET_ASIDE / str(number) for number in itertools.count(1))
@@ -120,13 +123,16 @@ def install(
             stays = str(path.relative_to(folder)) not in changing
             (storage.copy if stays else storage.move)(path, target)
 
-        set_aside([folder / name for name in names], loses, by=keep_whole)
+        set_aside([folder / name for name in (*names, LISTING)], loses, by=keep_whole)
     theirs = [
         name for name in changing if now.get(name, "") not in (before.get(name), new.get(name))
     ]
     set_aside([folder / name for name in theirs], NOT_OURS)
     for name in changing:
         storage.remove(folder / name)
+    for inner in {name.rpartition("/")[0] for name in changing} - {""}:
+        if not any((folder / inner).glob("*")):
+            storage.remove(folder / inner)
     for name in reversed(changing):
         if name in new:
             by(source / name, folder / name)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opd_jax import storage
+from opd_jax import keeping
 from opd_jax.config import schema
 from opd_jax.errors import UserError, exit_code, first_line
 
@@ -164,7 +164,7 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
         result = staged_plan.make(settings, target)
     print(staged_plan.describe(result))
     try:
-        storage.write_whole(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
+        keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
     except OSError as error:
         raise UserError(
             f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."

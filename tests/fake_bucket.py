@@ -111,6 +111,10 @@ class _Request(http.server.BaseHTTPRequestHandler):
         query = dict(urllib.parse.parse_qsl(url.query))
         if url.path.startswith("/batch/"):
             return self._batch(body)
+        if copying := re.search(r"/o/([^/]+)/rewriteTo/b/[^/]+/o/([^/]+)", url.path):
+            source, copy = map(urllib.parse.unquote, copying.groups())
+            bucket.put(copy, bucket.objects[source][0])
+            return 200, {"done": True, "resource": bucket.describe(copy)}
         parts = re.search(r"/b/([^/]+)(/o)?/?([^/]*)$", url.path)
         if not parts or parts[1] != NAME:
             return 404, "The specified bucket does not exist."

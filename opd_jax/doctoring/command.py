@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.config import validation
 from opd_jax.doctoring import (
     accuracy,
@@ -163,8 +163,8 @@ def _save(result: DoctorResult, rows: Sequence[Mapping[str, Any]]) -> None:
     }
     with storage.explaining_access(result.path.parent):
         if rows:
-            storage.write_whole(result.path.parent / _RESPONSES, storage.json_lines(rows))
+            keeping.write(result.path.parent / _RESPONSES, storage.json_lines(rows))
         text = redacted(json.dumps(storage.strict(content), indent=2))
-        storage.write_whole(result.path, text + "\n")
+        keeping.write(result.path, text + "\n")
     beside = f", and the responses beside it in {_RESPONSES}" if rows else ""
     _show(f"The evidence is in {result.path}{beside}")

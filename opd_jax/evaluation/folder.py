@@ -1,11 +1,12 @@
 """One evaluation's folder: its answers, saved as they come, and what they are answers of."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 
 RECORD = "evaluation.json"
 
@@ -33,19 +34,6 @@ def answers_path(folder: Path, source: str) -> Path:
     return folder / f"{source}.jsonl"
 
 
-def move(folder: Path, target: Path) -> None:
-    if not storage.is_remote(folder):
-        folder.rename(target)
-        return
-    # The record goes last, so that a move that a crash cut short is taken up again.
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == RECORD):
-        if path.is_dir():  # A task's.
-            move(path, target / path.name)
-            continue
-        storage.write_whole(target / path.name, path.read_bytes())
-        storage.remove(path)
-
-
 class AnswerFolder:
     """Keeps the answers that it finds if `record` has their digest, and otherwise starts afresh."""
 
@@ -55,8 +43,9 @@ class AnswerFolder:
         self._passes: dict[str, dict[str, int]] = {}
         earlier = hosts.from_first(read_record, folder)
         if earlier.get("digest") != record["digest"]:
-            for source in (*earlier.get("sources", ()), *record["sources"]):
-                storage.remove(answers_path(folder, source))
+            sources = dict.fromkeys([*earlier.get("sources", ()), *record["sources"]])
+            paths = [*(answers_path(folder, source) for source in sources), folder / RECORD]
+            keeping.set_aside(paths, "another evaluation takes its place")
             self._write_record(record)
             return
         self._passes = earlier.get("decode_steps", {})
@@ -89,8 +78,10 @@ class AnswerFolder:
         return rows
 
     @property
-    def decode_steps(self) -> int:
-        """The passes that all its answers took, those from before an interruption included."""
+    def decode_steps(self) -> float:
+        """The passes that all its answers took, or NaN if some were saved without their count."""
+        if not all("0" in self._passes.get(source, {}) for source in self._record["sources"]):
+            return math.nan
         return sum(sum(by_batch.values()) for by_batch in self._passes.values())
 
     def append(
@@ -100,14 +91,15 @@ class AnswerFolder:
         before = {row: n for row, n in self._passes.get(source, {}).items() if int(row) < first}
         self._passes[source] = before | {str(first): passes}
         self._write_record(self._record)
-        storage.append(answers_path(self._folder, source), storage.json_lines(rows))
+        storage.append(path := answers_path(self._folder, source), storage.json_lines(rows))
+        keeping.note(path)
 
     def replace(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        storage.write_whole(answers_path(self._folder, source), storage.json_lines(rows))
+        keeping.write(answers_path(self._folder, source), storage.json_lines(rows))
 
     def finish(self, metrics: Mapping[str, float]) -> None:
         self._write_record({**self._record, "metrics": metrics})
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
         text = json.dumps(storage.strict({**record, "decode_steps": self._passes}), indent=2)
-        storage.write_whole(self._folder / RECORD, text + "\n")
+        keeping.write(self._folder / RECORD, text + "\n")

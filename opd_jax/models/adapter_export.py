@@ -42,7 +42,7 @@ def export(
         "bias": "none",
         "inference_mode": True,
     }
-    with exporting.drafting(folder, CONFIG) as draft:
+    with exporting.on_disk(folder) as draft:
         storage.write_whole(draft / WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
         tokenizer.save_pretrained(draft)
         exporting.write_json(draft / CONFIG, config)

@@ -12,10 +12,11 @@ from opd_jax.models.layers import Layer, Linear, RMSNorm
 from opd_jax.ops import attention
 from opd_jax.types import Prompts
 
+KEPT = "kept"
 # Without rematerialisation, a layer still keeps only what is costly to compute again.
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(attention.OUTPUT_NAME),
+    jax.checkpoint_policies.save_only_these_names(attention.OUTPUT_NAME, KEPT),
 )
 
 

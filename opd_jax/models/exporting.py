@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from opd_jax import hosts, sharding, storage
+from opd_jax.errors import UserError
 from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import WEIGHTS, WEIGHTS_INDEX, ModelSource
@@ -30,7 +30,7 @@ def export(
     stop_ids: Sequence[int],
     dtype: str,
 ) -> None:
-    """Replaces `folder` once the new export is complete. `source` gives the configs.
+    """Fills the empty `folder`. `source` gives the configs.
 
     Adapters are merged. Every host calls it, and host 0 writes.
     """
@@ -39,50 +39,21 @@ def export(
         for _ in tensors:  # Host 0 needs this host's shards.
             pass
         return
-    with drafting(folder) as draft:
-        files = _files(lora.base(model), dtype)
-        _write_weights(tensors, files, folder if storage.is_remote(folder) else draft)
-        _write_configs(draft, source, tokenizer, stop_ids, dtype)
-
-
-def drafting(folder: Path, config: str = "config.json") -> contextlib.AbstractContextManager[Path]:
-    """A local folder to fill, which then takes the place of `folder`."""
-    return _uploading(folder, config) if storage.is_remote(folder) else _replacing(folder)
+    _write_weights(tensors, _files(lora.base(model), dtype), folder)
+    with on_disk(folder) as local:
+        _write_configs(local, source, tokenizer, stop_ids, dtype)
 
 
 @contextlib.contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    draft, replaced = (folder.with_name(f"{folder.name}.{tag}") for tag in ("draft", "replaced"))
-    if replaced.exists() and not folder.exists():  # A crash came between the two renames below.
-        replaced.rename(folder)
-    for leftover in (draft, replaced):
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)  # It may be what filled the disk.
-        raise
-    if folder.exists():
-        for path in folder.iterdir():  # What users added, such as a model card, stays.
-            if not path.match("model*.safetensors*") and not (draft / path.name).exists():
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
-        folder.rename(replaced)
-    draft.rename(folder)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _uploading(folder: Path, config: str) -> Iterator[Path]:
-    """A bucket cannot swap folders. The config goes first and comes last, so no mixture loads."""
-    for path in (folder / config, *folder.glob("model*.safetensors*")):
-        storage.remove(path)
-    with tempfile.TemporaryDirectory(prefix="opd_jax-export-") as name:
-        draft = Path(name)
-        yield draft
-        for path in sorted(draft.rglob("*"), key=lambda path: path.name == config):
-            if path.is_file():
-                storage.write_whole(folder / str(path.relative_to(draft)), path.read_bytes())
+def on_disk(folder: Path) -> Iterator[Path]:
+    """Gives a local folder to fill for `folder`, since transformers cannot write to a bucket."""
+    if not storage.is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="opd_jax-export-") as local:
+        yield Path(local)
+        for name in storage.files_in(Path(local)):
+            storage.write_whole(folder / name, Path(local, name).read_bytes())
 
 
 def _write_configs(
@@ -110,7 +81,14 @@ def _tensors(model: Decoder, dtype: str) -> Iterator[np.ndarray]:
         parts = on_host(weight, name.startswith("layers."))
         if name.endswith(".weight") and (adapter := adapters.get(name.removesuffix(".weight"))):
             parts = _merged(parts, adapter)
-        yield from (np.ascontiguousarray(part, jnp.dtype(dtype)) for part in parts)
+        names = weights.hugging_face_names(name, model.architecture.layers)
+        for tensor, part in zip(names, parts, strict=True):
+            if (size := max(part.max(), -part.min())) > float(jnp.finfo(dtype).max):
+                raise UserError(
+                    f"{tensor} holds {float(size):.3g}, which {dtype} cannot. "
+                    "Export with --config.export.dtype=bfloat16."
+                )
+            yield np.ascontiguousarray(part, jnp.dtype(dtype))
 
 
 def _merged(layers: Iterator[np.ndarray], adapter: lora.Adapted) -> Iterator[np.ndarray]:
@@ -163,6 +141,7 @@ def _write_weights(
         if storage.is_remote(path):
             storage.write_whole(path, safetensors.numpy.save(shard, metadata))
         else:
+            folder.mkdir(parents=True, exist_ok=True)
             safetensors.numpy.save_file(shard, path, metadata)
         shard.clear()
         weight_map |= dict.fromkeys(names, file_name)

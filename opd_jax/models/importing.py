@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from opd_jax import hosts, sharding, storage
 from opd_jax.errors import UserError
-from opd_jax.models import int8_weights, weights
+from opd_jax.models import int8_weights, magnitudes, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.source import ModelSource
@@ -35,7 +35,7 @@ def load(
     model = weights.abstract(architecture, mesh)
     _check_tensors(source.name, tensors, model)
 
-    def load_weight(name: str, weight: jax.ShapeDtypeStruct) -> jax.Array:
+    def read_weight(name: str, weight: jax.ShapeDtypeStruct) -> jax.Array:
         parts = [tensors[part] for part in weights.hugging_face_names(name, architecture.layers)]
         stored = functools.reduce(jnp.promote_types, [_DTYPES[part.dtype] for part in parts])
         smaller = jnp.dtype(stored).itemsize < jnp.dtype(dtype).itemsize
@@ -56,6 +56,14 @@ def load(
         bands = jax.make_array_from_callback(weight.shape, place, read_shard)
         trade = jax.jit(_unchanged, out_shardings=weight.sharding)
         return hosts.interruptible(lambda: trade(bands).block_until_ready())
+
+    def load_weight(name: str, weight: jax.ShapeDtypeStruct) -> jax.Array:
+        if fault := magnitudes.fault(name, array := read_weight(name, weight)):
+            raise UserError(
+                f"The weights of {source.name} are broken: {fault}. Download or save the model "
+                "again. If it comes from a run that diverged, use an earlier checkpoint."
+            )
+        return array
 
     if int8:
         return int8_weights.quantised(model, load_weight)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from opd_jax.config import schema
 from opd_jax.models import weights
-from opd_jax.models.decoder import Decoder
+from opd_jax.models.decoder import KEPT, Decoder
 from opd_jax.models.layers import Linear
 from opd_jax.ops import linear
 
@@ -34,11 +35,25 @@ class Adapted(nnx.Module):
 
     def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
         dtype = inputs_BTD.dtype
-        # Added to a result that is already rounded, a small change would be rounded away.
-        wide = jnp.dtype(jnp.float32)
         low_BTR = linear.project(inputs_BTD, self.lora_A[...].astype(dtype), dtype) * self.scale
-        change_BTO = linear.project(low_BTR, self.lora_B[...].astype(dtype), wide)
-        return (self.base(inputs_BTD, wide) + change_BTO).astype(dtype)
+
+        def total(result: Any) -> jax.Array:
+            change_BTO = linear.project(low_BTR, self.lora_B[...].astype(dtype), result)
+            return (self.base(inputs_BTD, result) + change_BTO).astype(dtype)
+
+        if dtype == jnp.float32:
+            return total(dtype)
+        # Added to a result that is already rounded, a small change would be rounded away. The
+        # backward pass has no such need, and would be slower in float32.
+        return checkpoint_name(_with_gradient_of(total(jnp.float32), total(dtype)), KEPT)
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    return value
+
+
+_with_gradient_of.defjvp(lambda values, tangents: (values[0], tangents[1]))
 
 
 def _declared(shape: tuple[int, ...], axes: tuple[str | None, ...]) -> nnx.Param:

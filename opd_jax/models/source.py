@@ -69,7 +69,7 @@ class ModelSource:
         return [folder / name for name in names]
 
     def revision(self) -> str:
-        """Returns the hub's commit, or for a folder a checksum of its config and all its weights."""
+        """Returns the hub's commit, or for a folder a checksum of its config and its weights."""
         if self.commit:
             return self.commit
         sums = map(storage.checksum, [self.folder / "config.json", *self.weight_files()])

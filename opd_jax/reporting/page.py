@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from opd_jax import storage
+from opd_jax import keeping, storage
 from opd_jax.errors import UserError, first_line
 from opd_jax.reporting import (
     changes,
@@ -64,7 +64,8 @@ def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
     page = render(paths, lambda _: Contents())
     try:
         with storage.explaining_access(target):
-            storage.write_whole(target, page)
+            # Whoever names a file has asked for it to be replaced.
+            (keeping.write if output is None else storage.write_whole)(target, page)
     except OSError as error:
         raise UserError(
             f"Cannot write {target}: {first_line(error)}. Name another file with --output."

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from opd_jax import storage
+from opd_jax import keeping, storage
 from opd_jax.errors import CheckFailed, UserError, first_line
 from opd_jax.selfcheck import results
 from opd_jax.selfcheck.results import Result
@@ -59,6 +59,7 @@ class _Report:
 
     def __init__(self, path: Path) -> None:
         self._path, self.done, self._is_first_host = path, 0, True
+        self._is_new = True
         self._device: dict[str, Any] = {}
         self._results = [Result("start", None, note=results.NOT_REACHED)]
 
@@ -107,6 +108,9 @@ class _Report:
             "checks": [*map(dataclasses.asdict, self._results)],
         }
         try:
+            if self._is_new:  # Other devices may have given its figures.
+                keeping.set_aside([self._path], "a new self-check takes its place")
+                self._is_new = False
             storage.write_whole(self._path, json.dumps(content, indent=2) + "\n")
         except OSError as error:
             raise UserError(

@@ -92,7 +92,7 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
 
 
 def _decoding_by(choice: str) -> contextlib.AbstractContextManager[Any]:
-    """No run decodes with cuDNN. It takes plain attention's place here, to show what it would gain."""
+    """No run decodes with cuDNN. It replaces plain attention here, to show what it would gain."""
     if choice == "cudnn":
         return mock.patch.object(attention, "attend", _to_each_length)
     return kernels.choice(choice)

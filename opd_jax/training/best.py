@@ -18,14 +18,15 @@ _log = logging.getLogger(__name__)
 class BestCheckpoint:
     """A checkpoint carries its own score, so the two cannot part in a crash."""
 
-    def __init__(self, workdir: Path) -> None:
+    def __init__(self, workdir: Path, resumed_step: int = 0) -> None:
+        self._resumed_step = resumed_step
         self._folder = CheckpointFolder(workdir / "checkpoints_best")
         saved = {step: own for step in self._folder.steps if (own := self._folder.metadata(step))}
         # A crash can leave the one before too.
         self.step = max(saved, key=lambda step: saved[step]["number"], default=None)
         self._kept: Any = {"number": 0} if self.step is None else saved[self.step]
 
-    def is_by(self, metric: str, basis: str) -> bool:
+    def _is_by(self, metric: str, basis: str) -> bool:
         return (self._kept.get("metric"), self._kept.get("basis")) == (metric, basis)
 
     def offer(
@@ -35,12 +36,14 @@ class BestCheckpoint:
         value, sign = metrics[metric], 1 if scores.is_accuracy(metric) else -1
         if not math.isfinite(value):
             return
-        if self.is_by(metric, basis):
+        if self._is_by(metric, basis):
             if step == self.step or sign * value <= sign * self._kept["value"]:
                 return
         elif self.step is not None:
-            _log.warning(
-                "checkpoint.best or its evaluation has changed, so the search starts anew."
+            if step <= self._resumed_step:  # A new search needs new weights to choose among.
+                return
+            self._folder.set_all_aside(
+                "checkpoint.best or its evaluation has changed, and the search starts anew"
             )
         kept = {
             "metric": metric,

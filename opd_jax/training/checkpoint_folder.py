@@ -19,17 +19,16 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from opd_jax import hosts, storage
-from opd_jax.errors import first_line, is_outage
-from opd_jax.planning import memory
+from opd_jax import hosts, keeping, storage
+from opd_jax.errors import first_line
 
 # In a bucket, Orbax writes this file last. On a disk, it renames the folder.
 _COMMITTED = "commit_success.txt"
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|removed)")
-# TensorStore's codes, the system's words, and gcsfs's for a refusal.
-_NO_ACCESS = re.compile(
-    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
-    "|Input/output error|Forbidden"
+_ORBAX_FILES = ("default", "_CHECKPOINT_METADATA", _COMMITTED)
+# TensorStore's codes, and Orbax's words, for a part that is missing, cut short or garbled.
+_DAMAGE = re.compile(
+    r"NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|FAILED_PRECONDITION|No structure|does not exist|not found"
 )
 # How long a job that has failed waits for a checkpoint, which may need a host that is gone.
 _FAILING_SECONDS = 5.0
@@ -103,8 +102,8 @@ class CheckpointFolder:
             if missing := [name for name in args.item if not isinstance(arrays[name], jax.Array)]:
                 problem = f"{missing[0]} is missing"
         except Exception as error:
-            # A checkpoint that is out of reach is not damaged, and must not be given up.
-            if memory.is_exhaustion(error) or _is_out_of_reach(error):
+            # Any other error may pass, as when a bucket is out of reach.
+            if not _is_damage(error):
                 raise
             problem = first_line(error)
         if problems := [text for text in hosts.all_gather(problem) if text]:
@@ -118,7 +117,16 @@ class CheckpointFolder:
 
     def set_aside(self, step: int) -> None:
         self.steps.remove(step)
-        self._remove(step, rename_to="damaged")
+        self._rename(step, f"{step}.damaged")
+
+    def set_all_aside(self, why: str) -> None:
+        keeping.set_aside([self.directory / str(step) for step in self.steps], why)
+        self.steps = []
+
+    @hosts.first_only
+    def _rename(self, step: int, name: str) -> None:
+        keeping.set_aside([self.directory / name], "another checkpoint of that step is damaged")
+        storage.move(self.directory / str(step), self.directory / name)
 
     def _write(
         self,
@@ -166,35 +174,44 @@ class CheckpointFolder:
 
     def _tidy(self) -> list[int]:
         self._remove_leftovers()
-        return sorted(int(path.name) for path in self.directory.glob("*") if path.name.isdigit())
+        return sorted(
+            int(path.name)
+            for path in self.directory.glob("*")
+            if path.name.isdigit() and path.is_dir()
+        )
 
     def _remove_leftovers(self) -> None:
         for path in list(self.directory.glob("*")):
-            in_bucket = storage.is_remote(path) and path.name.isdigit()
+            in_bucket = storage.is_remote(path) and path.name.isdigit() and path.is_dir()
             if _LEFTOVER.fullmatch(path.name) or (in_bucket and not (path / _COMMITTED).exists()):
+                _spare_strangers(path)
                 storage.remove(path)
 
     @hosts.first_only
-    def _remove(self, step: int, rename_to: str = "removed") -> None:
+    def _remove(self, step: int) -> None:
         """It stops being a checkpoint in one operation, so a crash leaves no half of one."""
         path = self.directory / str(step)
+        _spare_strangers(path)
         if storage.is_remote(path):
             storage.remove(path / _COMMITTED)
-            storage.remove(path)
         elif path.exists():
-            renamed = path.with_name(f"{step}.{rename_to}")
-            storage.remove(renamed)
-            path.rename(renamed)
-            if rename_to == "removed":
-                storage.remove(renamed)
+            storage.remove(renamed := path.with_name(f"{step}.removed"))
+            path = path.rename(renamed)
+        storage.remove(path)
 
 
-def _is_out_of_reach(error: BaseException | None) -> bool:
+def _spare_strangers(checkpoint: Path) -> None:
+    strangers = [path for path in checkpoint.glob("*") if not path.name.startswith(_ORBAX_FILES)]
+    keeping.set_aside(strangers, "its checkpoint is being removed")
+
+
+def _is_damage(error: BaseException | None) -> bool:
     if error is None:
         return False
-    is_access = isinstance(error, PermissionError | ConnectionError | TimeoutError)
-    is_access |= getattr(error, "code", None) in (401, 403) or is_outage(error)
-    return is_access or bool(_NO_ACCESS.search(str(error))) or _is_out_of_reach(error.__cause__)
+    is_garbled = isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeError)
+    # A bucket's client raises classes of its own, whatever their words.
+    is_told = type(error) in (ValueError, Exception) and bool(_DAMAGE.search(str(error)))
+    return is_garbled or is_told or _is_damage(error.__cause__)
 
 
 def _is_not_about_space(record: logging.LogRecord) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.diagnostics import gap
 from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
 from opd_jax.evaluation import folder as folders
@@ -60,7 +60,7 @@ class Evaluations:
         """Whether a run that starts after `step` has yet to evaluate there."""
         logged = self._logs.history[-1] if self._logs.history else {}
         wanted = self._setup.evaluated_metrics(by_kind=False)
-        has_no_best = self._best and not self._best.is_by(*self._best_criterion())
+        has_no_best = self._best and self._best.step is None
         lacks_teacher = any(
             self._last_logged(f"eval/{b.name}/teacher_{'success' if b.games else 'pass@1'}") is None
             for b in self._for_teacher
@@ -172,4 +172,4 @@ class Evaluations:
         grader = attempts.grader_label(self._setup.settings.eval.grader)
         for (row,), grade in grades.items():
             rows[row] |= dataclasses.asdict(grade) | {"grader": grader}
-        storage.write_whole(path, storage.json_lines(rows))
+        keeping.write(path, storage.json_lines(rows))

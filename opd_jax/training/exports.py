@@ -1,18 +1,21 @@
 """Writes a run's student to its `export/` folder."""
 
 import contextlib
+import dataclasses
 import datetime
 import logging
-from collections.abc import Callable, Iterator
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from opd_jax import sharding
+from opd_jax import hosts, keeping, sharding, storage
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import adapter_export, exporting, importing, lora, weights
+from opd_jax.models import adapter_export, exporting, importing, lora, magnitudes, source, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.training import migrations, record
 from opd_jax.training import workdir as workdirs
@@ -23,39 +26,78 @@ from opd_jax.training.session import session
 
 _log = logging.getLogger(__name__)
 
-ADAPTER = "export_adapter"
+ADAPTER, STUDENT_FILES = "export_adapter", "student_files"
+# Left beside a new export, these could be loaded in its place.
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+@hosts.first_only
+def keep_student_files(student: Member, workdir: Path) -> None:
+    """Copies the configs and the tokenizer, with which a checkpoint exports without its base."""
+    paths = [path for path in student.source.small_files() if path.name != source.WEIGHTS_INDEX]
+    # Last, since it marks the folder as whole.
+    for path in sorted(paths, key=lambda path: path.name == "config.json"):
+        keeping.write(workdir / STUDENT_FILES / path.name, path.read_bytes())
 
 
 def write_student(
     model: Decoder,
     student: Member,
     run: record.RunRecord,
-    workdir: Path,
+    folder: Path,
+    *,
+    step: int,
+    checkpoints: Collection[int],
     dtype: str | None = None,
-    name: str = "export",
 ) -> Path:
-    folder = workdir / name
+    """An earlier export is set aside, unless it is of `step` or of one of the `checkpoints`."""
+    sizes = magnitudes.by_name(lora.trainable(model))
+    if broken := [name for name, size in sizes.items() if size > magnitudes.LARGEST_SOUND]:
+        raise UserError(
+            f"The student of step {step} has diverged: {broken[0]} holds {sizes[broken[0]]:.3g}. "
+            "It is not exported. Move its checkpoint away to use the one before, or train again "
+            "with a lower optimizer.learning_rate."
+        )
+    tokenizer = student.chat.tokenizer
     # First, since `export/` is what marks a run as finished.
     if run.settings.lora.rank:
-        adapter = workdir / ADAPTER.replace("export", name)
-        adapter_export.export(
-            model,
-            adapter,
-            settings=run.settings.lora,
-            source=student.source,
-            tokenizer=student.chat.tokenizer,
-        )
+        adapter = folder.with_name(ADAPTER.replace("export", folder.name))
+        with _replacing(adapter, adapter_export.CONFIG, step, checkpoints) as draft:
+            adapter_export.export(
+                model, draft, settings=run.settings.lora, source=student.source, tokenizer=tokenizer
+            )
         _log.info("The adapter is in %s", adapter)
-    exporting.export(
-        model,
-        folder,
-        source=student.source,
-        tokenizer=student.chat.tokenizer,
-        stop_ids=run.stop_ids,
-        dtype=dtype or run.settings.export.dtype,
-    )
+    with _replacing(folder, "config.json", step, checkpoints) as draft:
+        exporting.export(
+            model,
+            draft,
+            source=student.source,
+            tokenizer=tokenizer,
+            stop_ids=run.stop_ids,
+            dtype=dtype or run.settings.export.dtype,
+        )
     _log.info("The student is in %s", folder)
     return folder
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path, mark: str, step: int, checkpoints: Collection[int]) -> Iterator[Path]:
+    """Gives an empty folder, whose files go to `folder` once they are all there."""
+    draft = storage.draft_of(folder)
+    storage.remove(draft)
+    try:
+        yield draft
+        if not hosts.index():
+            keeping.save_listing(draft, {"files": {}, "step": step})
+            is_remade = keeping.listing(folder).get("step") in (step, *checkpoints)
+            loses = "" if is_remade else "no checkpoint is known to hold its weights"
+            keeping.install(draft, folder, mark=mark, loses=loses, rivals=weight_files(folder))
+    finally:
+        storage.remove(draft)  # It may be what filled the disk.
+
+
+def weight_files(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if _WEIGHT_FILES.fullmatch(path.name)]
 
 
 def write_best(
@@ -69,7 +111,10 @@ def write_best(
     if best is None or best.step is None:
         return None
     with _student(student, run, mesh, best.restore) as model:
-        return write_student(model, student, run, workdir, dtype, name="export_best")
+        folder = workdir / "export_best"
+        return write_student(
+            model, student, run, folder, step=best.step, checkpoints=(), dtype=dtype
+        )
 
 
 @contextlib.contextmanager
@@ -82,12 +127,6 @@ def _student(
     """The trained weights from `restore`, and with adapters their base from the model's files."""
     model = weights.abstract(member.architecture, mesh)
     if run.settings.lora.rank:
-        trained_on = migrations.revision(run.model_revisions["student"], member.source.name)
-        if member.source.revision() != trained_on:
-            raise UserError(
-                f"The run's adapters belong to {member.source.name} as it was, and its weights "
-                "have changed since. Put the earlier ones back."
-            )
         model = importing.load(member.source, member.architecture, mesh, frozen=True)
     model = lora.attach(model, run.settings.lora, mesh)
     model = lora.with_trainable(model, restore(lora.trainable(model)))
@@ -109,17 +148,63 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
         checkpoints = Checkpoints(workdir, run.settings.checkpoint)
         if not checkpoints.latest_step:
             raise nothing
-        date = datetime.date.fromisoformat(run.start_date)
-        student = open_member("student", run.settings.student, run.model_revisions["student"], date)
+        student = _open_student(run, workdir)
         student.chat.tokenizer.chat_template = run.student_template
         mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
         if run.settings.checkpoint.best:
             write_best(BestCheckpoint(workdir), student, run, workdir, mesh, dtype)
+        folder, step = workdir / "export", 0
 
         def restore(shapes: lora.Trainable) -> lora.Trainable:
+            nonlocal step
             step, restored = checkpoints.restore_latest({"student": shapes})
-            _log.info("Exporting step %d.", step)
             return restored["student"]
 
         with _student(student, run, mesh, restore) as model:
-            return write_student(model, student, run, workdir, dtype)
+            if step < checkpoints.latest_step and hosts.from_first(_may_be_later, folder, step):
+                raise UserError(
+                    f"Step {step} is the latest that can be read, and {folder} is left as it is, "
+                    f"since it may hold a later one. To export step {step}, move that folder away."
+                )
+            _log.info("Exporting step %d.", step)
+            kept = [earlier for earlier in checkpoints.steps if earlier < step]
+            return write_student(
+                model, student, run, folder, step=step, checkpoints=kept, dtype=dtype
+            )
+
+
+def _may_be_later(folder: Path, step: int) -> bool:
+    return (folder / "config.json").exists() and keeping.listing(folder).get(
+        "step", step + 1
+    ) > step
+
+
+def _open_student(run: record.RunRecord, workdir: Path) -> Member:
+    """Opens the run's own copy of the student's files, unless it needs the base's weights too."""
+    own, revision = run.settings.student, run.model_revisions["student"]
+    date = datetime.date.fromisoformat(run.start_date)
+
+    def opened(model: str | Path) -> Member:
+        return open_member("student", dataclasses.replace(own, model=str(model)), revision, date)
+
+    def has_files(name: str) -> bool:
+        return not run.settings.lora.rank and hosts.from_first(
+            (workdir / name / "config.json").exists
+        )
+
+    if has_files(STUDENT_FILES):
+        return opened(workdir / STUDENT_FILES)
+    # A part of a local path may have passed for a secret. No other name gets one back.
+    path = re.sub(r"<(\w+)>", lambda name: os.environ.get(name[1], name[0]).strip(), own.model)
+    try:
+        student = opened(path if Path(path).is_dir() else own.model)
+        if student.source.revision() != migrations.revision(revision, student.source.name):
+            raise UserError(
+                f"The run was trained from {own.model} as it was, and that has changed since. "
+                "Put the earlier model back."
+            )
+    except UserError:
+        if not has_files("export"):
+            raise
+        return opened(workdir / "export")
+    return student

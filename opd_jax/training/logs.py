@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Response
 from opd_jax.step.program import StepOutputs
@@ -26,7 +26,7 @@ from opd_jax.training.record import RunRecord
 
 
 class Logs:
-    """Opening them forgets whatever came after `resumed_step`, since those steps run again."""
+    """Opening them sets aside whatever came after `resumed_step`, since those steps run again."""
 
     def __init__(
         self, workdir: Path, setup: Setup, resumed_step: int, record: RunRecord | None = None
@@ -54,19 +54,27 @@ class Logs:
     def _rewind(self, step: int) -> list[dict[str, Any]]:
         rows = read_json_lines(self._metrics_path) if step else []
         history = [row for row in rows if row["step"] <= step]
-        write_whole(self._metrics_path, json_lines(history))
-        for path in (*self._workdir.glob("rollouts/*.jsonl"), *self._workdir.glob("eval/*")):
+        why = f"the run goes on from step {step}"
+        keeping.write(self._metrics_path, json_lines(history), loses=why)
+        evaluations = [path for path in self._workdir.glob("eval/*") if path.is_dir()]
+        ahead = [
+            path
+            for path in (*self._workdir.glob("rollouts/*.jsonl"), *evaluations)
+            if path.name.removesuffix(".jsonl").isdecimal() and int(path.stem) > step
             # An evaluation that was interrupted continues when its step comes again.
-            is_ahead = path.stem.isdigit() and int(path.stem) > step
-            if is_ahead and not any(map(folders.is_unfinished, (path, *path.glob("*")))):
-                storage.remove(path)
+            if not any(map(folders.is_unfinished, (path, *path.glob("*"))))
+        ]
+        keeping.set_aside(ahead, why)
         return history
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         """A second call for the latest step adds to its line."""
         line = json_lines([{"step": step, **scalars}])
         if self.history and self.history[-1]["step"] == step:
-            self.history[-1] |= json.loads(line)
+            before, self.history[-1] = self.history[-1], self.history[-1] | json.loads(line)
+            if not before.items() <= self.history[-1].items():
+                why = f"step {step} has been evaluated again"
+                keeping.set_aside([self._metrics_path], why, by=storage.copy)
             write_whole(self._metrics_path, json_lines(self.history))
         else:
             storage.append(self._metrics_path, line)
@@ -135,7 +143,8 @@ class Logs:
             | ({"teacher_response_ids": response.teacher_ids} if response.teacher_ids else {})
             for response in responses
         )
-        write_whole(self._heldout_path(step, task), json_lines(rows))
+        path = self._heldout_path(step, task)
+        keeping.write(path, json_lines(rows), loses=f"step {step} has been evaluated again")
 
     def read_heldout(self, step: int, task: str = "") -> list[dict[str, Any]]:
         return hosts.from_first(read_json_lines, self._heldout_path(step, task))

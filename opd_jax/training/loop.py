@@ -27,6 +27,7 @@ from opd_jax.training.preparation import Setup
 from opd_jax.training.profiling import Profiler, utilisation
 from opd_jax.training.reporter import Reporter
 from opd_jax.training.session import session
+from opd_jax.training.soundness import Soundness, require_usable_temperatures
 from opd_jax.training.task_set import TaskSet
 from opd_jax.training.trainer import Finished, Trainer
 from opd_jax.training.watch import Watch
@@ -66,6 +67,8 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
         tracking.require_ready(settings.log)
         if saved := record.read(workdir):
             record.require_same_settings(workdir, saved.settings, settings)
+        for task in validation.by_task(settings).values():
+            require_usable_temperatures(task)
         graders = {
             name: stack.enter_context(GraderPool(task.eval.grader, task.eval.grade_seconds))
             for name, task in validation.by_task(settings).items()
@@ -100,10 +103,11 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
 
         standalone.make_way(workdir)
         record.write(workdir, this_run)
+        exports.keep_student_files(setup.pair.student, workdir)
         logs = stack.enter_context(closing(Logs(workdir, setup, done, this_run)))
         best = None
         if settings.checkpoint.best:
-            best = stack.enter_context(closing(BestCheckpoint(workdir)))
+            best = stack.enter_context(closing(BestCheckpoint(workdir, done)))
         with (
             closing(console.Progress(done, settings.steps)) as progress,
             closing(Reporter(setup, logs, progress, graders[setup.name], watch)) as reporter,
@@ -116,7 +120,14 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
             _run_steps(tasks, trainer, checkpoints, evaluations, reporter, graders, profiler, watch)
         for name, task in tasks.setups.items():
             console.show_before_and_after(logs, task.settings, name)
-        folder = exports.write_student(trainer.state.student, setup.pair.student, this_run, workdir)
+        folder = exports.write_student(
+            trainer.state.student,
+            setup.pair.student,
+            this_run,
+            workdir / "export",
+            step=settings.steps,
+            checkpoints=checkpoints.steps,
+        )
         trainer.close()  # Makes room for the best weights.
         best_folder = exports.write_best(best, setup.pair.student, this_run, workdir, setup.mesh)
         adapter = workdir / exports.ADAPTER if settings.lora.rank else None
@@ -149,8 +160,20 @@ def _run_steps(
     settings, done = tasks.settings, checkpoints.latest_step
     first = done + 1
 
+    soundness = Soundness(trainer.state.student, not done, settings.steps)
+
+    def require_no(fault: str, step: int) -> None:
+        if fault:
+            reporter.wait()
+            checkpoints.wait()
+            hosts.barrier()
+            last = checkpoints.latest_step
+            kept = f" The last checkpoint is of step {last}." if last else ""
+            raise UserError(f"Step {step} was not kept. {fault}{kept}")
+
     def save() -> None:
         if done > checkpoints.latest_step:
+            require_no(soundness.of_weights(trainer.state.student), done)
             # A checkpoint is never ahead of the logs, or a resumed run would have a gap in them.
             reporter.wait()
             checkpoints.save(done, trainer.state)
@@ -162,6 +185,7 @@ def _run_steps(
 
     def evaluate(due: Sequence[Evaluations]) -> None:
         for evaluation in due:
+            require_no(soundness.of_weights(trainer.state.student), done)
             reporter.wait()  # So that what the two print stays in order.
             if scalars := evaluation(done, trainer):
                 reporter.report(done, scalars)
@@ -178,12 +202,8 @@ def _run_steps(
                 trainer.select(task, other_steps=step - task_step)
                 finished = trainer.run_step(step)
                 scalars = _scalars(task, finished, time.perf_counter() - started)
-            if fault := _sampler_fault(task, finished, scalars):
-                # Before the step counts as done, so that no checkpoint has what it learnt.
-                reporter.wait()
-                checkpoints.wait()
-                hosts.barrier()
-                raise UserError(f"Step {step} was not kept. {fault}")
+            # Before the step counts as done, so that no checkpoint has what it learnt.
+            require_no(soundness.of_step(step, task, finished), step)
             done = step
 
             scalars["train/learning_rate"] = trainer.rate(step)
@@ -207,13 +227,6 @@ def _run_steps(
             evaluate(due)
         # An export is never ahead of the checkpoints, or a restart would refuse the workdir.
         checkpoints.wait()
-
-
-def _sampler_fault(task: Setup, finished: Finished, scalars: Mapping[str, float]) -> str:
-    if sampler_gap.METRIC not in scalars:
-        return ""
-    positions = int(finished.outputs.updates.gap_positions[0])
-    return sampler_gap.fault(scalars[sampler_gap.METRIC], positions, task.settings, task.dtype)
 
 
 def _scalars(task: Setup, finished: Finished, seconds: float) -> dict[str, float]:

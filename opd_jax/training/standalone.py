@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from opd_jax import hosts, sharding, storage
+from opd_jax import hosts, keeping, sharding, storage
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator, sources
@@ -99,9 +99,7 @@ def evaluate(
         if overall:
             overall.finish(metrics)
         if path.name == "0":
-            storage.write_whole(
-                workdir / "metrics.jsonl", storage.json_lines([{"step": 0, **metrics}])
-            )
+            keeping.write(workdir / "metrics.jsonl", storage.json_lines([{"step": 0, **metrics}]))
         return EvalResult(metrics, path)
 
 
@@ -218,7 +216,8 @@ def make_way(workdir: Path) -> None:
     first = workdir / "eval" / "0"
     if folders.is_standalone(first):
         # Its metrics are in the folder too.
-        (workdir / "metrics.jsonl").unlink(missing_ok=True)
+        keeping.remove(workdir / "metrics.jsonl")
         moved = _named_folder(workdir, folders.read_record(first))
-        folders.move(first, moved)
+        keeping.set_aside([moved], "the same evaluation takes its place")
+        storage.move(first, moved)
         _log.info("The earlier evaluation in %s has moved to %s", first, moved)

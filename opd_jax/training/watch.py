@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.config import schema
 from opd_jax.diagnostics import alarms
 from opd_jax.diagnostics.alarms import Alarm
@@ -29,7 +29,8 @@ class Watch:
     def _rewind(self, step: int) -> list[dict[str, Any]]:
         rows = [row for row in storage.read_json_lines(self._path) if row["step"] <= step]
         if self._path.exists():
-            storage.write_whole(self._path, storage.json_lines(rows))
+            why = f"the run goes on from step {step}"
+            keeping.write(self._path, storage.json_lines(rows), loses=why)
         return rows
 
     @hosts.first_only

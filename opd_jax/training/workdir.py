@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.config import files
 from opd_jax.errors import UserError
 from opd_jax.storage import write_whole as write_whole
@@ -43,7 +43,7 @@ def locked(workdir: Path) -> Iterator[None]:
         try:
             if not hosts.index():
                 lock = lease.held if storage.is_remote(workdir) else _file_lock
-                stack.enter_context(lock(workdir / ".lock"))
+                stack.enter_context(lock(workdir / keeping.LOCK))
         except (filelock.Timeout, lease.Taken):
             raise UserError(
                 f"A run is still working in {workdir}. Stop it first. {ELSEWHERE}"

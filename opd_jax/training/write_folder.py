@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from opd_jax import hosts, storage
+from opd_jax import hosts, keeping, storage
 from opd_jax.errors import UserError
 from opd_jax.training import migrations
 from opd_jax.training.workdir import ELSEWHERE, has_content
@@ -73,7 +73,7 @@ class WriteFolder:
 
     def save_record(self, record: dict[str, Any]) -> None:
         self.record = record
-        storage.write_whole(self._record_path, json.dumps(record, indent=2) + "\n")
+        keeping.write(self._record_path, json.dumps(record, indent=2) + "\n")
 
     def saved_batches(self, samples: int) -> Iterator[Rows]:
         """Up to the first that is missing or damaged. Sampling goes on from there."""
@@ -87,7 +87,9 @@ class WriteFolder:
 
     def save_batch(self, first: int, rows: Rows) -> None:
         """`first` counts the problems of the batches before."""
-        storage.write_whole(self._samples / _batch_name(first), storage.json_lines(rows))
+        path = self._samples / _batch_name(first)
+        keeping.set_aside([path], "sampling goes on from there")
+        storage.write_whole(path, storage.json_lines(rows))
 
 
 def _batch_name(first: int) -> str:
@@ -108,7 +110,7 @@ def add_rows(file: IO[bytes], rows: Iterable[Mapping[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Like `storage.write_whole`, for a file that may be larger than memory."""
+    """Like `keeping.write`, for a file that may be larger than memory."""
     if hosts.index():
         with Path(os.devnull).open("wb") as nowhere:
             yield nowhere
@@ -118,14 +120,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         with tempfile.NamedTemporaryFile() as copy:
             yield copy
             copy.flush()
+            keeping.remove(path)
             fsspec.filesystem("gcs").put_file(copy.name, str(path))
     else:
-        draft = path.with_name(path.name + ".draft")
+        draft = storage.draft_of(path)
         try:
             with draft.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            keeping.remove(path)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+    keeping.note(path)

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.parse
 
 import jax
 import pytest
@@ -17,7 +16,7 @@ from opd_jax.training import loop
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.stages import commands, ledger, outputs
 from opd_jax.training.trainer import Trainer
-from tests import fake_bucket, tiny
+from tests import tiny
 from tests.planning.test_plan import needs_compiler
 from tests.training import clusters
 from tests.training.test_buckets import bucket  # noqa: F401
@@ -181,30 +180,17 @@ def test_other_commands_find_a_stages_config_and_folder(pair, resumed, by_hand):
     assert after.student.model == str(workdir / "stages/warm/export")
 
 
-@pytest.fixture
-def copying_bucket(bucket, monkeypatch):  # noqa: F811
-    answer = fake_bucket._Request._answer
-
-    def with_rewrite(self, method, target, body):
-        if not (parts := re.search(r"/o/([^/]+)/rewriteTo/b/[^/]+/o/([^/?]+)", target)):
-            return answer(self, method, target, body)
-        source, copy = map(urllib.parse.unquote, parts.groups())
-        bucket.put(copy, bucket.objects[source][0])
-        return 200, {"done": True, "resource": bucket.describe(copy)}
-
-    monkeypatch.setattr(fake_bucket._Request, "_answer", with_rewrite)
-    return bucket
-
-
-def test_in_a_bucket_an_export_moves_and_moves_back(copying_bucket):
+def test_in_a_bucket_an_export_moves_and_moves_back(bucket):  # noqa: F811
     def files():
-        stored = copying_bucket.objects.items()
-        return {name: content for name, (content, _) in stored if "export" in name}
+        stored = bucket.objects.items()
+        return {
+            name: content for name, (content, _) in stored if "export/" in name and "/." not in name
+        }
 
     for stage, names in {"a": ("config.json", "inner/old"), "b": ("config.json", "new")}.items():
         for name in names:
-            copying_bucket.put(f"run/stages/{stage}/export/{name}", stage.encode())
-    copying_bucket.put("run/export/README.md", b"a user's")
+            bucket.put(f"run/stages/{stage}/export/{name}", stage.encode())
+    bucket.put("run/export/README.md", b"a user's")
     before, book = files(), ledger.Ledger(storage.locate("gs://bucket/run"))
     for stage in ("a", "b"):
         outputs.publish(book, stage)

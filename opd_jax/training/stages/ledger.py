@@ -58,7 +58,7 @@ class Ledger:
     def _is_empty(self, name: str) -> bool:
         if name == self.exported and has_content(self.workdir / "export"):
             return False
-        preamble = (".", "config.json", "events.")
+        preamble = (".", "config.json", "events.", "student_files")
         paths = self.folder(name).glob("*")
         return not any(has_content(path) for path in paths if not path.name.startswith(preamble))
 

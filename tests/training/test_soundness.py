@@ -1,0 +1,149 @@
+"""A broken model is refused as it loads, and a broken run ends with an error and no export."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+import safetensors.torch
+
+import opd_jax
+from opd_jax import main
+from opd_jax.training.trainer import Trainer
+from tests import tiny
+
+TENSOR = "model.layers.1.mlp.up_proj.weight"
+
+
+def with_value(model, folder, value, tensor=TENSOR):
+    path = shutil.copytree(model, folder) / "model.safetensors"
+    tensors = safetensors.torch.load_file(path)
+    tensors[tensor].view(-1)[7] = value
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    return str(folder)
+
+
+def outputs_of(workdir):
+    return sorted(str(path.relative_to(workdir)) for path in workdir.glob("[ce][hx]*/[0-9m]*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "role", "value", "more"),
+    [
+        ("train", "teacher", float("nan"), {}),
+        ("train", "teacher", float("nan"), {"precision.int8_teacher": True}),
+        ("train", "student", float("inf"), {"lora.rank": 2}),
+        ("eval", "student", 1e30, {"eval.sources": "builtin:sums"}),
+        ("write", "teacher", float("nan"), {}),
+        ("doctor", "student", float("-inf"), {}),
+    ],
+)
+def test_every_command_names_a_broken_tensor(pair, tmp_path, capsys, command, role, value, more):
+    broken = with_value(getattr(pair, role), tmp_path / "broken", value)
+    flags = pair.flags(more | {f"{role}.model": broken})
+    assert main.main([command, *flags, f"--workdir={tmp_path / 'run'}"]) == 2
+    assert f"The weights of {broken} are broken: {TENSOR} holds" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_rate_with_a_lost_minus_sign_keeps_only_the_start_as_its_best(pair, tmp_path, steps):
+    changes = {"optimizer.learning_rate": 2e6, "checkpoint.best": "eval/kl", "eval.every": 1}
+    with pytest.raises(opd_jax.UserError, match=r"Step 1 was not kept.* diverged.*learning_rate"):
+        opd_jax.train(pair.config(changes | {"steps": steps}), tmp_path)
+    assert outputs_of(tmp_path) == ["checkpoints_best/0"]
+
+
+@pytest.mark.parametrize("factor", [float("nan"), 1e4])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(pair, tmp_path, monkeypatch, factor):
+    config, run_step = (
+        pair.config({"steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1}),
+        Trainer.run_step,
+    )
+
+    def diverging(self, step):
+        finished = run_step(self, step)
+        if step == 2:
+            student = jax.tree.map(lambda weight: factor * weight, self.state.student)
+            self.state = self.state._replace(student=student)
+        return finished
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run_step", diverging)
+        with pytest.raises(opd_jax.UserError, match=r"diverged.*last checkpoint is of step 1"):
+            opd_jax.train(config, tmp_path)
+    assert outputs_of(tmp_path) == ["checkpoints/1"]
+    assert len(opd_jax.train(config, tmp_path).metrics) == 3
+
+
+def not_finite(x):
+    return x.log_p_hat.sum() * jnp.nan
+
+
+def flat(x):
+    return jax.lax.stop_gradient(x.log_p_hat.sum())
+
+
+@pytest.mark.parametrize(
+    ("function", "steps", "said"),
+    [
+        (not_finite, 9, "Step 3 .* cannot learn: in the last 3 steps, the loss .* not finite"),
+        (not_finite, 2, "Step 2 .* learnt nothing"),
+        (flat, 9, "Step 3 .* exactly 0"),
+    ],
+)
+def test_a_run_that_cannot_update_stops(pair, tmp_path, function, steps, said):
+    own = opd_jax.objective("support")(function)
+    with pytest.raises(opd_jax.UserError, match=said):
+        opd_jax.train(pair.config({"objective.name": own, "steps": steps}), tmp_path)
+    assert outputs_of(tmp_path) == []
+
+
+def test_two_bad_steps_at_a_time_are_only_counted(pair, tmp_path, monkeypatch):
+    start_step = Trainer.start_step
+
+    def with_a_broken_teacher(self, step):
+        sound = self.teacher
+        if step % 3:
+            self.teacher = jax.tree.map(lambda weight: weight * jnp.nan, sound)
+        outputs, self.teacher = start_step(self, step), sound
+        return outputs
+
+    monkeypatch.setattr(Trainer, "start_step", with_a_broken_teacher)
+    result = opd_jax.train(pair.config({"steps": 5}), tmp_path)
+    assert [row["train/skipped_updates"] for row in result.metrics] == [1, 2, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rollout.temperature", 1e-6),
+        ("rollout.temperature", 1e6),
+        ("objective.teacher_temperature", 1e6),
+    ],
+)
+def test_a_temperature_without_a_gradient_is_refused(pair, tmp_path, key, value):
+    with pytest.raises(opd_jax.UserError, match=f"{key} is .* no gradient"):
+        opd_jax.train(pair.config({key: value}), tmp_path)
+
+
+def test_float16_is_refused_for_weights_beyond_its_range(pair, tmp_path):
+    student = with_value(pair.student, tmp_path / "large", 1e5)
+    changes = {"student.model": student, "export.dtype": "float16"}
+    with pytest.raises(opd_jax.UserError, match=f"{TENSOR} holds 1e\\+05, which float16 cannot"):
+        opd_jax.train(pair.config(changes), tmp_path / "run")
+    assert outputs_of(tmp_path / "run") == ["checkpoints/2"]
+    assert (
+        main.main(["export", f"--workdir={tmp_path / 'run'}", "--config.export.dtype=bfloat16"])
+        == 0
+    )
+
+
+def test_models_that_differ_in_one_number_are_evaluated_apart(pair, tmp_path):
+    large = tiny.save_model(tmp_path / "large", tiny.make_model(intermediate_size=8192))
+    other = with_value(large, tmp_path / "other", 0.5)
+    changes = {"eval.sources": "builtin:sums", "eval.max_problems": 2, "teacher.model": ""}
+    first, second = (
+        opd_jax.evaluate(pair.config(changes | {"student.model": str(model)}), tmp_path / "run")
+        for model in (large, other)
+    )
+    assert first.path != second.path
