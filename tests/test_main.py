@@ -54,7 +54,7 @@ def test_train_then_export_from_the_command_line(pair, tmp_path):
         ("--config.data.source={tmp}/empty.jsonl", "is empty"),
         ("--config.data.source={tmp}", "Is a directory"),
         ("--config.data.source=builtin:sum", "Did you mean builtin:sums?"),
-        ("--config.data.max_prompt_tokens=3", "Raise the limit"),
+        ("--config.data.max_prompt_tokens=3", "Raise data.max_prompt_tokens"),
         ("--config.student.model={tmp}/missing", "is not a folder"),
         ("--config.student.model={tmp}", "has no config.json"),
         ("--config.teacher.model={tmp}/other --config.vocabulary.match=ids", "different vocab"),

@@ -15,7 +15,8 @@ class Data:
     holdout: CountOrZero = 16
     """Prompts kept out of training for `eval/kl`. None when `eval.every` is 0."""
     max_prompt_tokens: Count = 2048
-    """A prompt that is longer in either model's template is skipped and counted."""
+    """A prompt that is longer in either model's template, or longer than that model's context, is
+    skipped and counted."""
     prompt_key: str = ""
     """The prompt's column, if it is not one of the usual ones. A dot reaches inside:
     `task.text`."""

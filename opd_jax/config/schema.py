@@ -313,7 +313,8 @@ class Checkpoint:
 @dataclasses.dataclass(frozen=True)
 class Eval:
     every: CountOrZero = 20
-    """Steps between evaluations, which also run before and after training. 0 is never."""
+    """Steps between evaluations, which also run before and after training. 0 holds no prompts
+    out and plays no games, and scores `eval.sources` after the last step only."""
     samples: Count = 1
     """Responses a problem, held-out ones too."""
     show: CountOrZero = 0

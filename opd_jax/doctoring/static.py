@@ -7,6 +7,7 @@ from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, token_text
 from opd_jax.doctoring.findings import Finding, listing, masking
 from opd_jax.objectives import recipe
+from opd_jax.tasks.examples import Limits
 from opd_jax.training.pair import Member
 
 _THINK_MARKERS = ("<think>", "</think>")
@@ -198,11 +199,14 @@ def _skipped_prompts(case: Case) -> Iterator[Finding]:
         return
     total = prompts.skipped + len(prompts.training) + len(prompts.heldout)
     if prompts.skipped > thresholds.SKIPPED_SHARE * total:
+        limits = Limits.of(limit, case.student.chat, case.teacher.chat)
         message = (
-            f"{prompts.skipped:,} of {total:,} prompts are longer than data.max_prompt_tokens = "
-            f"{limit:,}, and training skips them."
+            f"{prompts.skipped:,} of {total:,} prompts are longer than {limits.name}, and "
+            "training skips them."
         )
-        fix, evidence = {"data.max_prompt_tokens": 2 * limit}, {"skipped": prompts.skipped}
+        room = min(2 * limit, case.student.chat.context, case.teacher.chat.context)
+        fix = {"data.max_prompt_tokens": room} if room > limit else {}
+        evidence = {"skipped": prompts.skipped}
         yield Finding("skipped_prompts", "warning", message, fix, evidence | {"prompts": total})
 
 

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Sequence
 
 from opd_jax import hosts
-from opd_jax.config import schema, validation
+from opd_jax.config import placeholders, schema, validation
 from opd_jax.errors import UserError, suggestion
 from opd_jax.evaluation import attempts
 from opd_jax.evaluation.games import Games, find
 from opd_jax.tasks import sources
-from opd_jax.tasks.examples import Example, tokenise
+from opd_jax.tasks.examples import Example, Limits, tokenise
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
 
@@ -52,6 +52,7 @@ class Benchmark:
 
 
 def load(settings: schema.Settings) -> list[Benchmark]:
+    placeholders.check(settings)
     named: dict[str, str] = {}
     for source in dict.fromkeys(filter(None, map(str.strip, settings.eval.sources.split(",")))):
         # A dot would nest in a config key, and some file systems ignore case.
@@ -134,22 +135,18 @@ def tokenised(benchmark: Benchmark, student: ChatFormat, teacher: ChatFormat | N
     if benchmark.games:
         return benchmark
     reader = teacher if teacher and not benchmark.is_graded else student
-    limit = benchmark.settings.max_prompt_tokens or 0
+    limits = Limits.of(benchmark.settings.max_prompt_tokens or 0, student, reader, "eval")
     examples = tokenise(list(benchmark.problems), student, reader, hosts.Channel("benchmarks"))
-    kept = [example for example in examples if max(example.lengths) <= limit]
+    kept = [example for example in examples if example.fits(limits)]
     if not kept:
         raise UserError(
-            f"Every prompt of {benchmark.name} is longer than {limit} tokens. "
-            "Raise eval.max_prompt_tokens."
+            f"Every prompt of {benchmark.name} is longer than {limits.name}. {limits.fix}"
         )
     if len(kept) < len(examples):
         _log.warning(
-            "%d of the %d problems of %s are longer than %d tokens, and are left out of its "
-            "scores. Set eval.max_prompt_tokens=%d to score them all.",
-            len(examples) - len(kept),
-            len(examples),
-            benchmark.name,
-            limit,
-            max(max(example.lengths) for example in examples),
+            "%d of the %d problems of %s are longer than %s, and are left out of its scores. "
+            "The longest has %d tokens. %s",
+            *(len(examples) - len(kept), len(examples), benchmark.name, limits.name),
+            *(max(max(example.lengths) for example in examples), limits.fix),
         )
     return dataclasses.replace(benchmark, examples=kept)

@@ -15,7 +15,7 @@ import numpy as np
 from opd_jax import hosts
 from opd_jax.errors import UserError
 from opd_jax.tasks.environments import EnvironmentPool, Turn
-from opd_jax.tasks.examples import Example
+from opd_jax.tasks.examples import Example, Limits
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
 from opd_jax.text.quoting import Quoter
@@ -122,7 +122,7 @@ class Player:
             for number, prompt in prompts.items():
                 move = examples[number], prompt.dropped_history, *written[number], heard[number][0]
                 episodes[number].moves.append(Move(*move))
-        _warn_of_losses(list(episodes.values()), self.max_prompt_tokens)
+        _warn_of_losses(list(episodes.values()), self._limits)
         waited_seconds = time.perf_counter() - started - writing_seconds
         return Played(list(episodes.values()), waited_seconds, decoded)
 
@@ -136,8 +136,7 @@ class Player:
         if turn.failure:
             cause = f"{turn.failure.rstrip('.')}. Call its reset directly to find the fault"
         elif turn.prompts:
-            cause = f"the first prompt has over {self.max_prompt_tokens} tokens. "
-            cause += "Raise data.max_prompt_tokens"
+            cause = f"the first prompt is longer than {self._limits.name}. {self._limits.fix[:-1]}"
         raise UserError(f"None of {len(seeds)} episodes in the environment could start: {cause}.")
 
     def _told_to_all(self, own: Mapping[int, Turn]) -> dict[int, tuple[Turn, _Prompt | None]]:
@@ -152,6 +151,10 @@ class Player:
             number: (Turn(**fields | {"prompts": ()}), prompt and _Prompt(*prompt))
             for number, fields, prompt in everything
         }
+
+    @functools.cached_property
+    def _limits(self) -> Limits:
+        return Limits.of(self.max_prompt_tokens, self.student, self.teacher or self.student)
 
     @functools.cached_property
     def _as_plain_text(self) -> Quoter:
@@ -172,7 +175,7 @@ class Player:
             ours = self.student.encode(conversations)
             theirs = self.teacher.encode(conversations) if self.teacher else ours
             for (number, text), *ids in zip(texts.items(), ours, theirs, strict=True):
-                if max(map(len, ids)) <= self.max_prompt_tokens:
+                if len(ids[0]) <= self._limits.student and len(ids[1]) <= self._limits.teacher:
                     chosen[number] = _Prompt(text, ids[0], ids[1], dropped)
         return chosen
 
@@ -192,7 +195,7 @@ def _row(rollout: Rollout, row: int) -> tuple[Any, Any, Any, bool]:
     )
 
 
-def _warn_of_losses(episodes: Sequence[Episode], limit: int) -> None:
+def _warn_of_losses(episodes: Sequence[Episode], limits: Limits) -> None:
     if failures := [episode.latest.failure for episode in episodes if episode.latest.failure]:
         _log.warning(
             "%d of %d episodes were lost to their environment. The first: %s",
@@ -200,7 +203,6 @@ def _warn_of_losses(episodes: Sequence[Episode], limit: int) -> None:
         )
     if overflowed := sum(episode.overflowed for episode in episodes):
         _log.warning(
-            "%d of %d episodes ended at a prompt of over %d tokens, even with no history. "
-            "Raise data.max_prompt_tokens.",
-            *(overflowed, len(episodes), limit),
+            "%d of %d episodes ended at a prompt longer than %s, even with no history. %s",
+            *(overflowed, len(episodes), limits.name, limits.fix),
         )

@@ -24,7 +24,8 @@ class EagerOrder:
     ) -> None:
         self._seed = settings.seed
         examples = tokenised.tokenise(list(problems), student, teacher, hosts.Channel("prompts"))
-        examples = _within_limit(examples, settings.data.max_prompt_tokens)
+        limits = tokenised.Limits.of(settings.data.max_prompt_tokens, student, teacher)
+        examples = _within_limits(examples, limits)
         self.skipped = len(problems) - len(examples)
         self.heldout, self.training = _hold_out(examples, settings.holdout, settings.seed)
         self.longest = (
@@ -43,19 +44,16 @@ class EagerOrder:
         return tokenised.digest(self.training)
 
 
-def _within_limit(examples: list[Example], limit: int) -> list[Example]:
-    kept = [example for example in examples if max(example.lengths) <= limit]
+def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[Example]:
+    kept = [example for example in examples if example.fits(limits)]
     if not kept:
         raise UserError(
-            f"Every prompt is longer than data.max_prompt_tokens = {limit}: the shortest has "
-            f"{min(max(example.lengths) for example in examples)} tokens. Raise the limit."
+            f"Every prompt is longer than {limits.name}: the shortest has "
+            f"{min(max(example.lengths) for example in examples)} tokens. {limits.fix}"
         )
-    if len(kept) < len(examples):
+    if skipped := len(examples) - len(kept):
         _log.warning(
-            "Skipped %d of %d prompts that are longer than data.max_prompt_tokens = %d.",
-            len(examples) - len(kept),
-            len(examples),
-            limit,
+            "Skipped %d of %d prompts that are longer than %s.", skipped, len(examples), limits.name
         )
     return kept
 

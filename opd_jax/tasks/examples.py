@@ -26,6 +26,32 @@ class Example:
     def lengths(self) -> tuple[int, int]:
         return len(self.student_ids), len(self.teacher_ids)
 
+    def fits(self, limits: "Limits") -> bool:
+        return len(self.student_ids) <= limits.student and len(self.teacher_ids) <= limits.teacher
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """A prompt must be within a setting's limit, and within each model's context."""
+
+    student: int
+    teacher: int
+    # For messages: what a prompt is longer than, and what would make room for it.
+    name: str
+    fix: str
+
+    @classmethod
+    def of(
+        cls, limit: int, student: ChatFormat, teacher: ChatFormat, section: str = "data"
+    ) -> "Limits":
+        name, fix = f"{section}.max_prompt_tokens = {limit}", f"Raise {section}.max_prompt_tokens."
+        if short := {c.role: c.context for c in (student, teacher) if c.context <= limit}:
+            contexts = [f"the {role}'s context of {n} tokens" for role, n in short.items()]
+            is_only_cause = len(short) == len({student.role, teacher.role})
+            name = " or ".join(contexts + [name] * (not is_only_cause))
+            fix = "Shorten the prompts, or choose a model with a longer context."
+        return cls(min(limit, student.context), min(limit, teacher.context), name, fix)
+
 
 def tokenise(
     problems: Sequence[Problem],

@@ -42,12 +42,18 @@ class LazyOrder:
         teacher: ChatFormat,
         settings: schema.Settings,
     ) -> None:
-        self._table, self._seed, self._limit = table, settings.seed, settings.data.max_prompt_tokens
+        self._table, self._seed, limit = table, settings.seed, settings.data.max_prompt_tokens
+        self._limits = tokenised.Limits.of(limit, student, teacher)
         alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
         # Every host walks the same rows in the same order, so they can share the tokenising.
         self._tokenise = functools.partial(alone, channel=hosts.Channel.new("prompts"))
-        self._lengths = PromptLengths(table, self._tokenise, self._limit, teacher.wrapping)
+        self._lengths = PromptLengths(table, self._tokenise, limit, teacher.wrapping)
         self.longest = self._lengths.longest()
+        # What else decides the order, where it does: the digest has it.
+        self._marks: list[Any] = []
+        if self._lengths.narrow(self._limits.student, self._limits.teacher):
+            self.longest = self._lengths.longest()
+            self._marks.append([self._limits.student, self._limits.teacher])
         self.heldout, rows = self._hold_out(settings.holdout)
         self.training = _TokenisedRows(table, rows, alone)
 
@@ -85,7 +91,9 @@ class LazyOrder:
         hashed = hashlib.sha256(np.asarray(self._table.prompt_keys, "<u8").tobytes())
         hashed.update(self._table.columns_digest())
         sample = tokenised.digest([*self.heldout, *self.training[:_ROWS_IN_DIGEST]])
-        hashed.update(json.dumps([sample, self._table.template, self.longest]).encode())
+        hashed.update(
+            json.dumps([sample, self._table.template, self.longest, *self._marks]).encode()
+        )
         return DIGEST_PREFIX + hashed.hexdigest()
 
     def _prepare(self, places: range) -> list[Example]:
@@ -129,9 +137,9 @@ class LazyOrder:
         )
         if self.skipped:
             _log.warning(
-                "Prompts longer than data.max_prompt_tokens = %d are skipped as they come up: "
+                "Prompts longer than %s are skipped as they come up: "
                 "%d found so far, and %d among %d picked at random.",
-                self._limit,
+                self._limits.name,
                 self.skipped,
                 visited - len(self._kept),
                 visited,
@@ -139,8 +147,8 @@ class LazyOrder:
 
     def _all_too_long(self, sampled: int) -> UserError:
         return UserError(
-            f"Every prompt of {sampled} picked at random is longer than data.max_prompt_tokens = "
-            f"{self._limit}. Raise the limit."
+            f"Every prompt of {sampled} picked at random is longer than {self._limits.name}. "
+            f"{self._limits.fix}"
         )
 
     def _hold_out(self, count: int) -> tuple[list[Example], np.ndarray]:

@@ -25,7 +25,7 @@ class PromptLengths:
     def __init__(
         self, table: ProblemTable, tokenise: Tokenise, limit: int, teacher_template: str = ""
     ) -> None:
-        self._table, self._tokenise, self._limit = table, tokenise, limit
+        self._table, self._tokenise, self._limits_2 = table, tokenise, np.array([limit, limit])
         sizes_N = np.asarray(table.prompt_bytes).astype(np.int64)
         frame = Problem.from_text("?").with_template(table.template)
         # A template may write the problem more than once.
@@ -52,6 +52,18 @@ class PromptLengths:
             # This tokenizer or chat template adds text of its own, so sizes prove nothing.
             self._bounds_N2[~self._measured_N] = limit + 1
 
+    def narrow(self, student: int, teacher: int) -> bool:
+        """Lowers the two models' limits if that rules out a further prompt, and says if it does."""
+        limits_2 = np.array([student, teacher])
+        if (limits_2 == self._limits_2).all():
+            return False
+        doubtful = np.flatnonzero((self._bounds_N2 > limits_2).any(1) & ~self._measured_N)
+        for start in range(0, len(doubtful), _LARGEST_PROMPTS):
+            self._measure(doubtful[start : start + _LARGEST_PROMPTS])
+        if is_narrower := ((self._bounds_N2 > limits_2).any(1) & ~self._over(slice(None))).any():
+            self._limits_2 = limits_2
+        return bool(is_narrower)
+
     def fit(self, rows: np.ndarray) -> np.ndarray:
         """Whether each row is within the limit for both models."""
         self._measure(rows[~self._measured_N[rows] & self._over(rows)])
@@ -63,12 +75,12 @@ class PromptLengths:
 
     def longest(self) -> tuple[int, int]:
         """Lengths that no prompt within the limit exceeds."""
-        possible_N = ~self._measured_N | (self._bounds_N2.max(1) <= self._limit)
-        student, teacher = self._bounds_N2[possible_N].max(0, initial=0).clip(max=self._limit)
+        possible_N = ~self._measured_N | ~self._over(slice(None))
+        student, teacher = self._bounds_N2[possible_N].max(0, initial=0).clip(max=self._limits_2)
         return int(student), int(teacher)
 
-    def _over(self, rows: np.ndarray) -> np.ndarray:
-        return self._bounds_N2[rows].max(1) > self._limit
+    def _over(self, rows: np.ndarray | slice) -> np.ndarray:
+        return (self._bounds_N2[rows] > self._limits_2).any(1)
 
     def _measure(self, rows: np.ndarray) -> None:
         if len(rows):

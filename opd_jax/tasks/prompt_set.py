@@ -48,7 +48,7 @@ class PromptSet:
 
     @property
     def skipped(self) -> int:
-        """How many prompts were longer than `data.max_prompt_tokens`."""
+        """How many prompts were longer than `data.max_prompt_tokens` or a model's context."""
         return self._order.skipped
 
     def for_step(self, step: int) -> list[Example]:

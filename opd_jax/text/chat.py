@@ -6,6 +6,7 @@ import difflib
 import functools
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ _PLACES = re.compile("|".join(map(re.escape, (*PLACEHOLDERS, PRIVILEGED))))
 _LEADING_THINK = re.compile(r"\A\s*<think>\n?")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 _OPEN_THINK = re.compile(r"<think>\s*\Z")
+_WORD = re.compile(r"[A-Za-z0-9]{3,}")
+# A template may remove a marker from a message, so any of its first few words will do.
+_CHARACTERS_LOOKED_FOR = 200
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
@@ -59,8 +63,49 @@ class ChatFormat:
     settings: schema.Model
     # What a template that writes the date takes for today.
     date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
+    # The model's, in tokens. A longer prompt is skipped.
+    context: int = sys.maxsize
 
-    def check_template_kwargs(self) -> None:
+    def check_template(self) -> None:
+        """Refuses a chat template whose prompts would not ask the model for a reply."""
+        template = self.tokenizer.chat_template
+        if isinstance(template, str) and not template.strip():
+            raise self._unusable("is empty")
+        self._check_template_kwargs()
+        if not template:
+            return
+        question, reply = "QUESTION", "REPLY"
+        asked = [{"role": "user", "content": question}]
+        prompt = self._render(asked)
+        if not _shows(prompt, self.settings.system_prompt):
+            raise UserError(
+                f"{self.role}.system_prompt is set, but the chat template of {self.settings.model} "
+                "leaves a system message out. Put that text in data.template or teacher.template."
+            )
+        try:
+            unprompted = self._apply(asked, prompting=False)
+            answered = self._apply([*asked, {"role": "assistant", "content": reply}], False)
+        except UserError:
+            return  # This template takes a single turn.
+        # Some templates need none: they end a user's turn with all that comes before a reply.
+        end = prompt.rpartition(question)[2].strip()
+        lead, has_reply, _ = answered.rpartition(question)[2].partition(reply)
+        if has_reply and prompt == unprompted and end != lead.strip():
+            is_closed = end.endswith(self.tokenizer.eos_token or ())
+            if is_closed or lead.strip().startswith(end):
+                raise self._unusable(
+                    "has no generation prompt: it ignores add_generation_prompt, so a prompt does "
+                    "not open the assistant's turn"
+                )
+
+    def _unusable(self, fault: str) -> UserError:
+        return UserError(
+            f"The {self.role}'s chat template, of {self.settings.model}, {fault}. Put a working "
+            "one in the model's folder as chat_template.jinja, or remove it from that file and "
+            "from tokenizer_config.json."
+        )
+
+    def _check_template_kwargs(self) -> None:
         """A template ignores what it does not know, so a typo would pass in silence."""
         words = set(re.findall(r"\w+", str(self.tokenizer.chat_template or "")))
         for name, value in self.settings.template_kwargs.items():
@@ -134,7 +179,7 @@ class ChatFormat:
         """What the template writes after an assistant's text, in a conversation that goes on."""
         reply, question = "An answer", {"role": "user", "content": "Hello."}
         try:
-            text = self._render([question, {"role": "assistant", "content": reply}, question])
+            text = self._apply([question, {"role": "assistant", "content": reply}, question], True)
         except UserError:
             return []  # This template takes a single turn.
         return self._ids([text.partition(reply)[2].partition(question["content"])[0]])[0]
@@ -157,6 +202,13 @@ class ChatFormat:
         return _DATE_CALL.sub(lambda call: json.dumps(self.date.strftime(call["format"])), template)
 
     def _render(self, messages: Messages) -> str:
+        text = self._apply(messages, prompting=True)
+        asked = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+        if not _shows(text, asked):
+            raise self._unusable(f"drops the user's message: {asked[:60]!r} gives {text[:80]!r}")
+        return text
+
+    def _apply(self, messages: Messages, prompting: bool) -> str:
         if self.settings.system_prompt:
             rest = messages[1:] if messages[0]["role"] == "system" else messages
             messages = [{"role": "system", "content": self.settings.system_prompt}, *rest]
@@ -166,7 +218,7 @@ class ChatFormat:
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=prompting,
                 chat_template=self._dated_template,
                 **self.settings.template_kwargs,
             )
@@ -176,3 +228,12 @@ class ChatFormat:
                 f"{messages[-1]['content'][:60]!r}: {first_line(error)}. Check its roles, "
                 f"{self.role}.system_prompt and {self.role}.template_kwargs."
             ) from error
+
+
+def _shows(prompt: str, message: str) -> bool:
+    """Tells whether a message reached a prompt, though its template may trim, escape or recase."""
+    start = message[:_CHARACTERS_LOOKED_FOR]
+    if start in prompt:
+        return True
+    words, prompt = _WORD.findall(start.lower()), prompt.lower()
+    return not words or any(word in prompt for word in words)

@@ -43,6 +43,22 @@ def open_pair(
 
     `settled_student` is an earlier task's: a student has one template for all its tasks.
     """
+    student, teacher = open_members(settings, revisions, date, settled_student)
+    ours, theirs = (
+        matching.Side(member.chat.tokenizer, checked_tokens(member), member.stop_ids)
+        for member in (student, teacher)
+    )
+    _compare_thinking(student.chat, teacher.chat)
+    return Pair(student, teacher, *matching.match(ours, theirs, settings))
+
+
+def open_members(
+    settings: schema.Settings,
+    revisions: Mapping[str, str],
+    date: datetime.date,
+    settled_student: Member | None = None,
+) -> tuple[Member, Member]:
+    """Opens the two with their templates settled, and leaves their vocabularies uncompared."""
     student = settled_student or open_member(
         "student", settings.student, revisions.get("student"), date
     )
@@ -53,13 +69,10 @@ def open_pair(
         teacher = dataclasses.replace(
             student, chat=dataclasses.replace(student.chat, role="teacher")
         )
-    sides = []
     for member, other in ((student, teacher), (teacher, student)):
         if member is not settled_student:
             _settle_template(member.chat, other.chat)
-        sides.append(matching.Side(member.chat.tokenizer, checked_tokens(member), member.stop_ids))
-    _compare_thinking(student.chat, teacher.chat)
-    return Pair(student, teacher, *matching.match(sides[0], sides[1], settings))
+    return student, teacher
 
 
 def open_member(
@@ -70,12 +83,13 @@ def open_member(
     model = architecture.from_config(config, settings.model)
     tokenizer = chat.load_tokenizer(files.folder, settings.model)
     stop_ids = chat.stop_ids(tokenizer, files.read_json("generation_config.json"), config)
-    return Member(files, model, chat.ChatFormat(role, tokenizer, settings, date), stop_ids)
+    own = chat.ChatFormat(role, tokenizer, settings, date, model.context)
+    return Member(files, model, own, stop_ids)
 
 
 def checked_tokens(member: Member) -> vocabulary.Vocabulary:
     """What each id means, once the tokenizer is known to suit the model and the settings."""
-    member.chat.check_template_kwargs()
+    member.chat.check_template()
     tokens = vocabulary.token_bytes(member.chat.tokenizer)
     if len(tokens) > member.architecture.vocabulary:
         raise UserError(
@@ -87,7 +101,7 @@ def checked_tokens(member: Member) -> vocabulary.Vocabulary:
 
 
 def _settle_template(own: chat.ChatFormat, other: chat.ChatFormat) -> None:
-    if own.tokenizer.chat_template:
+    if own.tokenizer.chat_template is not None:
         return
     template, known = other.tokenizer.chat_template, own.tokenizer.get_vocab()
     # Markers that it has no token for would reach this model as stray text.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
-from opd_jax.config import schema
+from opd_jax.config import placeholders, schema
 from opd_jax.errors import UserError
 from opd_jax.evaluation import attempts, evaluator, games, heldout, scores
 from opd_jax.evaluation import sources as eval_sources
@@ -75,16 +75,21 @@ class Setup:
         source = self.pair.teacher.source
         return str(source.remote or source.folder.resolve())
 
-    def evaluated_metrics(self, by_kind: bool = True) -> list[str]:
-        """Without `by_kind`, those that every evaluation gives, also in earlier releases."""
-        names = evaluated_metrics(self.settings, self.benchmarks)
+    def logged_metrics(self) -> list[str]:
+        """Lists the metrics that every evaluation gives."""
+        names = [*heldout.metric_names(self.settings), *evaluator.metric_names(self.benchmarks)]
         held = self.prompts.heldout if self.prompts else ()
-        if by_kind and any(attempts.is_covered(example.problem, self.graded) for example in held):
+        if any(attempts.is_covered(example.problem, self.graded) for example in held):
             names.append(heldout.ACCURACY)
-        for benchmark in self.benchmarks if by_kind else ():
-            kinds = benchmark.games.description.kinds if benchmark.games else ()
-            names += [f"eval/{benchmark.name}/{scores.success_of(kind)}" for kind in kinds]
         return [metrics.in_task(self.name, name) for name in names]
+
+    def evaluated_metrics(self) -> list[str]:
+        """Adds the success at each kind of game, which is logged only if that kind is played."""
+        return self.logged_metrics() + [
+            metrics.in_task(self.name, f"eval/{benchmark.name}/{scores.success_of(kind)}")
+            for benchmark in self.benchmarks
+            for kind in (benchmark.games.description.kinds if benchmark.games else ())
+        ]
 
     def laid_out(self, chosen: schema.Settings) -> "Setup":
         """With the layout of `chosen`."""
@@ -103,10 +108,11 @@ def set_up(
 ) -> Setup:
     """Sets up one task. `student` is that of the run's first task, if this is a later one."""
     objective = recipe.from_settings(settings.objective)
+    placeholders.check(settings)
     mesh, devices = make_mesh(settings), jax.devices()
     job = layout.job_on(devices, settings)
     memory.require_fit(layout.choose(settings, job), devices)
-    settings, benchmarks = _with_benchmarks(settings, resumed)
+    benchmarks = load_benchmarks(settings)
     benchmarks += eval_sources.of_environment(settings) if settings.eval.every else []
     problems: Sequence[Problem] = ()
     if not settings.environment.name:
@@ -213,26 +219,15 @@ def warn_past_context(member: Member, longest: int, new_tokens: int, section: st
     if longest + new_tokens > member.architecture.context:
         _log.warning(
             "The longest prompt (%d tokens) and %s.max_new_tokens exceed the %s's context "
-            "of %d tokens. It is unreliable past that: lower %s.max_new_tokens.",
+            "of %d tokens. It is unreliable past that: lower %s.max_new_tokens, or skip long "
+            "prompts with a lower %s.max_prompt_tokens.",
             *(longest, section, member.chat.role, member.architecture.context, section),
+            "eval" if section == "eval" else "data",
         )
 
 
-def evaluated_metrics(
-    settings: schema.Settings, benchmarks: Sequence[eval_sources.Benchmark]
-) -> list[str]:
-    return [*heldout.metric_names(settings), *evaluator.metric_names(benchmarks)]
-
-
-def _with_benchmarks(
-    settings: schema.Settings, resumed: RunRecord | None
-) -> tuple[schema.Settings, list[eval_sources.Benchmark]]:
+def load_benchmarks(settings: schema.Settings) -> list[eval_sources.Benchmark]:
     try:
-        return settings, eval_sources.load(settings) if settings.eval.every else []
+        return eval_sources.load(settings)
     except UserError as error:
-        if not resumed or resumed.settings.eval.sources:
-            raise UserError(f"{error} To train without it, set eval.sources=''.") from error
-        # Its config file may have gained them since.
-        _log.warning("The run began without eval.sources, and goes on so: %s", error)
-        without = dataclasses.replace(settings.eval, sources="", per_source={})
-        return dataclasses.replace(settings, eval=without), []
+        raise UserError(f"{error} To train without it, set eval.sources=''.") from error

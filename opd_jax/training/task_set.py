@@ -32,7 +32,7 @@ class TaskSet:
         if len(asked) > 1:
             self._share_a_mesh(asked)
         self.first = next(iter(self.setups.values()))
-        # Those of a single task can have changed in its set-up.
+        # Those of a single task gain their layout in its set-up.
         self.settings = settings if settings.tasks else self.first.settings
         weights = {name: own["weight"] for name, own in settings.tasks.items()}
         self._rotation = Rotation(weights or {"": 1})

@@ -16,13 +16,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
-from opd_jax.config import methods, schema, validation
+from opd_jax.config import methods, placeholders, schema, validation
 from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator
 from opd_jax.ops import chunks
 from opd_jax.step import precision
 from opd_jax.tasks import sources
-from opd_jax.tasks.examples import Example
+from opd_jax.tasks.examples import Example, Limits
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.problem_table import ProblemTable
@@ -75,7 +75,7 @@ def write_responses(
                 folder.save_record(record)
                 metrics = _fill(folder, samples, filters, graders)
                 folder.save_record(record | {"filters": identity, "metrics": metrics})
-        _report(metrics, folder, settings)
+        _report(metrics, folder, samples.limits)
         return WriteResult(folder.kept, metrics)
 
 
@@ -96,6 +96,7 @@ def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
     # How the student will train on the responses is no matter yet.
     data = dataclasses.replace(settings.data, response_key="")
     methods.check(schema.Settings(student=settings.student, teacher=settings.teacher, data=data))
+    placeholders.check(settings)
     return settings
 
 
@@ -123,6 +124,10 @@ class _Samples:
     @functools.cached_property
     def count(self) -> int:
         return min(self.settings.write.max_problems or len(self.problems), len(self.problems))
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        return Limits.of(self.settings.data.max_prompt_tokens, self.teacher.chat, self.teacher.chat)
 
     def inputs(self) -> dict[str, Any]:
         """All that decides the samples. A key with a space is a digest's, and messages quote it."""
@@ -157,14 +162,12 @@ class _Samples:
         """`sampled` numbers the problems for their randomness, whatever the batches' size."""
         size = chunks.even_size(self.count, self.settings.rollout.prompts)
         rollout = dataclasses.replace(self.settings.rollout, prompts=size)
-        fitting, limit = self._fitting(start, self.count), self.settings.data.max_prompt_tokens
+        fitting, limit = self._fitting(start, self.count), self.limits.teacher
         batch = list(itertools.islice(fitting, size))
         if not batch and sampled:
             return
         if not batch:
-            raise UserError(
-                f"Every prompt is longer than data.max_prompt_tokens = {limit}. Raise the limit."
-            )
+            raise UserError(f"Every prompt is longer than {self.limits.name}. {self.limits.fix}")
         first = self._fitting(0, min(self.count, _TOKENISED_AT_ONCE))
         usual = max((len(example.student_ids) for _, example in first), default=limit)
         preparation.warn_past_context(self.teacher, usual, rollout.max_new_tokens, "rollout")
@@ -201,7 +204,7 @@ class _Samples:
         for first in range(start, stop, _TOKENISED_AT_ONCE):
             examples = self._tokenised(self.problems[first : min(first + _TOKENISED_AT_ONCE, stop)])
             for index, example in enumerate(examples, first):
-                if len(example.student_ids) <= self.settings.data.max_prompt_tokens:
+                if example.fits(self.limits):
                     yield index, example
 
     def _tokenised(self, problems: Sequence[Problem]) -> list[Example]:
@@ -235,13 +238,10 @@ def _fill(
     return metrics | {"write/skipped": samples.count - counts["problems"]}
 
 
-def _report(metrics: Mapping[str, float], folder: WriteFolder, settings: schema.Settings) -> None:
+def _report(metrics: Mapping[str, float], folder: WriteFolder, limits: Limits) -> None:
     counts = {name.removeprefix("write/"): count for name, count in metrics.items()}
     if counts["skipped"]:
-        _log.warning(
-            "Skipped %d prompts that are longer than data.max_prompt_tokens = %d.",
-            *(counts["skipped"], settings.data.max_prompt_tokens),
-        )
+        _log.warning("Skipped %d prompts that are longer than %s.", counts["skipped"], limits.name)
     dropped = [f"{n:,} {reason}" for reason in REASONS if (n := counts[f"dropped_{reason}"])]
     _log.info(
         "Kept %(kept)d of %(responses)d responses, to %(problems_kept)d of %(problems)d problems; "

@@ -133,8 +133,8 @@ def test_a_run_that_was_tokenised_at_the_start_resumes_as_it_began():
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"problems": [text * 50 for text in TEXTS]}, "Raise the limit"),
-        ({"problems": [text * 50 for text in TEXTS], "holdout": 2}, "Raise the limit"),
+        ({"problems": [text * 50 for text in TEXTS]}, "Raise data.max_prompt_tokens"),
+        ({"problems": [text * 50 for text in TEXTS], "holdout": 2}, "Raise data.max_prompt_tokens"),
         ({"problems": list("abc") * 9, "holdout": 3}, "nothing to train on.*3 distinct"),
     ],
 )

@@ -74,7 +74,7 @@ def test_an_argument_that_the_template_would_ignore_is_refused(arguments, messag
         "student", tiny.make_tokenizer(), schema.Model(template_kwargs=arguments)
     )
     with pytest.raises(UserError, match=message):
-        form.check_template_kwargs()
+        form.check_template()
 
 
 @pytest.mark.parametrize("strip", [False, True])
