@@ -59,13 +59,8 @@ class Evaluations:
     def is_pending(self, step: int) -> bool:
         """Whether a run that starts after `step` has yet to evaluate there."""
         logged = self._logs.history[-1] if self._logs.history else {}
-<<<<<<< Updated upstream
-        wanted = self._setup.evaluated_metrics(by_kind=False)
-        has_no_best = self._best and self._best.step is None
-=======
         wanted = self._setup.logged_metrics()
-        has_no_best = self._best and not self._best.is_by(*self._best_criterion())
->>>>>>> Stashed changes
+        has_no_best = self._best and self._best.step is None
         lacks_teacher = any(
             self._last_logged(f"eval/{b.name}/teacher_{'success' if b.games else 'pass@1'}") is None
             for b in self._for_teacher
