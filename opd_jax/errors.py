@@ -1,15 +1,24 @@
 """The exceptions that end a command without a traceback, and the exit codes."""
 
 import difflib
+import logging
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$")
 # A shorter value is no credential, and would match ordinary text.
 _SHORTEST_SECRET = 8
+# What a terminal obeys: control characters but for tab and newline, and overrides of direction.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_RETRY_SECONDS = 2, 10, 30
 
 # Each says whether Python's own exit must be skipped, as when it would wait for work that cannot
 # be cancelled.
@@ -19,6 +28,10 @@ exit_blockers: list[Callable[[], bool]] = []
 class UserError(ValueError):
     """Names a cause and its fix. The command line prints it and exits with code 2."""
 
+    def __str__(self) -> str:
+        # In a script, it is Python that prints the message.
+        return _escaped(super().__str__())
+
 
 class Alarmed(UserError):
     """`alarms.stop` ended the run at a checkpoint. As after a mistake, a restart will not help."""
@@ -26,6 +39,10 @@ class Alarmed(UserError):
 
 class Stopped(Exception):
     """SIGTERM stopped the run, and the same call resumes it. The command line exits with 143."""
+
+
+class Outage(Exception):
+    """A server kept failing. The command line exits with code 1, which the launchers restart."""
 
 
 class CheckFailed(Exception):
@@ -41,6 +58,8 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
         code, message = 2, f"error: {error}"
         if is_outage(error):  # The launchers do not restart after a 2.
             code, message = 1, f"{message} This looks like a server's outage, so try again first."
+    except Outage as error:
+        code, message = 1, f"error: {error}"
     except CheckFailed as error:
         code, message = 1, str(error)
     except Stopped as error:
@@ -49,7 +68,7 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
         code, message = 130, if_interrupted
     except Exception:
         code, message = 1, traceback.format_exc().rstrip()
-    print(redacted(message), file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     # Not any(): each must run, since one takes leave of the other hosts.
     if [blocker for blocker in exit_blockers if blocker()]:
         sys.stdout.flush()
@@ -58,13 +77,44 @@ def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """Whether a server that was overloaded or failing is among the causes."""
+    """Returns whether a server that was overloaded, failing or silent is among the causes."""
     if error is None:
         return False
     response = getattr(error, "response", None)
     statuses = getattr(response, "status_code", None), getattr(error, "code", None)
     is_busy = any(status in (408, 429, 500, 502, 503, 504) for status in statuses)
-    return is_busy or is_outage(error.__cause__)
+    is_silent = isinstance(error, Outage | TimeoutError | ConnectionError)
+    return is_busy or is_silent or is_outage(error.__cause__)
+
+
+def retried(
+    request: Callable[[], _Result], may_pass: Callable[[Exception], bool], complaint: str
+) -> _Result:
+    """Repeats a request while it fails in a way that may pass, and in the end raises `Outage`."""
+    pauses = list(_RETRY_SECONDS)
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if isinstance(error, UserError) or not may_pass(error):
+                raise
+            failure = f"{complaint}: {first_line(error)}."
+            if not pauses:
+                raise Outage(
+                    f"{failure} This looks like an outage. Check the connection, or run the same "
+                    "command later."
+                ) from error
+        _log.warning("%s Trying again in %d s.", failure, pauses[0])
+        time.sleep(pauses.pop(0))
+
+
+def printable(text: str) -> str:
+    """Returns text that is safe to show: it holds no secret, and nothing that a terminal obeys."""
+    return _escaped(redacted(text))
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def redacted(text: str) -> str:

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opd_jax.errors import Stopped, UserError, first_line, is_outage, redacted
+from opd_jax.errors import Outage, Stopped, UserError, first_line, is_outage, redacted
 
-_KINDS = {kind.__name__: kind for kind in (UserError, Stopped, KeyboardInterrupt)}
+_KINDS = {kind.__name__: kind for kind in (UserError, Outage, Stopped, KeyboardInterrupt)}
 
 
 class Ended(BaseException):
@@ -45,7 +45,7 @@ class Job:
         self.ending = reason
         if self.store:
             kind = next((name for name, kind in _KINDS.items() if isinstance(reason, kind)), "")
-            kind = "" if is_outage(reason) else kind
+            kind = Outage.__name__ if kind and is_outage(reason) else kind
             text = str(reason) if kind else f"{type(reason).__name__}: {first_line(reason)}"
             # Another host may have been first, or the coordinator may be gone.
             with contextlib.suppress(RuntimeError):

@@ -11,7 +11,7 @@ import tqdm.auto
 
 from opd_jax import hosts
 from opd_jax.config import schema
-from opd_jax.errors import redacted
+from opd_jax.errors import printable
 from opd_jax.training import metrics
 from opd_jax.training.logs import Logs
 
@@ -58,7 +58,7 @@ def messages() -> Iterator[None]:
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.auto.tqdm.write(label + redacted(record.getMessage()), file=sys.stderr)
+        tqdm.auto.tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
 
 
 class Progress:
@@ -110,7 +110,11 @@ class EvalProgress:
             self.close()
             self._source, self._tenth = source, -1
             self._bar = tqdm.auto.tqdm(
-                desc=source, initial=done, total=total, leave=False, disable=not _interactive()
+                desc=printable(source),
+                initial=done,
+                total=total,
+                leave=False,
+                disable=not _interactive(),
             )
         if not self._bar.disable:
             self._bar.update(done - self._bar.n)
@@ -135,7 +139,7 @@ def show_before_and_after(logs: Logs, settings: schema.Settings, task: str = "")
     )
     pairs = [(first[prompt], last[prompt]) for prompt in first if prompt in last]
     for before, after in pairs[: settings.eval.show]:
-        # %r keeps a model's control characters out of the terminal.
+        # With %r, each text takes one line.
         _log.info(
             "\nprompt: %r\nbefore: %r\nafter:  %r",
             before["problem"],

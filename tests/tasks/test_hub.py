@@ -1,16 +1,19 @@
-"""`hf:` sources, through the real client, from a stand-in for the hub on loopback."""
+"""`hf:` sources and models, through the real client, from a stand-in for the hub on loopback."""
 
 import hashlib
 import http.server
 import json
+import shutil
 import threading
+import types
 import urllib.parse
 
 import huggingface_hub
 import pytest
 
-from opd_jax import UserError
+from opd_jax import UserError, errors
 from opd_jax.config import schema
+from opd_jax.models.source import open_model
 from opd_jax.tasks import sources
 
 COMMIT = "c" * 40
@@ -42,7 +45,12 @@ REPOSITORIES = {
     ],
     "o/untested": ["README.md", "main/train-0.jsonl"],
     "o/scripted": ["scripted.py", "rows.pkl"],
+    "o/model": ["config.json", "model.safetensors"],
 }
+
+
+def content_of(file):
+    return CARD if file == "README.md" else json.dumps({"problem": file})
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -50,16 +58,23 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        parts = urllib.parse.urlparse(self.path).path.removeprefix("/api").split("/")
-        name, action, file = "/".join(parts[2:4]), parts[4:5], "/".join(parts[6:])
+        path = urllib.parse.urlparse(self.path).path.removeprefix("/api")
+        parts = path.removeprefix("/datasets").removeprefix("/models").split("/")
+        name, action, file = "/".join(parts[1:3]), parts[3:4], "/".join(parts[5:])
         found = name in REPOSITORIES
         if action == ["resolve"]:
-            self.server.fetched.add(file)
-            content = CARD if file == "README.md" else json.dumps({"problem": file})
+            if self.command == "GET":
+                self.server.fetched.add(file)
+            content = content_of(file)
+        elif action == ["tree"]:
+            sizes = {file: len(content_of(file)) for file in REPOSITORIES[name]}
+            content = json.dumps(
+                [{"type": "file", "path": f, "size": n, "oid": COMMIT} for f, n in sizes.items()]
+            )
         else:
             files = [{"rfilename": file} for file in REPOSITORIES.get(name, [])]
             content = json.dumps({"id": name, "sha": COMMIT, "siblings": files})
-        self.send_response(200 if found else 404)
+        self.send_response(self.server.status if found else 404)
         if not found:
             self.send_header("X-Error-Code", "RepoNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
@@ -75,7 +90,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    server.fetched = set()
+    server.fetched, server.status = set(), 200
+    monkeypatch.setattr(errors, "_RETRY_SECONDS", (0, 0))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -166,3 +182,80 @@ def test_a_missing_shard_is_refused(hub, monkeypatch, tmp_path):
 def test_a_split_on_the_card_without_files_is_refused(hub):
     with pytest.raises(UserError, match="lists the split test, but it has no"):
         texts("hf:o/untested:main", default_split="test")
+
+
+def weights():
+    return open_model("o/model").weight_files()
+
+
+def problems():
+    return texts("hf:o/named")
+
+
+XET = "Data processing error: CAS service error : HTTP status client error (429 Too Many Requests)"
+
+
+@pytest.mark.parametrize("command", [weights, problems])
+@pytest.mark.parametrize(
+    ("failures", "code", "message"),
+    [
+        ([RuntimeError(XET), TimeoutError()], 0, ""),
+        ([RuntimeError(XET)] * 3, 1, "429 Too Many Requests). This looks like an outage"),
+        ([TimeoutError()] * 3, 1, "TimeoutError. This looks like an outage"),
+        ([RuntimeError("IO Error: No space left on device (os error 28)")], 2, "set HF_HOME"),
+    ],
+)
+def test_a_failed_download_is_tried_again_unless_the_disk_is_full(
+    hub, monkeypatch, capsys, command, failures, code, message
+):
+    left, get = list(failures), huggingface_hub.file_download.http_get
+
+    def failing(*arguments, **options):
+        if left:
+            raise left.pop(0)
+        return get(*arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", failing)
+    assert errors.exit_code(command, "") == code
+    printed = capsys.readouterr().err
+    assert message in printed and "Traceback" not in printed
+    assert not left
+
+
+@pytest.mark.parametrize("command", [weights, problems])
+@pytest.mark.parametrize(("status", "code"), [(401, 2), (403, 2), (404, 2), (429, 1), (520, 1)])
+def test_only_a_refusal_is_the_users_mistake(hub, command, status, code):
+    hub.status = status
+    assert errors.exit_code(command, "") == code
+
+
+def test_in_an_outage_the_cache_serves_and_what_it_lacks_is_no_mistake(hub):
+    cached = problems(), weights()
+    hub.status = 520
+    assert (problems(), weights()) == cached
+    with pytest.raises(errors.Outage, match="520"):
+        texts("hf:o/named:test")
+
+
+def test_weights_that_the_disk_cannot_hold_are_refused_before_the_download(hub, monkeypatch):
+    disk = types.SimpleNamespace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    model = open_model("o/model")
+    disk.free = len(content_of("model.safetensors")) - 1
+    with pytest.raises(UserError, match=r"weights of o/model need .* HF_HOME"):
+        model.weight_files()
+    assert hub.fetched == {"config.json"}
+
+    # Another process of this machine has begun the same download.
+    (model.folder.parents[1] / "blobs/other.incomplete").write_bytes(b"1")
+    with pytest.warns(UserWarning, match="disk space"):  # The client's own.
+        fetched = model.weight_files()
+    disk.free = 0
+    assert model.weight_files() == fetched
+
+
+def test_weights_that_are_not_cached_are_a_mistake_in_offline_mode(hub, monkeypatch):
+    model = open_model("o/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="unset HF_HUB_OFFLINE"):
+        model.weight_files()

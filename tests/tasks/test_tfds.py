@@ -1,9 +1,11 @@
 """`tfds:` sources, on real data sets that are built here."""
 
+import types
+
 import numpy as np
 import pytest
 
-from opd_jax import UserError
+from opd_jax import UserError, errors
 from opd_jax.config import schema
 from opd_jax.tasks import sources
 from opd_jax.tasks.problem import Problem
@@ -62,3 +64,20 @@ def test_stored_conversations_are_read_without_their_builder(tfds, file_format):
 def test_an_unknown_name_is_explained(tfds):
     with pytest.raises(UserError, match=r"did not give tfds:absent.*TFDS_DATA_DIR"):
         sources.load(schema.Data("tfds:absent"))
+
+
+@pytest.mark.parametrize(("status", "tries", "code"), [(503, 2, 1), (404, 1, 2)])
+def test_a_failing_server_is_an_outage(tfds, monkeypatch, status, tries, code):
+    from tensorflow_datasets.core.download import downloader
+
+    def fail(**_):
+        tried.append(status)
+        answer = types.SimpleNamespace(status_code=status, url="sums.jsonl", text="")
+        downloader._assert_status(answer)
+
+    tried, info = [], types.SimpleNamespace(features=["question"])
+    builder = types.SimpleNamespace(info=info, is_prepared=lambda: False, download_and_prepare=fail)
+    monkeypatch.setattr(tfds, "builder", lambda _: builder)
+    monkeypatch.setattr(errors, "_RETRY_SECONDS", (0,))
+    assert errors.exit_code(lambda: sources.load(schema.Data("tfds:sums")), "") == code
+    assert len(tried) == tries

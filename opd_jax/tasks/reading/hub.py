@@ -4,10 +4,11 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from opd_jax.errors import UserError, first_line
+from opd_jax.models import hub
 from opd_jax.tasks.reading import files, hub_splits
 from opd_jax.tasks.reading.layout import Layout
 from opd_jax.tasks.reading.rows import PlacedRow
@@ -26,23 +27,32 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
             f"{layout.setting} is {source}. Write hf:OWNER/NAME[@REVISION][:CONFIG][:SPLIT], "
             "such as hf:openai/gsm8k:main:test."
         )
-    with _explaining_errors(source):
-        repository = _Repository(parts["name"], parts["revision"] or "main")
-        configs = hub_splits.configs(
-            repository.card(), repository.files, partial=repository.offline
-        )
-    choices = parts["choices"].split(":")[1:]
-    names = hub_splits.choose(source, configs, choices, default_split)
-    if missing := sorted(set(names).difference(repository.files)):
-        more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
-        raise UserError(
-            f"The hub did not answer, and the cache lacks files of {source}: "
-            f"{', '.join(missing[:3])}{more}. Run once with a connection to fetch them."
-        )
+    complaint = f"The Hugging Face hub did not give {source}"
+    repository, names = hub.ask(lambda: _open(parts, default_split), complaint)
     for name in names:
-        with _explaining_errors(source):
-            path = repository.fetch(name)
-        yield from files.read_file(path, layout)
+        yield from files.read_file(hub.ask(partial(repository.fetch, name), complaint), layout)
+
+
+def _open(parts: re.Match[str], default_split: str) -> tuple["_Repository", list[str]]:
+    """Returns the data set and the names of the chosen split's files."""
+    source, choices = parts.string, parts["choices"].split(":")[1:]
+    repository = _Repository(parts["name"], parts["revision"] or "main")
+    try:
+        names = hub_splits.choose(source, repository.configs(), choices, default_split)
+        if missing := sorted(set(names).difference(repository.files)):
+            more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
+            raise UserError(
+                f"The hub did not answer, and the cache lacks files of {source}: "
+                f"{', '.join(missing[:3])}{more}. Run once with a connection to fetch them."
+            )
+    except UserError:
+        # What the cache lacks, the hub may yet give.
+        if repository.failure and hub.may_pass(repository.failure):
+            raise repository.failure from repository.failure.__cause__
+        raise
+    if repository.failure:
+        _log.warning("The hub did not answer, so %s is read from the files in the cache.", source)
+    return repository, names
 
 
 class _Repository:
@@ -53,22 +63,19 @@ class _Repository:
 
         self._hub, self._name, self._revision = huggingface_hub, name, revision
         self._cached: Path | None = None
+        # Why the hub did not answer, if the cache stands in for it.
+        self.failure: Exception | None = None
         try:
             info = huggingface_hub.HfApi().dataset_info(name, revision=revision, timeout=30)
             self.files = [file.rfilename for file in info.siblings]
         except huggingface_hub.errors.RepositoryNotFoundError:
             raise
-        except Exception:
+        except Exception as error:
             if not (folder := self._cached_snapshot(revision)):
                 raise
-            _log.warning("The hub did not answer, so %s is read from the files in the cache.", name)
-            self._cached = folder
+            self._cached, self.failure = folder, error
             found = (path for path in folder.rglob("*") if path.is_file())
             self.files = [path.relative_to(folder).as_posix() for path in found]
-
-    @property
-    def offline(self) -> bool:
-        return self._cached is not None
 
     def _cached_snapshot(self, revision: str) -> Path | None:
         with contextlib.suppress(Exception):
@@ -79,10 +86,16 @@ class _Repository:
             )
         return None
 
-    def card(self) -> dict[str, Any]:
-        if "README.md" not in self.files:
-            return {}
-        return self._hub.metadata_load(self.fetch("README.md")) or {}
+    def configs(self) -> hub_splits.Configs:
+        path = self.fetch("README.md") if "README.md" in self.files else None
+        try:
+            card = self._hub.metadata_load(path) if path else None
+            return hub_splits.configs(card or {}, self.files, partial=self._cached is not None)
+        except Exception as error:  # A card can hold anything, and asking again will not mend it.
+            raise UserError(
+                f"Cannot read the card of {self._name}: {first_line(error)}. Name another "
+                "revision, or download its files and give their path."
+            ) from error
 
     def fetch(self, file: str) -> str:
         if self._cached:
@@ -90,14 +103,3 @@ class _Repository:
         return self._hub.hf_hub_download(
             self._name, file, repo_type="dataset", revision=self._revision
         )
-
-
-@contextlib.contextmanager
-def _explaining_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client raises many kinds, and they change between versions.
-        raise UserError(
-            f"The Hugging Face hub did not give {source}: {first_line(error)}. Check the name and "
-            "the connection; for a gated or private data set, run `hf auth login`."
-        ) from error

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.errors import UserError, first_line, suggestion
+from opd_jax.errors import Outage, UserError, first_line, retried, suggestion
 from opd_jax.tasks.reading.layout import Layout, column_name
 from opd_jax.tasks.reading.rows import PlacedRow
 
@@ -38,19 +38,31 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
                 raise UserError(f"{source}: {layout.no_prompt(names)}")
             if not builder.is_prepared():
                 config = tfds.download.DownloadConfig(try_download_gcs=False)
-                builder.download_and_prepare(download_config=config)
+                retried(
+                    lambda: builder.download_and_prepare(download_config=config),
+                    _may_pass,
+                    f"TensorFlow Datasets could not download {source}",
+                )
             split = parts["split"] or _usual_split(source, builder.info.splits, default_split)
             examples = _examples(tfds, builder, split)
         used = [name for name in names if layout.uses(column_name(name))]
         for number, example in enumerate(examples, 1):
             yield f"{source}, row", (number, {name: _plain(example[name]) for name in used})
-    except UserError:
+    except (UserError, Outage):
         raise
     except Exception as error:  # TFDS, TensorFlow and the downloads each raise their own kinds.
         raise UserError(
             f"TensorFlow Datasets did not give {source}: {first_line(error)}. Check the name and "
             "the split. For a data set that you built, set TFDS_DATA_DIR to the folder above it."
         ) from error
+
+
+def _may_pass(error: Exception) -> bool:
+    """Returns whether a download failed through no fault of the user's. TFDS quotes the status."""
+    from requests import exceptions
+
+    lost = exceptions.ConnectionError, exceptions.Timeout, exceptions.ChunkedEncodingError
+    return isinstance(error, lost) or bool(re.search(r"HTTP code: (?!40[134])", str(error)))
 
 
 @contextlib.contextmanager
