@@ -35,7 +35,9 @@ def peak_gb() -> float:
 def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
     # transformers imports PyTorch wherever it finds it. Users of opd_jax do not have it.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    from opd_jax.hosts import gpu_memory
+
+    gpu_memory.claim()
     if not (workload := workloads.workload(name, scratch)).on_gpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
     from benchmarks import opd_side

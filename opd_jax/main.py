@@ -9,7 +9,8 @@ from pathlib import Path
 
 from opd_jax import keeping
 from opd_jax.config import schema
-from opd_jax.errors import UserError, exit_code, first_line
+from opd_jax.errors import UserError, exit_code, first_line, printable
+from opd_jax.hosts import gpu_memory
 
 # All else is imported where it is used: `selfcheck` runs with no other package than JAX's own.
 
@@ -106,7 +107,7 @@ def _run(arguments: Sequence[str]) -> None:
     if options.command == "compare":
         return _compare(options.evaluations)
     if options.evaluations:
-        parser.error(f"unrecognized arguments: {' '.join(options.evaluations)}")
+        parser.error(printable(f"unrecognized arguments: {' '.join(options.evaluations)}"))
     if (options.command == "plan") != bool(options.topology):
         raise UserError("plan and --topology go together: opd plan --topology=v6e-16 --config=...")
     config = files.load_config(options.config, overrides)
@@ -175,7 +176,7 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
 def _report(folders: Sequence[str | Path], output: str | None) -> None:
     from opd_jax.reporting import page
 
-    print(f"The report is in {page.report(*folders, output=output)}")
+    print(printable(f"The report is in {page.report(*folders, output=output)}"))
 
 
 def _compare(folders: Sequence[str]) -> None:
@@ -186,7 +187,8 @@ def _compare(folders: Sequence[str]) -> None:
 
     with console.messages():
         differences = comparison.compare(*folders)
-    print(f"Paired differences, with 95% intervals:\n{scores.as_table(differences, sign='+')}")
+    print("Paired differences, with 95% intervals:")
+    print(printable(scores.as_table(differences, sign="+")))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -195,8 +197,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # JAX would leave a quarter of a GPU's memory to other programs.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    gpu_memory.claim()
     return exit_code(
         lambda: _run(sys.argv[1:] if arguments is None else arguments),
         "Interrupted. The same command resumes from what was last saved.",

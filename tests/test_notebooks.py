@@ -166,7 +166,7 @@ def test_every_notebook_is_run_above_and_is_stored_without_outputs():
 @pytest.fixture
 def install(monkeypatch, tmp_path):
     """Runs the install cell on a machine that has only what is named. Returns pip's arguments."""
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "")
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "FRACTION" not in k})
     monkeypatch.chdir(tmp_path)
 
     def run(source, has=()):
@@ -204,14 +204,18 @@ def install(monkeypatch, tmp_path):
     ],
 )
 def test_the_install_cell_asks_for_the_accelerators_extra(
-    install, tmp_path, source, has, requirement
+    install, tmp_path, capsys, source, has, requirement
 ):
     expected = requirement.format(here=tmp_path.as_uri())
-    assert install(source, has) == [["pip", "install", "--quiet", expected]]
+    assert install(source, has) == [["pip", "install", expected]]  # Colab reads what pip prints.
+    assert "Restart session" in capsys.readouterr().out
 
 
-def test_the_install_cell_leaves_an_installed_package_alone(install):
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_install_cell_leaves_an_installed_package_and_a_gpus_share_alone(install, name):
+    os.environ[name] = "0.5"
     assert install("file:///copy.git", ["opd_jax/__init__.py"]) == []
+    assert {k: v for k, v in os.environ.items() if "FRACTION" in k} == {name: "0.5"}
 
 
 @pytest.mark.parametrize("source", ["", "no/such/folder"])

@@ -1,7 +1,6 @@
 """XLA's GPU compiler can compile for NVIDIA cards that are not there, given their figures."""
 
 import contextlib
-import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,6 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from opd_jax.errors import UserError, first_line
+from opd_jax.hosts import gpu_memory
 from opd_jax.planning import chips
 
 PER_MACHINE = 8
@@ -39,7 +39,7 @@ CARDS = {
 
 def usable_bytes(card: Card) -> float:
     """Returns the share of a card's memory that a run gives to JAX, as the command line sets it."""
-    return card.memory_bytes * float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.92))
+    return card.memory_bytes * gpu_memory.share()
 
 
 def devices(card: Card, count: int) -> list[jax.Device]:
