@@ -1,7 +1,7 @@
 """The math recipe of "Revisiting On-Policy Distillation" (arXiv 2603.25562).
 
 configs/math.py          the paper's 7B pair, its prompts and its five benchmarks
-configs/math.py:colab    a 0.5B student and a 1.5B teacher, for one 16 GB accelerator
+configs/math.py:colab    a 0.5B student and a 1.5B teacher in int8, for one 16 GB accelerator
 configs/math.py:cpu      SmolLM2, for a laptop
 
 An ablation gives one of the paper's rows, alone or after a size: configs/math.py:cpu,sampled
@@ -99,6 +99,8 @@ def get_config(preset: str = "") -> ConfigDict:
         config.steps = 100
         config.student.model = "Qwen/Qwen2.5-0.5B-Instruct"
         config.teacher.model = "open-thoughts/OpenThinker3-1.5B"
+        # A T4 has no bfloat16. In float32, the exact teacher would leave no room to spare.
+        config.precision.int8_teacher = True
         config.rollout.prompts = 4
         config.rollout.max_new_tokens = 1024
         config.train.microbatch_tokens = 1024

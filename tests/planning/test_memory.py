@@ -6,7 +6,7 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import source
-from opd_jax.planning import memory
+from opd_jax.planning import layout, memory
 from opd_jax.training.preparation import set_up
 from opd_jax.training.trainer import Trainer
 
@@ -44,6 +44,13 @@ def test_the_check_passes_on_a_pod_and_can_be_turned_off(require_fit):
     require_fit("configs/math.py", "cpu", 1, **{"mesh.check_memory": False})
     with pytest.raises(opd_jax.UserError, match=r"\. Use smaller models"):
         require_fit("configs/math.py", "cpu", 1)
+
+
+def test_the_colab_preset_leaves_room_on_a_t4():
+    t4 = types.SimpleNamespace(platform="gpu", compute_capability="7.5")
+    settings = validation.resolve(opd_jax.load_config("configs/math.py:colab"))
+    job = layout.job_on([t4], settings, settings.data.max_prompt_tokens, bytes_per_device=14.4e9)
+    assert layout.is_likely_to_fit(layout.choose(settings, job), job)
 
 
 def test_long_prompts_count():
