@@ -110,7 +110,8 @@ def _explicit(count_name: str, index_name: str) -> dict[str, Any]:
 
 
 def _open_mpi() -> dict[str, Any]:
-    if clusters.OmpiCluster.is_env_present():
+    # Only Open MPI 4 sets this. Newer JAX claims Open MPI 5 as well, and then demands mpi4py.
+    if "OMPI_MCA_orte_hnp_uri" in os.environ:
         return {"cluster_detection_method": "ompi"}
     if not os.environ.get(_EXPLICIT[0]):
         raise UserError(

@@ -83,6 +83,19 @@ def test_a_mistake_is_named(monkeypatch, environment, message):
         method(monkeypatch, environment)
 
 
+def test_open_mpi_5_needs_no_mpi4py_where_jax_would_ask_for_it(monkeypatch):
+    monkeypatch.setattr(cluster.clusters.OmpiCluster, "is_env_present", lambda: True)  # jax 0.12.1
+    variables = {"JAX_COORDINATOR_ADDRESS": "a:1", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+    monkeypatch.setattr(os, "environ", MPI | variables)
+    assert cluster.detect() == {
+        "coordinator_address": "a:1",
+        "num_processes": 2,
+        "process_id": 1,
+        "local_device_ids": [1],
+        "cluster_detection_method": "deactivate",
+    }
+
+
 def test_joining_after_jax_has_started_is_refused(monkeypatch):
     jax.devices()
     monkeypatch.setattr(os, "environ", EXPLICIT)
