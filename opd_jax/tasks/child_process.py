@@ -7,12 +7,16 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from opd_jax.errors import UserError
+
 _PR_SET_PDEATHSIG = 1
+_is_child = False
 
 
 class ChildProcess:
@@ -64,6 +68,8 @@ class ChildProcess:
 
 def run_child(serve: Callable[[Connection], None]) -> None:
     """The child's side: calls `serve` with its end of the pipe."""
+    global _is_child
+    _is_child = True
     descriptor, parent = map(int, sys.argv[1:])
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -73,6 +79,19 @@ def run_child(serve: Callable[[Connection], None]) -> None:
     if os.getppid() == parent:
         with contextlib.suppress(EOFError, ConnectionError):
             serve(Connection(descriptor))
+
+
+def refuse_command_on_import() -> None:
+    """Refuses a command that a child runs by importing a module, as its own children would too."""
+    if not _is_child:
+        return
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and module != "__main__":
+            raise UserError(
+                f"The module {module} runs a command of opd_jax when it is imported, and every "
+                'worker imports it. Put the call under `if __name__ == "__main__":`.'
+            )
 
 
 def pickled(value: object) -> bytes:

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from opd_jax import hosts, storage
 from opd_jax.planning import memory
+from opd_jax.tasks import child_process
 from opd_jax.training import compiling, console
 
 
 @contextlib.contextmanager
 def session(workdir: Path) -> Iterator[None]:
+    child_process.refuse_command_on_import()
     with (
         hosts.together(),
         console.messages(),
