@@ -8,6 +8,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 dry_run=false
 restarts=3
 forwarded=(HF_TOKEN)
+extras=tpu
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -60,6 +61,15 @@ forward() {
   [[ $1 =~ $identifier ]] || die "--env takes only a name. Write: export NAME=VALUE, then --env=NAME."
   printenv "$1" >/dev/null || die "--env names a variable that is not set. Export it first."
   forwarded+=("$1")
+}
+
+add_extras() {
+  local names='^[a-z0-9_-]+(,[a-z0-9_-]+)*$' extra
+  [[ $1 =~ $names ]] || die "--extras takes names with commas between, such as --extras=wandb,alfworld."
+  for extra in ${1//,/ }; do # pip would only warn.
+    grep -Eq "^ +\"$extra\": " "$root/setup.py" || die "setup.py has no extra $extra. Correct --extras."
+  done
+  extras=$extras,$1
 }
 
 # Arguments end up in process lists, logs and config.json.

@@ -13,6 +13,8 @@
 #   --chips-per-host=N    (4); 8 for the single-host 2x4 machines
 #   --slices=N            (1)
 #   --spot                use Spot nodes
+#   --extras=NAMES        install these beside tpu, such as wandb,alfworld; for image
+#   --setup=COMMAND       run this in every pod each time that it starts; for run
 #   --env=NAME            pass this variable to the pods, as HF_TOKEN always is; repeatable
 #   --restarts=N          after crashes (3); preemptions are not counted
 #   --dry-run             print the manifest or the commands, and run nothing
@@ -22,6 +24,7 @@ source "$(dirname "$0")/common.sh"
 refuse_tokens "$@"
 
 action='' name='' image='' accelerator='' topology='' per_host=4 slices=1 spot=false
+setup_command=''
 while (($#)); do
   case $1 in
     image | run | follow | delete) action=$1 ;;
@@ -32,6 +35,8 @@ while (($#)); do
     --chips-per-host=*) per_host=$(whole "$1" 1) ;;
     --slices=*) slices=$(whole "$1" 1) ;;
     --spot) spot=true ;;
+    --extras=*) add_extras "${1#*=}" ;;
+    --setup=*) setup_command=${1#*=} ;;
     --env=*) forward "${1#*=}" ;;
     --) shift && break ;;
     *) common_option "$1" ;;
@@ -79,7 +84,10 @@ literal() {
 }
 
 manifest() {
-  local argument arguments='' line
+  local argument arguments='' line command='python, -m, opd_jax.main'
+  # shellcheck disable=SC2016 # The pod's shell expands these.
+  local after_setup='bash -ec "$0" || exit 1; exec python -m opd_jax.main "$@"'
+  [[ -z $setup_command ]] || command="bash, -c, $(literal "$after_setup"), $(literal "$setup_command")"
   for argument in "$@"; do arguments="$arguments, $(literal "$argument")"; done
   while IFS= read -r line; do
     case $line in *'# spot') $spot || continue ;; esac
@@ -93,6 +101,7 @@ manifest() {
       *'<topology>'*) fill topology "$topology" ;;
       *'<chips>'*) fill chips "$per_host" ;;
       *'<image>'*) fill image "$(literal "$image")" ;;
+      *'<command>'*) fill command "$command" ;;
       *'<arguments>'*) fill arguments "${arguments#, }" ;;
       *) printf '%s\n' "$line" ;;
     esac
@@ -122,6 +131,8 @@ run() {
 if [[ $action == image || $action == run ]]; then
   [[ -n $image ]] || die "give --image=URL, such as REGION-docker.pkg.dev/PROJECT/REPOSITORY/opd:1."
 fi
+[[ $action == image || $extras == tpu ]] || die "--extras are installed in the image. Give them to: $0 image"
+[[ $action == run || -z $setup_command ]] || die "--setup runs in the pods. Give it to: $0 run"
 if [[ $action != image ]]; then
   need_name "$name"
   need kubectl "Install it, then run: gcloud container clusters get-credentials CLUSTER"
@@ -131,7 +142,8 @@ case $action in
   image)
     need docker "Install Docker, then run: gcloud auth configure-docker REGISTRY"
     pack "$scratch/code.tgz"
-    call docker build --platform=linux/amd64 --file=launch/Dockerfile "--tag=$image" - <"$scratch/code.tgz"
+    call docker build --platform=linux/amd64 --file=launch/Dockerfile "--build-arg=EXTRAS=$extras" \
+      "--tag=$image" - <"$scratch/code.tgz"
     call docker push "$image"
     ;;
   run)

@@ -54,7 +54,7 @@ spec:
                 - name: opd
                   image: <image>
                   imagePullPolicy: Always
-                  command: [python, -m, opd_jax.main]
+                  command: [<command>]
                   args: [<arguments>]
                   envFrom:
                     - secretRef:

@@ -14,7 +14,12 @@ restarts=$1
 shift
 export PYTHONUNBUFFERED=1
 
-for ((crashes = 0; ; crashes++)); do
+# A requeued job keeps its number, and with it the count of its crashes.
+tally=opd-$SLURM_JOB_ID.crashes
+crashes=$(cat "$tally" 2>/dev/null || echo 0)
+rm -f "$tally"
+
+for (( ; ; crashes++)); do
   code=0
   # When one process exits, the others may still be saving: they get ten minutes.
   # Some versions of srun do not inherit the CPU count.
@@ -22,6 +27,7 @@ for ((crashes = 0; ; crashes++)); do
   case $code in
     0 | 2) exit "$code" ;;
     143)
+      ((crashes == 0)) || echo "$crashes" >"$tally" || true
       scontrol requeue "$SLURM_JOB_ID" || echo "Could not requeue. Submit the same command to resume." >&2
       exit "$code"
       ;;

@@ -13,6 +13,8 @@
 #   --spot                use Spot VMs
 #   --project=ID          (gcloud's default)
 #   --runtime=VERSION     (chosen from the accelerator)
+#   --extras=NAMES        install these beside tpu, such as wandb,alfworld; for setup and run
+#   --setup=COMMAND       run this on every host after each installation; for setup and run
 #   --env=NAME            pass this variable to the hosts, as HF_TOKEN always is; repeatable
 #   --restarts=N          after crashes (3); preemptions are not counted
 #   --delete              give the TPU back when run ends, whether it finished or failed
@@ -26,6 +28,7 @@ source "$(dirname "$0")/common.sh"
 refuse_tokens "$@"
 
 action='' name='' zone='' accelerator='' runtime='' slices=1 poll=30 delete_after=false
+setup_command=''
 where=(--quiet) create_flags=() connect_flags=(--node=all --worker=all)
 while (($#)); do
   case $1 in
@@ -37,6 +40,8 @@ while (($#)); do
     --runtime=*) runtime=${1#*=} ;;
     --slices=*) slices=$(whole "$1" 1) ;;
     --spot) create_flags+=(--spot) ;;
+    --extras=*) add_extras "${1#*=}" ;;
+    --setup=*) setup_command=${1#*=} ;;
     --env=*) forward "${1#*=}" ;;
     --delete) delete_after=true ;;
     --poll=*) poll=$(whole "$1" 1) ;;
@@ -173,6 +178,7 @@ prepare() {
     die "$config would not reach the hosts. Give a path relative to $root that git does not ignore."
   fi
   cp "$root/launch/worker.sh" "$scratch/opd-worker.sh"
+  printf '%s\n' "$setup_command" >"$scratch/opd-setup.sh"
   printf '%s\0' -m opd_jax.main "$@" >"$scratch/opd-arguments"
   job=$(cksum <"$scratch/opd-arguments" | cut -d ' ' -f 1)
   (umask 077 && : >"$scratch/opd-variables")
@@ -184,7 +190,7 @@ prepare() {
 setup() {
   $dry_run || say "Installing on every host. The first time takes a few minutes."
   queued scp "$scratch"/opd-* "$name:" --scp-flag=-oServerAliveInterval=30 "${connect_flags[@]}" &&
-    ask install
+    ask install "$extras"
 }
 
 # Prints the hosts' output until the run ends, and sets $outcome.
@@ -204,7 +210,11 @@ follow() {
     sleep "$poll"
   done
   outcome=crashed
-  if (($(count 143))); then outcome=interrupted; fi
+  if (($(count 143))); then
+    outcome=interrupted
+  elif (($(count '.*') == hosts)); then # No host is lost, so no preemption explains it.
+    own_crashes=$((own_crashes + 1))
+  fi
   if (($(count 2))); then outcome=refused; fi
 }
 
@@ -242,7 +252,7 @@ run() {
     attempt
     case $outcome in interrupted | crashed | refused) ask halt || true ;; esac
     case $outcome in
-      preempted) failures=0 ;;
+      preempted) failures=$own_crashes ;; # The other failures may have been its first signs.
       interrupted) ;;
       crashed | unreachable) ((++failures <= restarts)) || break ;;
       *) break ;;
@@ -270,7 +280,7 @@ conclude() {
 }
 
 make_scratch
-replies='' hosts=0
+replies='' hosts=0 own_crashes=0
 trap 'say "Left $name as it is: a run goes on, and so does the bill."; exit 130' INT
 case $action in
   create) choose_hardware; check_login; create 1 ;;
@@ -284,6 +294,7 @@ case $action in
     choose_hardware
     need_bucket "$@"
     prepare "$@"
+    if $dry_run && [[ -n $setup_command ]]; then printf '# On every host: ' && show bash -ec "$setup_command"; fi
     if $dry_run; then printf '# On every host: ' && show python -m opd_jax.main "$@"; fi
     check_login
     run

@@ -24,6 +24,9 @@ status() {
   echo "@opd $HOSTNAME $state $(cat job 2>/dev/null || echo 0)"
 }
 
+export_variables() { while IFS= read -r -d '' pair; do export "${pair?}"; done <~/opd-variables; }
+
+# install EXTRAS
 install() {
   rm -rf code
   mkdir code
@@ -33,8 +36,16 @@ install() {
   # TPU images have Python 3.10, and uv brings a newer one without touching the system's.
   [[ -x uv/bin/uv ]] || python3 -m pip install --quiet --target uv uv
   [[ -x venv/bin/python ]] || uv/bin/uv venv --quiet --python 3.11 venv
-  (cd code && ../uv/bin/uv pip install --quiet --python ../venv/bin/python \
-    --constraints constraints.txt --editable '.[tpu]')
+  if [[ $1 == *alfworld* ]] && ! { command -v make && command -v g++; } >/dev/null; then
+    sudo -n sh -c 'apt-get update && apt-get install --yes build-essential' >/dev/null
+  fi
+  (
+    export VIRTUAL_ENV=~/opd/venv PATH=~/opd/venv/bin:~/opd/uv/bin:$PATH
+    cd code
+    uv pip install --quiet --constraints constraints.txt --editable ".[$1]"
+    export_variables
+    bash -e ~/opd-setup.sh || { echo "error: the --setup command failed on $HOSTNAME." >&2 && exit 1; }
+  )
 }
 
 start() {
@@ -58,7 +69,7 @@ train() {
   (
     echo "$BASHPID" >pid
     cd code
-    while IFS= read -r -d '' pair; do export "${pair?}"; done <~/opd-variables
+    export_variables
     PYTHONUNBUFFERED=1 exec ../venv/bin/python "${arguments[@]}"
   ) &
   trap '' TERM # Stay to record the exit code when the machine shuts down.
@@ -93,7 +104,7 @@ unseen() {
 
 case $1 in
   status) ;;
-  install) install ;;
+  install) install "$2" ;;
   start) start "$2" ;;
   train) train ;;
   halt) halt ;;

@@ -20,10 +20,12 @@ AWKWARD = [
 BUCKET = "--workdir=gs://bucket/run"
 # Set it to a build of bash 3.2 to try the launchers as macOS runs them.
 BASH = os.environ.get("LAUNCH_BASH", "bash")
+# Only a hang takes this long, however busy the machine is.
+HANG_SECONDS = 300
 
 
 def wait_for(path):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + HANG_SECONDS
     while not path.exists():
         assert time.monotonic() < deadline, f"{path} never appeared"
         time.sleep(0.02)
@@ -40,6 +42,7 @@ class Sandbox:
         for name in ("kubectl", "docker", "sbatch", "srun", "scontrol", "sudo", "sleep"):
             (self.fake / "bin" / name).symlink_to("tool")
         shutil.copytree(HERE.parents[1] / "launch", self.checkout / "launch")
+        shutil.copy(HERE.parents[1] / "setup.py", self.checkout)
         (self.checkout / ".gitignore").write_text("ignored*\n")
         for name in ("constraints.txt", "my config.py", "ignored.py", ".env"):
             (self.checkout / name).write_text("first")
@@ -60,7 +63,8 @@ class Sandbox:
     def start(self, script, *arguments):
         # Traced, as by a user who is debugging: not even that may show a token.
         process = subprocess.Popen(
-            [BASH, "-x", f"launch/{script}", *arguments],
+            # Under nohup, it would inherit a deafness to the hang-ups that the tests send.
+            ["env", "--default-signal=HUP", BASH, "-x", f"launch/{script}", *arguments],
             cwd=self.checkout,
             env=self.env,
             stdin=subprocess.DEVNULL,
@@ -80,7 +84,7 @@ class Sandbox:
                     os.killpg(process.pid, signal.SIGKILL)
 
     def finish(self, process, code=0):
-        output = process.communicate(timeout=30)[0]
+        output = process.communicate(timeout=HANG_SECONDS)[0]
         assert process.returncode == code, output
         assert "not-a-real" not in output + "\n".join(self.calls())
         return "".join(line for line in output.splitlines(True) if not line.startswith("+"))

@@ -1,4 +1,5 @@
 import re
+import subprocess
 import tarfile
 
 import pytest
@@ -71,13 +72,31 @@ def test_exit_codes_choose_the_restart(box):
     assert [*map(action, (2, 143, 1))] == ["FailJobSet", "RestartJobSetAndIgnoreMaxRestarts", 5]
 
 
+@pytest.mark.parametrize(("ending", "code", "starts"), [("true", 0, 1), ("exit 143", 1, 0)])
+def test_a_pod_runs_the_set_up_command_first(box, ending, code, starts):
+    setup = f"""--setup=echo "$(echo it)'s $HOSTNAME" >done; {ending}"""
+    manifest = box.run(*RUN, "--accelerator=v6e-16", setup, "--dry-run", "--", BUCKET, *AWKWARD)
+    container = parts(manifest)[3]
+    command = [*map(as_kubernetes_expands, container["command"] + container["args"])]
+    (box.fake / "bin/python").symlink_to("python3")
+    pod = subprocess.run(command, cwd=box.checkout, env=box.env | {"HOSTNAME": "pod"})
+    assert pod.returncode == code
+    assert (box.checkout / "done").read_text() == "it's pod\n"
+    assert [*map(box.arguments, box.starts())] == starts * [[BUCKET, *AWKWARD]]
+
+
+def test_extras_are_refused_where_they_would_be_ignored(box):
+    assert "gke.sh image" in box.run(*RUN, "--extras=wandb", "--", BUCKET, code=2)
+
+
 def test_a_topology_of_another_size_is_refused(box):
     output = box.run(*RUN, "--accelerator=v6e-16", "--topology=2x4", "--", BUCKET, code=2)
     assert "--topology of its size" in output
 
 
 def test_the_image_is_built_from_the_checkout_without_its_secrets(box):
-    box.run("gke.sh", "image", "--image=registry/opd:1")
+    box.run("gke.sh", "image", "--image=registry/opd:1", "--extras=wandb")
+    assert box.calls("--build-arg=EXTRAS=tpu,wandb")
     with tarfile.open(box.fake / "context.tgz") as context:
         names = context.getnames()
     assert {"./launch/Dockerfile", "./my config.py"} <= {*names}

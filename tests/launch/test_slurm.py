@@ -31,3 +31,11 @@ def test_exit_codes_choose_the_restart(box, plan, code, starts, requeued):
     assert box.arguments(f"0.{starts}") == AWKWARD
     assert box.environment("0.1")["HF_TOKEN"] == TOKEN
     assert bool(box.calls("scontrol requeue 7")) == requeued
+
+
+def test_a_requeued_job_remembers_its_crashes(box):
+    box.plan(0, "exit 1", "exit 143", "exit 1")
+    box.run("slurm.sh", "--restarts=1", "--", "train", code=143)
+    box.run("slurm.sh", "--restarts=1", "--", "train", code=1)  # The stand-in's job has one number.
+    assert len(box.starts()) == 3
+    assert not list(box.checkout.glob("*.crashes"))

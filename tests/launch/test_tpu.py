@@ -73,6 +73,39 @@ def test_a_preempted_tpu_is_replaced_and_runs_the_code_that_was_launched(box):
     assert not (box.fake / "state").exists()
 
 
+def test_extras_and_the_set_up_command_reach_every_host_again_after_a_preemption(box):
+    box.env["EXTRA"] = "a b"
+    command = (
+        'echo "set up $HOSTNAME, $EXTRA, $(command -v python), $(<constraints.txt)" >>$FAKE/calls'
+    )
+    launcher = working(box, "--extras=wandb,alfworld", f"--setup={command}", "--env=EXTRA")
+    set_state(box, "SUSPENDED\tSERVICE")
+    box.finish(launcher)
+    assert len(box.calls("--editable .[tpu,wandb,alfworld]")) == 4
+    assert box.calls("set up n0") == 2 * [
+        f"set up {host}, a b, {box.fake}/hosts/{host}/opd/venv/bin/python, first"
+        for host in (FIRST, SECOND)
+    ]
+
+
+def test_a_run_does_not_start_after_a_failed_set_up(box):
+    output = box.run(*RUN, "--restarts=1", "--setup=false; true", "--", BUCKET, code=1)
+    assert output.count(f"the --setup command failed on {FIRST}") == 2
+    assert not box.starts()
+
+
+def test_a_preemption_does_not_forgive_earlier_crashes(box):
+    box.plan(FIRST, "exit 1", "work", "exit 1")
+    launcher = box.start(*RUN, "--restarts=1", "--", BUCKET)
+    for line in launcher.stdout:
+        if line.startswith(f"[1] output 2 of {SECOND}"):
+            break
+    wait_for(box.fake / f"runs/{FIRST}.2/working")
+    set_state(box, "SUSPENDED\tSERVICE")
+    box.finish(launcher, 1)
+    assert len(box.starts()) == 6
+
+
 def test_a_crash_stops_the_other_hosts_and_restarts_are_bounded(box):
     box.plan(FIRST, "work")
     box.plan(SECOND, f"await {FIRST}.1/working; exit 143", "exit 1", "kill -KILL 0")
@@ -90,7 +123,11 @@ def test_a_mistake_is_not_restarted(box):
 
 
 def test_a_run_outlives_its_launcher_and_is_not_disturbed_by_later_ones(box):
-    launcher = working(box)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As when the tests run under nohup.
+    try:
+        launcher = working(box)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
     for process in Path("/proc").glob("[0-9]*"):
         try:
             command = (process / "cmdline").read_bytes()
@@ -175,6 +212,8 @@ def test_a_dry_run_prints_every_step_and_calls_nothing(box):
         (["--", BUCKET, "hf_" + "a" * 34], "export HF_TOKEN"),
         (["--env=OTHER=not-a-real"], "only a name"),
         ([BUCKET], "after a lone --"),
+        (["--extras=wandb,alfword"], "no extra alfword"),
+        (["--extras=a;b"], "commas between"),
         (["--slices=two"], "whole number"),
         (["--accelerator=h100"], "--runtime"),
     ],
