@@ -17,6 +17,7 @@ AWKWARD = [
     "",
     "~/é 思 <name> %s # spot",
 ]
+TOOLS = "kubectl", "docker", "sbatch", "srun", "scontrol", "sudo", "sleep", "alfworld-download"
 BUCKET = "--workdir=gs://bucket/run"
 # Set it to a build of bash 3.2 to try the launchers as macOS runs them.
 BASH = os.environ.get("LAUNCH_BASH", "bash")
@@ -39,7 +40,7 @@ class Sandbox:
     def __init__(self, folder):
         self.fake, self.checkout = folder / "fake", folder / "my checkout"
         shutil.copytree(HERE / "fakes", self.fake / "bin")
-        for name in ("kubectl", "docker", "sbatch", "srun", "scontrol", "sudo", "sleep"):
+        for name in TOOLS:
             (self.fake / "bin" / name).symlink_to("tool")
         shutil.copytree(HERE.parents[1] / "launch", self.checkout / "launch")
         shutil.copy(HERE.parents[1] / "setup.py", self.checkout)
