@@ -15,6 +15,7 @@ from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation import statistics
 from opd_jax.evaluation.scores import MEAN
 from opd_jax.evaluation.statistics import Estimate
+from opd_jax.reporting import breakdown
 from opd_jax.reporting.runs import Track, mapping, read_json
 
 # The most that is read of one track's answers.
@@ -126,7 +127,10 @@ class Score:
 
     @functools.cached_property
     def change(self) -> Change | None:
-        return self.minus(self, self.first) if self.first != self.last else None
+        """It is None for a run that broke down, whose scores say nothing of what it learnt."""
+        if self.first == self.last or breakdown.find(self.track):
+            return None
+        return self.minus(self, self.first)
 
     @property
     def progress(self) -> int:

@@ -136,6 +136,8 @@ def _chart(tracks: Sequence[Track], name: str, entry: Entry, scores: Sequence[Sc
         axes.minorticks_off()
         axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: f"{y:g}"))
         reading += " Logarithmic axis."
+    if missing := [step for track in tracks for step in track.not_finite.get(name, ())]:
+        reading += f" It leaves out values that are not finite, the first at step {min(missing):,}."
     return Chart(entry.title, reading, drawing.image(axes), name)
 
 

@@ -51,6 +51,11 @@ class Track:
     metrics: dict[str, Series]
     # The steps that trained this task.
     steps: list[int]
+    # Of the metrics that any sound model has, the steps at which each was not finite.
+    not_finite: dict[str, list[int]]
+
+    def ends_not_finite(self, name: str) -> bool:
+        return max(self.not_finite.get(name, [-1])) > max(self.metrics.get(name, [-1]))
 
     @property
     def name(self) -> str:
@@ -170,7 +175,7 @@ def _names(workdirs: Sequence[Path]) -> list[str]:
 
 def _track(number: int, run: Run, task: str, tasks: Sequence[str]) -> Track:
     metrics: dict[str, Series] = collections.defaultdict(dict)
-    steps = []
+    steps, not_finite = [], collections.defaultdict(list)
     for step, row in run.rows.items():
         # A step's plain names belong to the task that it trained.
         is_own = not task or f"train/{task}/loss" in row
@@ -179,6 +184,22 @@ def _track(number: int, run: Run, task: str, tasks: Sequence[str]) -> Track:
         for name, value in row.items():
             group, *rest = name.split("/", 2)
             owner = rest[0] if len(rest) == 2 and rest[0] in tasks else None
-            if is_number(value) and (owner == task or (owner is None and is_own)):
-                metrics[f"{group}/{rest[1]}" if owner else name][step] = value
-    return Track(number, run, task, dict(metrics), steps)
+            if owner != task and not (owner is None and is_own):
+                continue
+            name = f"{group}/{rest[1]}" if owner else name
+            if _is_not_finite(name, value, row, metrics.get(name, {})):
+                if not_finite[name][-1:] != [step]:  # A task's metric is there under two names.
+                    not_finite[name].append(step)
+            elif is_number(value):
+                metrics[name][step] = value
+    return Track(number, run, task, dict(metrics), steps, dict(not_finite))
+
+
+def _is_not_finite(name: str, value: Any, row: Mapping[str, Any], earlier: Series) -> bool:
+    """Tells a value that was not finite from one that was undefined. The log has null for both."""
+    if name in ("train/loss", "train/grad_norm"):
+        return not is_number(value) and bool(row.get("train/tokens"))
+    if name.startswith("eval/") and name.endswith("/kl"):
+        # Training never brings a KL to exactly 0. That is two models at a floor that hid NaN.
+        return not is_number(value) or (value == 0 and any(earlier.values()))
+    return name in ("rollout/entropy", "eval/loss", "eval/length") and not is_number(value)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opd_jax.reporting import wording
+from opd_jax.reporting import breakdown, wording
 from opd_jax.reporting.changes import HELD_OUT, Change, Score
 from opd_jax.reporting.runs import Track, mapping
 
@@ -42,6 +42,8 @@ def judge(track: Track, scores: Sequence[Score]) -> Verdict:
     deciding = [score for score in scores if score not in parts]
     concerns = [*_alarms(track), *_observations(track), *_findings(track)]
     concerns.sort(key=lambda concern: _SEVERITIES.index(concern.severity))
+    if broken := breakdown.find(track):
+        return Verdict(track, "bad", broken.headline, broken.reasons, concerns)
     tone, headline = _outcome(track, deciding)
     if serious := sum(concern.severity != "info" for concern in concerns):
         tone = "bad" if tone == "bad" else "warning"
@@ -58,7 +60,7 @@ def compare(scores: Sequence[Sequence[Score]]) -> list[str]:
     sentences, baselines = [], dict[tuple[str, str], Score]()
     for own in scores:
         parts = [part for score in own for part in score.parts]
-        for score in own:
+        for score in (score for score in own if not breakdown.find(score.track)):
             base = baselines.setdefault((score.track.task, score.metric), score)
             if base is not score and score not in parts and _can_rank(score, base):
                 sentences.append(_ranking(score, base))
@@ -231,6 +233,9 @@ def _observations(track: Track) -> Iterator[Concern]:
             f"Repeated tokens rose from {repeated[0]:.0%} to {repeated[-1]:.0%} of held-out "
             "responses. Loops lower the KL too, so read some responses before you trust it.",
         )
+    for name, steps in track.not_finite.items():
+        if name.startswith("eval/") and not track.ends_not_finite(name):
+            yield Concern("warning", "Not finite", breakdown.describe(name, steps))
     if (skipped := values("train/skipped_updates")) and skipped[-1]:
         yield Concern(
             "warning" if skipped[-1] >= 0.1 * track.run.step else "info",
