@@ -149,11 +149,9 @@ def gradient_spikes(rows: Sequence[Row], settings: schema.Settings) -> str | Non
 
 def _norm(row: Row) -> float:
     """0 for a step with no reward to learn from, or no tokens."""
-    if row.get("rollout/tied_groups") == 1 or "train/grad_norm" not in row:
-        return 0.0
-    if row["train/grad_norm"] is None:  # The log's word for any value that is not finite.
+    if (norm := row.get("train/grad_norm", 0.0)) is None:  # The log's word for "not finite".
         return math.inf if row.get("train/tokens") else 0.0
-    return row["train/grad_norm"]
+    return 0.0 if row.get("rollout/tied_groups") == 1 else norm
 
 
 def _success(rows: Sequence[Row]) -> Series:

@@ -15,6 +15,8 @@ _ASK_FOR_A_BOX = " Put the final answer in \\boxed{}."
 
 def check(case: Case, gathered: Gathered, measured: Measured, compares: bool) -> Iterator[Finding]:
     """Without `compares`, the teacher is known to be the student over again."""
+    if "not_finite" in measured:
+        return
     writers, compares = measured["writers"], compares and case.has_teacher
     if not any("accuracy" in own for own in writers.values()):
         if compares or case.has_rewards:

@@ -11,6 +11,7 @@ from opd_jax.doctoring.case import Case, Gathered, Response, joined
 from opd_jax.doctoring.findings import Finding
 from opd_jax.doctoring.measuring import Measured, loop_of
 from opd_jax.reporting import wording
+from opd_jax.rollout import sampler
 from opd_jax.step import writing
 
 _WHOSE = {
@@ -23,6 +24,11 @@ _PAPERS_SAMPLING = {"temperature": 1.0, "top_p": 0.9}
 
 
 def check(case: Case, gathered: Gathered, measured: Measured) -> Iterator[Finding]:
+    if broken := measured.get("not_finite"):
+        whose = " and the ".join(f"{role}'s" for role in broken)
+        message = f"{sampler.not_finite(whose)} Nothing else was measured."
+        yield Finding("not_finite", "error", message, {}, {"models": broken})
+        return
     if (gap := measured.get("sampler_gap")) and (
         fault := sampler_gap.fault(gap["mean"], gap["tokens"], case.settings, case.setup.dtype)
     ):

@@ -28,11 +28,15 @@ _MEANS = (
     "teacher_entropy",
     "entropy_gap",
 )
+_ROLES = ("student", "teacher")
 _REWARDED_TOKENS = 8
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}\b)*(?:\.\d+)?")
 
 
 def measure(case: Case, gathered: Gathered) -> Measured:
+    if broken := _broken_models(gathered):
+        # Any other number would be NaN, or worse, would look ordinary.
+        return {"not_finite": broken}
     scored = gathered.by_writer[case.scored_writer]
     trained = len(joined(scored, "loss_mask"))
     measured: Measured = {
@@ -61,6 +65,19 @@ def measure(case: Case, gathered: Gathered) -> Measured:
             for share, continued in gathered.continued.items()
         ]
     return measured
+
+
+def _broken_models(gathered: Gathered) -> list[str]:
+    """Returns the roles that gave NaN for some token, as they wrote it or as they scored it."""
+    found = set()
+    for writer, responses in (*gathered.by_writer.items(), *gathered.continued.items()):
+        for response in responses:
+            arrays = [
+                ("student" if writer == "student" else "teacher", response.sampler_logprobs_T)
+            ]
+            arrays += [(role, response.scores.get(f"{role}_logprobs")) for role in _ROLES]
+            found |= {role for role, x_T in arrays if x_T is not None and np.isnan(x_T).any()}
+    return sorted(found)
 
 
 def accuracies(responses: Sequence[Response]) -> np.ndarray:

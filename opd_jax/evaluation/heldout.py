@@ -34,6 +34,8 @@ def metric_names(settings: schema.Settings) -> list[str]:
 
 
 def summarise(responses: list[Response]) -> dict[str, float]:
+    if any(response.is_broken for response in responses):
+        return dict.fromkeys(METRICS, math.nan)
     tokens = sum(len(response.ids) for response in responses)
     compared = sum(response.compared_tokens for response in responses)
     return {
@@ -60,7 +62,8 @@ class HeldOutEvaluator:
         most_prompts = min(settings.rollout.prompts, settings.rollout.rows // settings.eval.samples)
         self._batch_size = chunks.even_size(len(prompts.heldout), most_prompts)
         self._sampling = dataclasses.replace(settings.rollout, group_size=settings.eval.samples)
-        self._respond = Responder(settings, mesh, dtype, aligner)
+        # So that the log shows when a run diverged.
+        self._respond = Responder(settings, mesh, dtype, aligner, admits_broken=True)
         self._mesh = mesh
         read = functools.partial(_read, settings=settings, dtype=dtype)
         self._read = program.jit_replicated(read, mesh)

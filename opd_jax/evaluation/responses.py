@@ -1,7 +1,7 @@
 """Samples responses for evaluation, and takes their exact reverse KL if there is a teacher."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,8 @@ class Response(NamedTuple):
     uncompared: int = 0
     # The response as the teacher read it, if its vocabulary differs.
     teacher_ids: list[int] | None = None
+    # Whether it came from logits that were not finite, and so means nothing.
+    is_broken: bool = False
 
     @property
     def compared_tokens(self) -> int:
@@ -52,11 +54,22 @@ class Models(NamedTuple):
 
 
 class Responder:
-    """Holds the compiled programs. It reads the models and changes nothing that training uses."""
+    """Holds the compiled programs. It reads the models and changes nothing that training uses.
+
+    A model whose outputs are not finite is a `UserError`, before anything is graded or saved. With
+    `admits_broken`, its responses are marked instead.
+    """
 
     def __init__(
-        self, settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype, aligner: ByteAligner | None
+        self,
+        settings: schema.Settings,
+        mesh: Mesh,
+        dtype: jnp.dtype,
+        aligner: ByteAligner | None,
+        *,
+        admits_broken: bool = False,
     ) -> None:
+        self._admits_broken = admits_broken
         self._settings, self._mesh, self._dtype, self._aligner = settings, mesh, dtype, aligner
         self._samplers: dict[schema.Sampling, Any] = {}
         self._turn_writers: dict[tuple[schema.Sampling, int], TurnWriter] = {}
@@ -83,7 +96,14 @@ class Responder:
         """What writes the turns of up to `sampling.rows` episodes."""
         if (key := (sampling, max_prompt_tokens)) not in self._turn_writers:
             self._turn_writers[key] = TurnWriter(self._settings, *key, self._mesh, self._dtype)
-        return self._turn_writers[key].for_step(models.student, models.tables, step=0)
+        write = self._turn_writers[key].for_step(models.student, models.tables, step=0)
+
+        def checked(examples: Mapping[int, Example], turn: int) -> Sampled:
+            sampled = write(examples, turn)
+            sampler.require_finite(sampled.rollout)
+            return sampled
+
+        return checked
 
     def _respond(
         self,
@@ -110,6 +130,11 @@ class Responder:
                 kl_PG, compared_PG, alignment = jax.device_get(
                     self._compare(student, teacher, tables, batch, rollout, alignment)
                 )
+        broken_PG = sampler.is_broken(rollout)
+        if not self._admits_broken:
+            sampler.require_finite(rollout)
+            if not np.isfinite(kl_PG).all():
+                raise sampler.not_finite("teacher's")
         responses = [
             Response(
                 examples[row[0]],
@@ -118,6 +143,7 @@ class Responder:
                 float(kl_PG[row]),
                 int(length - compared_PG[row]),
                 alignment.row(*row)[0] if alignment else None,
+                bool(broken_PG[row]),
             )
             for row, length in np.ndenumerate(rollout.lengths_PG[: len(examples)])
         ]

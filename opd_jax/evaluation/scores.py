@@ -69,7 +69,8 @@ def of_problems(problems: Sequence[Sequence[Row]]) -> dict[str, Score]:
         scores[f"avg@{samples}"] = Score(statistics.avg_at_k(correct_PS, samples), is_rate=True)
     if "kl" in problems[0][0]:
         compared_PS = table(lambda row: row["kl_tokens"])
-        kl_PS = table(lambda row: row["kl"] or 0) * compared_PS
+        # A saved null becomes NaN. Only a response with nothing to compare may have one.
+        kl_PS = table(lambda row: row["kl"] if row["kl_tokens"] else 0) * compared_PS
         scores["kl"] = Score(kl_PS.sum(1), compared_PS.sum(1))
     lengths_PS = table(lambda row: len(row["response_ids"]))
     repeated_PS = table(lambda row: repeated_tokens(row["response_ids"]))

@@ -9,7 +9,7 @@ from opd_jax.ops.distribution import Distribution, floored
 def weight(*, log_p: jax.Array, log_q: jax.Array, temperature: float) -> jax.Array:
     """`U = sigmoid(p r / temperature)` where the teacher suppresses the sampled token, else 0."""
     ratio = floored(log_p) - floored(log_q)
-    return jnp.where(ratio > 0, jax.nn.sigmoid(jnp.exp(log_p) * ratio / temperature), 0)
+    return jnp.where(ratio <= 0, 0, jax.nn.sigmoid(jnp.exp(log_p) * ratio / temperature))
 
 
 def mixture(teacher: Distribution, anchor: Distribution, weight_M: jax.Array) -> Distribution:

@@ -10,7 +10,7 @@ from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
 from opd_jax.objectives import inputs, recipe, supports
 from opd_jax.objectives.contract import LossFunction
-from opd_jax.ops.distribution import Distribution
+from opd_jax.ops.distribution import Distribution, logsumexp
 
 _NEEDS_OF_TOKENS = {"sampled", "returns", "likelihood", "advantage"}
 
@@ -33,6 +33,7 @@ def token_loss(
     adds no term. Divide the logits by a temperature yourself. Positions count along the last axis.
 
     `sft` and `grpo` need no `teacher_logits`. `grpo` takes `advantages=` that broadcast to `[...]`.
+    A logit of -inf forbids its token. One that is NaN or +inf makes its position's loss NaN.
     """
     if not isinstance(k, int | np.integer) or k < 1:
         raise UserError(f"k is {k!r}, but it must be a whole number, at least 1.")
@@ -67,7 +68,10 @@ def token_loss(
         raise UserError(
             f"advantages do not broadcast to {shape}. For one a response, add a last axis of 1."
         ) from None
-    return loss(loss_inputs(loss, student_V, teacher_V, ids, by_token))[0].reshape(shape)
+    losses = loss(loss_inputs(loss, student_V, teacher_V, ids, by_token))[0].reshape(shape)
+    read = (student_V, teacher_V) if loss.needs_teacher else (student_V,)
+    nans = inputs.nan_where_any(*(logsumexp(logits_V.astype(jnp.float32)) for logits_V in read))
+    return losses + jnp.where((ids >= 0) & (ids < student_V.shape[-1]), nans, 0)
 
 
 def loss_inputs(

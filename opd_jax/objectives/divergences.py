@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from opd_jax.ops.distribution import LOGPROB_FLOOR, floored, total
+from opd_jax.ops.distribution import LOGPROB_FLOOR, at_least, floored, total
 
 
 def renormalised(logits: jax.Array, valid: jax.Array) -> jax.Array:
     """Float32 log-probabilities among the `valid` entries. The others get the floor."""
     # The lowest finite number stands for -inf, so that a set of forbidden tokens gives no NaN.
     lowest = jnp.finfo(jnp.float32).min
-    logits = jnp.maximum(logits.astype(jnp.float32), lowest / 4)
+    logits = at_least(logits.astype(jnp.float32), lowest / 4)
     logprobs = jax.nn.log_softmax(jnp.where(valid, logits, lowest / 2))
     return jnp.where(valid, floored(logprobs), LOGPROB_FLOOR)
 

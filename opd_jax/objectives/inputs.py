@@ -80,6 +80,17 @@ def of_student(
     return arrays
 
 
+def nan_where_any(*witnesses_M: IfNeeded) -> jax.Array:
+    """Returns NaN where a witness is NaN and 0 elsewhere, to be added to losses and metrics.
+
+    A broken model need not show in a loss by itself: its top K can come out empty, and an
+    objective may clip or select. One NaN logit makes all of a position's log-probabilities NaN,
+    so a single one is witness enough.
+    """
+    is_nan_M = jnp.stack([jnp.isnan(x_M) for x_M in witnesses_M if x_M is not None]).any(0)
+    return jnp.where(is_nan_M, jnp.nan, 0.0)
+
+
 def _ratio(logprobs_M: jax.Array, old_M: jax.Array | None) -> jax.Array:
     logprobs_M = floored(logprobs_M)
     log_ratio_M = logprobs_M - jax.lax.stop_gradient(logprobs_M if old_M is None else old_M)

@@ -13,8 +13,13 @@ LOGPROB_FLOOR = -1e4
 _NO_MASS = -1e30
 
 
+def at_least(values: jax.Array, lowest: float) -> jax.Array:
+    """Raises values to `lowest`, and keeps NaN, which a compiled `jnp.maximum` can drop."""
+    return jnp.where(values < lowest, lowest, values)
+
+
 def floored(logprobs: jax.Array) -> jax.Array:
-    return jnp.maximum(logprobs, LOGPROB_FLOOR)
+    return at_least(logprobs, LOGPROB_FLOOR)
 
 
 def total(values_V: jax.Array) -> jax.Array:
@@ -26,12 +31,12 @@ def total(values_V: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def logsumexp(logits_V: jax.Array) -> jax.Array:
-    """Finite, with a finite gradient, even if every logit is -inf."""
+    """It is finite, with its gradient, even if every logit is -inf. Any NaN or +inf gives NaN."""
     # All in the shape that top-K reads too, so that one copy of the logits serves both.
     blocks = topk.in_blocks(logits_V, -jnp.inf)
     largest = jnp.maximum(blocks.max(-1).max(-1), _NO_MASS)
     block_mass = jax.lax.optimization_barrier(jnp.exp(blocks - largest[..., None, None]).sum(-1))
-    return largest + jnp.log(jnp.maximum(block_mass.sum(-1), 1))
+    return largest + jnp.log(at_least(block_mass.sum(-1), 1))
 
 
 @logsumexp.defjvp

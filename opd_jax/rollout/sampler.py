@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from opd_jax import sharding
 from opd_jax.config import schema
+from opd_jax.errors import UserError
 from opd_jax.models import decoding
 from opd_jax.models import int8_cache as int8
 from opd_jax.models.decoder import Decoder, KeysValues, Prefix
@@ -36,6 +38,27 @@ class _Pool(NamedTuple):
     last_ids_B: jax.Array
     next_row: jax.Array
     written: _Written
+
+
+def is_broken(rollout: Rollout) -> np.ndarray:
+    """[P, G], on the host: whether a response has a token from logits that were not finite.
+
+    Such a token has an ordinary id, since the compiled loop cannot raise.
+    """
+    return np.isnan(rollout.logprobs_PGT).any(-1)
+
+
+def require_finite(rollout: Rollout, whose: str = "model's") -> None:
+    if is_broken(rollout).any():
+        raise not_finite(whose)
+
+
+def not_finite(whose: str) -> UserError:
+    return UserError(
+        f"The {whose} outputs are not finite. If it has been trained, it has diverged: go back to "
+        "earlier weights, and lower optimizer.learning_rate. Otherwise try "
+        "precision.compute=float32, and `opd selfcheck` to find a broken kernel."
+    )
 
 
 def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:

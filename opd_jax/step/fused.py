@@ -103,7 +103,7 @@ class FusedLoss:
             # The compiler drops this product, unless the student's top-K has just read it.
             products = products._replace(all_MV=None)
 
-        losses_M, backward, metrics_M = jax.vjp(
+        losses_M, backward, (metrics_M, student_M) = jax.vjp(
             lambda products: self._losses(products, at, teacher, targets), products, has_aux=True
         )
         (cotangents,) = backward(at.weights_M)
@@ -118,8 +118,11 @@ class FusedLoss:
                 # Weight 0 is not enough: padding may have given NaN.
                 cotangent = jnp.where(counts_M[:, None], cotangent, 0)
                 gradient_MD += head.backward(weight_VD, head_sum_VD, hidden_MD, cotangent, ids)
+        nans_M = inputs.nan_where_any(
+            student_M, at.sampler_logprobs_M, targets.sampled_logprobs_T, teacher_logprobs_M
+        )
         losses_M, metrics_M = jax.tree.map(
-            lambda x: jnp.where(counts_M, x, 0), (losses_M, metrics_M | anchor_metrics_M)
+            lambda x: jnp.where(counts_M, x + nans_M, 0), (losses_M, metrics_M | anchor_metrics_M)
         )
         gradient_MD = gradient_MD.astype(hidden_MD.dtype)
         return Outcome(losses_M, metrics_M, teacher_logprobs_M, gradient_MD, reading_M)
@@ -164,7 +167,8 @@ class FusedLoss:
 
     def _losses(
         self, products: _Products, at: Positions, teacher: Distribution | None, targets: Targets
-    ) -> tuple[jax.Array, Metrics]:
+    ) -> tuple[jax.Array, tuple[Metrics, jax.Array]]:
+        """Beside the metrics, it returns a number that is NaN where the student's logits are."""
         needs, returns = self.recipe.needs, {}
         student = None if products.all_MV is None else self._student(products, shared_only=True)
         arrays: inputs.Arrays = {}
@@ -182,7 +186,8 @@ class FusedLoss:
         losses_M, metrics_M = self.recipe.alone(arrays | returns if "returns" in needs else arrays)
         if at.inside_span_M is not None:
             losses_M = jnp.where(at.inside_span_M, _INSIDE_SPANS(returns)[0], losses_M)
-        return self.recipe.weighted(losses_M, metrics_M, arrays)
+        losses_M, metrics_M = self.recipe.weighted(losses_M, metrics_M, arrays)
+        return losses_M, (metrics_M, logprobs_M if student else products.support_MK.sum(-1))
 
     def _comparison(
         self,

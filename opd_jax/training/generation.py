@@ -10,6 +10,7 @@ from typing import Any
 from opd_jax.config import schema, validation
 from opd_jax.config.ranges import Count, CountOrZero
 from opd_jax.errors import UserError
+from opd_jax.evaluation.responses import Response
 from opd_jax.ops import chunks
 from opd_jax.tasks.examples import Example
 from opd_jax.tasks.problem import Problem
@@ -46,7 +47,7 @@ def generate(
         model: A hub name or a model's folder, such as an export.
         prompts: One prompt or a list of them. A prompt is text, or a list of messages.
         system_prompt: Replaces a conversation's own.
-        max_new_tokens: A reply is cut off here.
+        max_new_tokens: A reply is cut off here, or where the model's context ends.
         temperature: 0 decodes greedily.
         top_p: Samples from the most probable tokens that hold this much probability.
         top_k: Samples from this many tokens at most. 0 is all.
@@ -137,17 +138,24 @@ def _replies(member: pair.Member, problems: list[Problem], settings: schema.Sett
     encoded = map(tuple, chat.encode([problem.messages for problem in problems]))
     examples = [Example(problem, ids, ids) for problem, ids in zip(problems, encoded, strict=True)]
     longest = max(len(example.student_ids) for example in examples)
-    if longest + rollout.max_new_tokens > member.architecture.context:
-        _log.warning(
-            "The longest prompt (%d tokens) and max_new_tokens exceed the model's context of %d "
-            "tokens. It is unreliable past that.",
-            *(longest, member.architecture.context),
+    context = member.architecture.context
+    if longest >= context:
+        raise UserError(
+            f"A prompt has {longest:,} tokens, which leaves no room for a reply in the model's "
+            f"context of {context:,}. Shorten it."
         )
     if rollout.group_size > 1 and not rollout.temperature:
         _log.warning("At temperature=0 a prompt's samples are alike. Raise the temperature.")
+
+    def text(response: Response) -> str:
+        room = context - len(response.example.student_ids)
+        if is_cut := len(response.ids) > room:
+            _log.warning("A reply is cut off at the end of the model's context of %d.", context)
+        return chat.response_text(response.ids[:room], response.truncated or is_cut)
+
     with author.loaded(member, settings) as respond:
         return [
-            chat.response_text(response.ids, response.truncated)
+            text(response)
             for first in range(0, len(examples), rollout.prompts)
             for response in respond(
                 examples[first : first + rollout.prompts], longest + -longest % _LENGTH_STEP, first

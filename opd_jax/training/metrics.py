@@ -75,13 +75,27 @@ def step_scalars(outputs: StepOutputs, seconds: float) -> dict[str, float]:
     for name, sums in (updates.metric_sums or {}).items():
         measured = updates.measured.sum()
         scalars[f"objective/{name}"] = sums.sum() / measured if measured else math.nan
-    # A stretch of positions that no response reached has no value, and is left out.
-    scalars |= {
-        f"signal/{name}": x for name, x in (outputs.signals or {}).items() if not np.isnan(x)
-    }
+    signals = {f"signal/{name}": x for name, x in (outputs.signals or {}).items()}
+    if _has_broken_model(outputs):
+        # Shares, ranks and percentiles would count a NaN as an ordinary value.
+        scalars |= dict.fromkeys(signals, math.nan)
+    else:
+        # A stretch of positions that no response reached has no value, and is left out.
+        scalars |= {name: x for name, x in signals.items() if not np.isnan(x)}
     if outputs.alignment:
         scalars |= _alignment_shares(outputs.alignment, outputs.is_shared_PGT, rollout.lengths_PG)
     return {name: float(value) for name, value in scalars.items()}
+
+
+def _has_broken_model(outputs: StepOutputs) -> bool:
+    """Says whether either model gave NaN for a token of the responses, masked or not."""
+    rollout = outputs.rollout
+    real_PGT = np.arange(rollout.ids_PGT.shape[-1]) < np.asarray(rollout.lengths_PG)[..., None]
+    both = rollout.logprobs_PGT, outputs.teacher_logprobs_PGT
+    # Each update has its own gap, so this sees a student that an earlier update broke.
+    return bool(np.isnan(outputs.updates.sampler_gap).any()) or any(
+        np.isnan(x_PGT).any(where=real_PGT) for x_PGT in both if x_PGT is not None
+    )
 
 
 def _alignment_shares(alignment: Alignment, is_shared_PGT: Any, lengths_PG: Any) -> dict[str, Any]:
@@ -118,7 +132,8 @@ def warn_of_skipped_updates(step: int, outputs: StepOutputs) -> None:
     if (empty := len(updates.tokens) - rows) > 0:
         _log.warning("Step %d skipped %d update(s), for which it had no turns.", step, empty)
     for tokens, applied in zip(updates.tokens[:rows], updates.applied[:rows], strict=True):
-        if not tokens:
+        # No position ranks by an entropy that is NaN, which is no fault of the masks.
+        if not tokens and not _has_broken_model(outputs):
             _log.warning(
                 "Step %d skipped an update because every position was masked. "
                 "Check mask.strings, mask.tokens and mask.stop.",
