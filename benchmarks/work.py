@@ -16,13 +16,22 @@ from opd_jax.models import decoding
 from opd_jax.selfcheck import chain
 
 CAP = chain.CAP // 16
-# The problems of configs/math.py's benchmarks, and its held-out prompts.
-_SOURCES = {"math": 500, "aime24": 30, "aime25": 30, "minerva": 272, "olympiad": 675, "held": 64}
-_COUNTS = "rollout/length", "perf/decode_steps", "perf/slot_use", "perf/padding"
+# The problems of configs/math.py's benchmarks.
+_SOURCES = {"math": 500, "aime24": 30, "aime25": 30, "minerva": 272, "olympiad": 675}
+_COUNTS = (
+    "rollout/length",
+    "perf/decode_steps",
+    "perf/slot_use",
+    "eval/decode_steps",
+    "perf/padding",
+)
 
 
 def _problems(path: Path, count: int) -> str:
-    rows = ({"prompt": f"{path.stem[-2:]}{number}", "answer": "1"} for number in range(count))
+    rows = (
+        {"prompt": f"{path.stem[0]}{path.stem[-1]}{number}", "answer": "1"}
+        for number in range(count)
+    )
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
 
@@ -42,14 +51,16 @@ def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, flo
     def config(changes: dict[str, Any]) -> Any:
         return opd_jax.load_config(overrides=common | changes)
 
-    usual = opd_jax.train(config({}), scratch / "usual").metrics
-    counts = {name: statistics.mean(row[name] for row in usual) for name in _COUNTS}
-    padded = opd_jax.train(config({"train.length_buckets": 1}), scratch / "padded").metrics
-    counts["perf/padding, as on a TPU"] = statistics.mean(row["perf/padding"] for row in padded)
     sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
-    evaluation = config({"eval.sources": ",".join(sources), "teacher.model": "", "eval.samples": 1})
-    scores = opd_jax.evaluate(evaluation, scratch / "evaluation").metrics
-    return counts | {"eval/decode_steps": scores["eval/decode_steps"]}
+    evaluating = {"eval.every": steps, "eval.sources": ",".join(sources), "eval.samples": 1}
+    usual = opd_jax.train(config(evaluating | {"data.holdout": 64}), scratch / "usual").metrics
+    padded = opd_jax.train(config({"train.length_buckets": 1}), scratch / "padded").metrics
+    counts = {name: _mean(usual, name) for name in _COUNTS}
+    return counts | {"perf/padding, as on a TPU": _mean(padded, "perf/padding")}
+
+
+def _mean(rows: list[dict[str, Any]], name: str) -> float:
+    return statistics.mean(row[name] for row in rows if name in row)
 
 
 def main() -> None:

@@ -163,14 +163,14 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
     target = slices.parse(topology)
     with console.messages():
         result = staged_plan.make(settings, target)
-    print(staged_plan.describe(result))
+    print(printable(staged_plan.describe(result)))
     try:
         keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
     except OSError as error:
         raise UserError(
             f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
         ) from error
-    print(f"The plan is in {workdir / 'plan.json'}")
+    print(printable(f"The plan is in {workdir / 'plan.json'}"))
 
 
 def _report(folders: Sequence[str | Path], output: str | None) -> None:
@@ -200,7 +200,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gpu_memory.claim()
     return exit_code(
         lambda: _run(sys.argv[1:] if arguments is None else arguments),
-        "Interrupted. The same command resumes from what was last saved.",
+        "Interrupted. Training, evaluation and writing resume from what was last saved.",
     )
 
 

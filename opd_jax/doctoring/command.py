@@ -29,7 +29,7 @@ from opd_jax.doctoring.case import Case, Gathered
 from opd_jax.doctoring.findings import DoctorResult, Finding
 from opd_jax.doctoring.gathering import Gatherer
 from opd_jax.doctoring.running import Runner
-from opd_jax.errors import UserError, redacted
+from opd_jax.errors import UserError, printable, redacted
 from opd_jax.planning import memory
 from opd_jax.tasks.grading import GraderPool
 from opd_jax.training import loading, record
@@ -141,7 +141,7 @@ def _rows(case: Case, gathered: Gathered) -> Iterator[dict[str, Any]]:
 
 @hosts.first_only
 def _show(text: str) -> None:
-    print(redacted(text), flush=True)
+    print(printable(text), flush=True)
 
 
 @hosts.first_only
