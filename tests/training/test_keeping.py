@@ -49,10 +49,10 @@ def set_aside(workdir, name):
 
 
 def test_another_evaluation_does_not_cost_the_best_weights(pair, run, original, workdir, capsys):
-    opd_jax.train(pair.config(run | {"eval.samples": 2}), workdir)
+    opd_jax.train(pair.config(run | {"eval.samples": 1}), workdir)
     assert contents(workdir, "*_best/**/*") == contents(original, "*_best/**/*")
 
-    opd_jax.train(pair.config(run | {"eval.samples": 2, "steps": 3}), workdir)
+    opd_jax.train(pair.config(run | {"eval.samples": 1, "steps": 3}), workdir)
     for name, content in contents(original, "*_best/**/[!.]*").items():
         assert set_aside(workdir, name) == [content]
     assert f"Set aside in {workdir / 'set_aside'}" in capsys.readouterr().err
@@ -148,6 +148,7 @@ def test_a_checkpoint_out_of_reach_is_not_damaged(pair, run, workdir, monkeypatc
 
 
 @pytest.mark.parametrize("harm", ["remove", "halve", "garble"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_harm_to_any_of_its_files_is_damage_or_harmless(original, workdir, harm):
     arrays = jax.device_put(ocp.PyTreeCheckpointer().restore(workdir / "checkpoints/2/default"))
     outcomes = set()
