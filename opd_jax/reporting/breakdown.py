@@ -30,6 +30,9 @@ def find(track: Track) -> Breakdown | None:
         )
         headline = "The run skipped every update, so the student learnt nothing."
         return Breakdown(headline, [*reasons, cause])
+    if track.run.has_failed and not lasting:
+        cause = "Its student diverged, could not learn, or disagreed with its own sampler."
+        return Breakdown(f"The run failed at step {track.run.step:,}.", [cause])
     if not lasting:
         return None
     if not lasting.keys() & track.metrics.keys():

@@ -38,7 +38,12 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.config.get("steps", 0)
+        return self.step >= self.config.get("steps", 0) and not self.has_failed
+
+    @property
+    def has_failed(self) -> bool:
+        """Says whether training ended because its latest step was unsound."""
+        return bool(self.rows.get(self.step, {}).get("train/failed"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -76,6 +76,7 @@ def unanswered(case, student, teacher):
     gathered = Gathered({"student": list(written(student)), "teacher": list(written(teacher))})
     for own in gathered.by_writer["student"]:
         own.scores = dict.fromkeys(("loss_mask", "is_trained"), np.array([False]))
+        own.scores["student_logprobs"] = own.sampler_logprobs_T = np.zeros(1)
     found = accuracy.check(case, gathered, measuring.measure(case, gathered), True)
     return {finding.kind: finding for finding in found}
 

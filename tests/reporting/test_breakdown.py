@@ -55,6 +55,12 @@ def test_skipped_updates(tmp_path, losses, skipped, more, headline):
     assert ("mask.strings" in result.reasons[-1]) == ("tokens" in more)
 
 
+def test_a_run_that_was_ended_as_unsound_has_not_finished(tmp_path):
+    workdirs.log(nearing(tmp_path), 4, {"train/failed": 1})
+    (result,) = judged(tmp_path)
+    assert (result.headline, result.track.run.is_finished) == ("The run failed at step 4.", False)
+
+
 def test_a_gap_in_the_evaluations_is_a_warning_and_is_named_on_the_chart(tmp_path):
     workdirs.log(nearing(tmp_path), 1, {"eval/kl": None})
     page = opd_jax.view(tmp_path, only=["verdict", "evaluation"]).html
