@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from opd_jax.objectives.inputs import nan_where_any
 from opd_jax.ops.distribution import Distribution, floored
 
 
@@ -22,4 +23,7 @@ def mixture(teacher: Distribution, anchor: Distribution, weight_M: jax.Array) ->
     logprobs_MV = jnp.logaddexp(
         jnp.log(weight_M)[:, None] + anchor_MV, jnp.log1p(-weight_M)[:, None] + teacher.logprobs_MV
     )
-    return Distribution(logprobs_MV, jnp.zeros_like(weight_M))
+    # It is normalised already, but a distribution's normaliser has to be NaN if any logit is.
+    return Distribution(
+        logprobs_MV, nan_where_any(teacher.normaliser_M, anchor.normaliser_M, weight_M)
+    )

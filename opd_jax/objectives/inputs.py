@@ -48,10 +48,11 @@ def from_summaries(needs: frozenset[str], student: Targets, teacher: Targets) ->
 
 def of_vocabulary(student: Distribution, teacher: Distribution, size: int) -> Arrays:
     """`size` is the number of ids, past which the heads may be padded differently."""
-    return {
-        "log_p_all": floored(student.logprobs_MV[:, :size]),
-        "log_q_all": floored(teacher.logprobs_MV[:, :size]),
-    }
+    log_p, log_q = (
+        Distribution(model.logits_MV[:, :size], model.normaliser_M).floored_MV
+        for model in (student, teacher)
+    )
+    return {"log_p_all": log_p, "log_q_all": log_q}
 
 
 def of_sampled(
@@ -81,7 +82,7 @@ def of_student(
 
 
 def nan_where_any(*witnesses_M: IfNeeded) -> jax.Array:
-    """Returns NaN where a witness is NaN and 0 elsewhere, to be added to losses and metrics.
+    """Returns NaN where a witness is NaN and 0 elsewhere, as a rule to be added to a loss.
 
     A broken model need not show in a loss by itself: its top K can come out empty, and an
     objective may clip or select. One NaN logit makes all of a position's log-probabilities NaN,

@@ -61,6 +61,12 @@ class Distribution(NamedTuple):
     def logprobs_MV(self) -> jax.Array:
         return self.logits_MV - self.normaliser_M[:, None]
 
+    @property
+    def floored_MV(self) -> jax.Array:
+        """This is `floored(logprobs_MV)` with no select, which on a CPU would take 40% longer."""
+        nans_M = jnp.where(jnp.isnan(self.normaliser_M), jnp.nan, 0.0)
+        return jnp.maximum(self.logprobs_MV, LOGPROB_FLOOR) + nans_M[:, None]
+
     def at(self, ids_MK: jax.Array) -> jax.Array:
         logits_MK = jnp.take_along_axis(self.logits_MV, ids_MK, axis=-1, mode="clip")
         return logits_MK - self.normaliser_M[:, None]
@@ -69,7 +75,7 @@ class Distribution(NamedTuple):
         return self.at(ids_M[:, None])[:, 0]
 
     def entropy(self) -> jax.Array:
-        logprobs_MV = floored(self.logprobs_MV)
+        logprobs_MV = self.floored_MV
         return -total(jnp.exp(logprobs_MV) * logprobs_MV)
 
     def outside(self, ids_MK: jax.Array, valid_MK: jax.Array) -> jax.Array:

@@ -180,7 +180,8 @@ def _names(workdirs: Sequence[Path]) -> list[str]:
 
 def _track(number: int, run: Run, task: str, tasks: Sequence[str]) -> Track:
     metrics: dict[str, Series] = collections.defaultdict(dict)
-    steps, not_finite = [], collections.defaultdict(list)
+    not_finite: dict[str, list[int]] = collections.defaultdict(list)
+    steps = []
     for step, row in run.rows.items():
         # A step's plain names belong to the task that it trained.
         is_own = not task or f"train/{task}/loss" in row

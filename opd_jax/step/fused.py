@@ -103,9 +103,10 @@ class FusedLoss:
             # The compiler drops this product, unless the student's top-K has just read it.
             products = products._replace(all_MV=None)
 
-        losses_M, backward, (metrics_M, student_M) = jax.vjp(
+        losses_M, backward, beside = jax.vjp(
             lambda products: self._losses(products, at, teacher, targets), products, has_aux=True
         )
+        metrics_M, student_M = beside
         (cotangents,) = backward(at.weights_M)
         stops = self.student_head.stops
         stop_ids_ME = stops and jnp.broadcast_to(stops.ids_E, products.stops_ME.shape)
