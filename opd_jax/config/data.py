@@ -13,7 +13,8 @@ class Data:
     """Wraps the problem's text, which replaces `{problem}` (or `{prompt}`, `{question}`). Other
     braces stay."""
     holdout: CountOrZero = 16
-    """Prompts kept out of training for `eval/kl`. None when `eval.every` is 0."""
+    """Prompts [kept out of training](data.md#what-never-trains) for `eval/kl`. None when
+    `eval.every` is 0."""
     max_prompt_tokens: Count = 2048
     """A prompt that is longer in either model's template, or longer than that model's context, is
     skipped and counted."""

@@ -11,6 +11,10 @@ _BRACES = re.compile(
 )
 
 
+class UnusableTemplate(UserError):
+    """A template would give a model other prompts than its user means."""
+
+
 def check(settings: schema.Settings) -> None:
     """Refuses a task whose templates have one.
 
@@ -31,7 +35,7 @@ def check(settings: schema.Settings) -> None:
 def _check(key: str, template: str, known: tuple[str, ...]) -> None:
     for match in _BRACES.finditer(template):
         if (place := match["place"]) and place not in known:
-            raise UserError(
+            raise UnusableTemplate(
                 f"{key} has {place}, and nothing fills it. {suggestion(place, known)} "
                 f"To keep it as text, write {{ {place[1:-1]} }}."
             )

@@ -178,7 +178,8 @@ class Environment:
     timeout_seconds: Positive = 60.0
     """The time that one reset or one step may take."""
     eval_options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    """Laid over `options` for evaluation, such as another `split`."""
+    """Laid over `options` for evaluation, such as another `split`. A built-in environment takes
+    its test split unless this names one."""
     eval_games: CountOrZero = 128
     """Games that an evaluation plays, `eval.samples` times each. 0 is none."""
 
@@ -359,6 +360,9 @@ class Eval:
     teacher: bool = False
     """The teacher answers the graded sources and plays the games, once, for [gap
     recovery](evaluation.md#gap-recovery)."""
+    allow_training: bool = False
+    """Lets training have a source's problems and evaluation's games, which are otherwise [left
+    out](data.md#what-never-trains). The scores then flatter the student."""
 
 
 @dataclasses.dataclass(frozen=True)

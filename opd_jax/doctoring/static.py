@@ -197,7 +197,7 @@ def _skipped_prompts(case: Case) -> Iterator[Finding]:
     # Of a large source, only some prompts have been tokenised yet.
     if not prompts or prompts.is_lazy:
         return
-    total = prompts.skipped + len(prompts.training) + len(prompts.heldout)
+    total = prompts.skipped + prompts.left_out + len(prompts.training) + len(prompts.heldout)
     if prompts.skipped > thresholds.SKIPPED_SHARE * total:
         limits = Limits.of(limit, case.student.chat, case.teacher.chat)
         message = (

@@ -10,7 +10,7 @@ from opd_jax.config import placeholders, schema, validation
 from opd_jax.errors import UserError, suggestion
 from opd_jax.evaluation import attempts
 from opd_jax.evaluation.games import Games, find
-from opd_jax.tasks import sources
+from opd_jax.tasks import overlap, sources
 from opd_jax.tasks.examples import Example, Limits, tokenise
 from opd_jax.tasks.problem import Problem
 from opd_jax.text.chat import ChatFormat
@@ -33,6 +33,8 @@ class Benchmark:
     examples: Sequence[Example] = ()
     # In place of problems.
     games: Games | None = None
+    # The keys of the problems that training must leave out.
+    reserved: overlap.Keys = frozenset()
 
     @property
     def size(self) -> int:
@@ -75,7 +77,12 @@ def of_environment(settings: schema.Settings) -> list[Benchmark]:
     """Its games as one more source, if there are any to play."""
     if not settings.environment.name or not settings.environment.eval_games:
         return []
-    own, games = settings.eval, find(settings.environment, settings.eval.max_problems)
+    own, games = settings.eval, find(settings)
+    if not games.count:
+        raise UserError(
+            f"{games.description.name} has a single game, which training and evaluation cannot "
+            "both have. Set environment.eval_games=0, or eval.allow_training=True to score it."
+        )
     limit = own.max_prompt_tokens or settings.data.max_prompt_tokens
     own = dataclasses.replace(own, max_prompt_tokens=limit)
     return [Benchmark(EPISODES, (), _sampling(settings.rollout, own), own, games=games)]
@@ -114,6 +121,12 @@ def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
         strip_instruction=instructs if own.strip_instruction is None else own.strip_instruction,
     )
     problems = sources.load(data, "eval.sources", default_split="test")
+    # All of a benchmark stays fit to be scored later, unless it is training's own source.
+    is_cut = own.max_problems and source == settings.data.source
+    rows = slice(own.max_problems if is_cut else None)
+    reserved = (
+        overlap.Keys() if own.allow_training else overlap.identifying(overlap.keys(problems), rows)
+    )
     if 0 < own.max_problems < len(problems):
         problems = [problems[index] for index in range(own.max_problems)]
 
@@ -127,7 +140,8 @@ def _load(name: str, source: str, settings: schema.Settings) -> Benchmark:
             *(name, name),
         )
     limit = own.max_prompt_tokens or settings.data.max_prompt_tokens
-    return Benchmark(name, problems, sampling, dataclasses.replace(own, max_prompt_tokens=limit))
+    own = dataclasses.replace(own, max_prompt_tokens=limit)
+    return Benchmark(name, problems, sampling, own, reserved=reserved)
 
 
 def tokenised(benchmark: Benchmark, student: ChatFormat, teacher: ChatFormat | None) -> Benchmark:

@@ -73,11 +73,17 @@ class _Prompt(NamedTuple):
     dropped_history: int
 
 
-def training_seeds(seed: int, step: int, games: int, group_size: int) -> list[int]:
-    """A seed for each episode of a step. The episodes of a group play the same game."""
-    drawn = np.random.default_rng([seed, _SEED_STREAM, step]).integers(
-        _FIRST_TRAINING_SEED, 2**31, games
-    )
+def training_seeds(
+    seed: int, step: int, games: int, group_size: int, heldout: int = 0, total: int = 1
+) -> list[int]:
+    """Draws a seed for each episode of a step. The episodes of a group play the same game.
+
+    Of a finite set with `total` games, the first `heldout` are never drawn.
+    """
+    generator = np.random.default_rng([seed, _SEED_STREAM, step])
+    drawn = generator.integers(_FIRST_TRAINING_SEED, 2**31, games)
+    while (is_held := drawn % total < heldout).any():
+        drawn[is_held] = generator.integers(_FIRST_TRAINING_SEED, 2**31, is_held.sum())
     return np.repeat(drawn, group_size).tolist()
 
 

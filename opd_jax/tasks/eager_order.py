@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.errors import UserError
@@ -21,17 +23,35 @@ class EagerOrder:
         student: ChatFormat,
         teacher: ChatFormat,
         settings: schema.Settings,
+        is_candidate_N: np.ndarray,
     ) -> None:
         self._seed = settings.seed
-        examples = tokenised.tokenise(list(problems), student, teacher, hosts.Channel("prompts"))
-        limits = tokenised.Limits.of(settings.data.max_prompt_tokens, student, teacher)
-        examples = _within_limits(examples, limits)
-        self.skipped = len(problems) - len(examples)
-        self.heldout, self.training = _hold_out(examples, settings.holdout, settings.seed)
-        self.longest = (
-            max(len(example.student_ids) for example in examples),
-            max(len(example.teacher_ids) for example in examples),
+        self._examples = tokenised.tokenise(
+            list(problems), student, teacher, hosts.Channel("prompts")
         )
+        limits = tokenised.Limits.of(settings.data.max_prompt_tokens, student, teacher)
+        rows = _within_limits(self._examples, limits)
+        self.skipped = len(problems) - len(rows)
+        self.longest = (
+            max(len(self._examples[row].student_ids) for row in rows),
+            max(len(self._examples[row].teacher_ids) for row in rows),
+        )
+        distinct = np.array([*{self._examples[row].student_ids: row for row in rows}.values()])
+        if settings.holdout >= len(distinct):
+            raise tokenised.nothing_to_train_on(settings.holdout, len(distinct))
+        shuffled = tokenised.holdout_candidates(self._seed, distinct, is_candidate_N)
+        self.heldout_rows = shuffled[: settings.holdout]
+        self.heldout = [self._examples[row] for row in self.heldout_rows]
+        # A repeated prompt is never in both.
+        held = {example.student_ids for example in self.heldout}
+        self.train_on(np.array([r for r in rows if self._examples[r].student_ids not in held]))
+        self.copies = len(rows) - len(self.rows) - len(self.heldout)
+
+    def train_on(self, rows: np.ndarray) -> None:
+        self.rows, self.training = rows, [self._examples[row] for row in rows]
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        return rows  # It has no others.
 
     def at(self, places: range) -> list[Example]:
         size = len(self.training)
@@ -44,8 +64,8 @@ class EagerOrder:
         return tokenised.digest(self.training)
 
 
-def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[Example]:
-    kept = [example for example in examples if example.fits(limits)]
+def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[int]:
+    kept = [row for row, example in enumerate(examples) if example.fits(limits)]
     if not kept:
         raise UserError(
             f"Every prompt is longer than {limits.name}: the shortest has "
@@ -56,15 +76,3 @@ def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[Ex
             "Skipped %d of %d prompts that are longer than %s.", skipped, len(examples), limits.name
         )
     return kept
-
-
-def _hold_out(
-    examples: list[Example], count: int, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """Held-out examples and training ones. A repeated prompt is never in both."""
-    distinct = list({example.student_ids: example for example in examples}.values())
-    if count >= len(distinct):
-        raise tokenised.nothing_to_train_on(count, len(distinct))
-    heldout = [distinct[index] for index in tokenised.holdout_order(seed, len(distinct))[:count]]
-    heldout_ids = {example.student_ids for example in heldout}
-    return heldout, [example for example in examples if example.student_ids not in heldout_ids]

@@ -105,6 +105,12 @@ def holdout_order(seed: int, distinct: int) -> np.ndarray:
     return np.random.default_rng([seed, _HOLDOUT_STREAM]).permutation(distinct)
 
 
+def holdout_candidates(seed: int, rows: np.ndarray, is_candidate_N: np.ndarray) -> np.ndarray:
+    """Shuffles the rows, and keeps the candidates among them if there are any."""
+    rows = rows[holdout_order(seed, len(rows))]
+    return rows[is_candidate_N[rows]] if is_candidate_N[rows].any() else rows
+
+
 def nothing_to_train_on(holdout: int, distinct: int) -> UserError:
     return UserError(
         f"data.holdout = {holdout} leaves nothing to train on: the data has {distinct} "

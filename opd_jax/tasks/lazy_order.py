@@ -41,12 +41,13 @@ class LazyOrder:
         student: ChatFormat,
         teacher: ChatFormat,
         settings: schema.Settings,
+        is_candidate_N: np.ndarray,
     ) -> None:
         self._table, self._seed, limit = table, settings.seed, settings.data.max_prompt_tokens
         self._limits = tokenised.Limits.of(limit, student, teacher)
-        alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
+        self._alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
         # Every host walks the same rows in the same order, so they can share the tokenising.
-        self._tokenise = functools.partial(alone, channel=hosts.Channel.new("prompts"))
+        self._tokenise = functools.partial(self._alone, channel=hosts.Channel.new("prompts"))
         self._lengths = PromptLengths(table, self._tokenise, limit, teacher.wrapping)
         self.longest = self._lengths.longest()
         # What else decides the order, where it does: the digest has it.
@@ -54,9 +55,27 @@ class LazyOrder:
         if self._lengths.narrow(self._limits.student, self._limits.teacher):
             self.longest = self._lengths.longest()
             self._marks.append([self._limits.student, self._limits.teacher])
-        self.heldout, rows = self._hold_out(settings.holdout)
-        self.training = _TokenisedRows(table, rows, alone)
+        self.heldout_rows, self.heldout, rows = self._hold_out(settings.holdout, is_candidate_N)
+        self.copies = len(table) - len(rows) - len(self.heldout)
+        self._check_first_stretch(self._start(rows))
+        # Once steps begin, this one thread does all their walking and tokenising.
+        self._worker = ThreadPoolExecutor(1, "opd_jax-prompts")
+        self._prepared: dict[range, Future[list[Example]]] = {}
 
+    def train_on(self, rows: np.ndarray) -> None:
+        """Starts again with fewer rows. No step may have been drawn."""
+        self._marks.append(hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest())
+        visited = self._start(rows)
+        if not len(self._kept):
+            raise self._all_too_long(visited)
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        stretches = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
+        return np.concatenate([stretch[self._lengths.fit(stretch)] for stretch in stretches])
+
+    def _start(self, rows: np.ndarray) -> int:
+        """Walks the first stretch, and returns its length."""
+        self.rows, self.training = rows, _TokenisedRows(self._table, rows, self._alone)
         self._unvisited = rows[tokenised.epoch_order(self._seed, 0, len(rows))]
         self._kept = np.empty(0, rows.dtype)
         # How many rows were kept before each stretch of the walk, and were too long after it.
@@ -64,10 +83,7 @@ class LazyOrder:
         self._too_long_after: list[int] = []
         self._furthest_place = 0
         self._walk()
-        self._check_first_stretch(len(rows) - len(self._unvisited))
-        # From here on, this one thread does all the walking and tokenising of steps.
-        self._worker = ThreadPoolExecutor(1, "opd_jax-prompts")
-        self._prepared: dict[range, Future[list[Example]]] = {}
+        return len(rows) - len(self._unvisited)
 
     @property
     def skipped(self) -> int:
@@ -151,14 +167,18 @@ class LazyOrder:
             f"{self._limits.fix}"
         )
 
-    def _hold_out(self, count: int) -> tuple[list[Example], np.ndarray]:
-        """Held-out examples, and the rows to train on. A repeated prompt is never in both."""
+    def _hold_out(
+        self, count: int, is_candidate_N: np.ndarray
+    ) -> tuple[np.ndarray, list[Example], np.ndarray]:
+        """Returns held-out rows, their examples, and the rows that repeat none of those."""
         prompt_keys, text_keys = (
             np.asarray(self._table.prompt_keys),
             np.asarray(self._table.text_keys),
         )
         distinct = np.sort(np.unique(prompt_keys, return_index=True)[1])
-        shuffled = distinct[tokenised.holdout_order(self._seed, len(distinct))]
+        is_usable_N = np.zeros_like(is_candidate_N)
+        is_usable_N[self.usable(np.flatnonzero(is_candidate_N))] = True
+        shuffled = tokenised.holdout_candidates(self._seed, distinct, is_usable_N)
         chosen: list[int] = []
         for start in range(0, len(shuffled), _ROWS_AT_ONCE):
             if len(chosen) >= count:
@@ -175,9 +195,9 @@ class LazyOrder:
         examples = _TokenisedRows(self._table, alike, self._tokenise)
         same = alike[np.array([example.student_ids in heldout_ids for example in examples], bool)]
         training = np.flatnonzero(~np.isin(prompt_keys, prompt_keys[same]))
-        if len(chosen) < count or not len(training):
+        if (len(chosen) < count and len(shuffled) == len(distinct)) or not len(training):
             raise tokenised.nothing_to_train_on(count, len(heldout_ids))
-        return heldout, training
+        return np.array(chosen, int), heldout, training
 
 
 class _TokenisedRows(Sequence[Example]):

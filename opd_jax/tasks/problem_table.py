@@ -31,17 +31,22 @@ def text_key(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode().lower().translate(None, b" \t\n\r\v\f"))
 
 
+def messages_key(messages: Sequence[Message]) -> int:
+    """Returns the `text_key` of a whole conversation, which for one message is that message's."""
+    return text_key("\0".join(instructions.strip(message["content"]) for message in messages))
+
+
 class ProblemTable(Sequence[Problem]):
-    """The text goes to a temporary file, and memory keeps 32 bytes a problem.
+    """The text goes to a temporary file, and memory keeps 40 bytes a problem.
 
     Fill it with `add`, and only then read it. `template` is applied as a problem is read.
     """
 
     def __init__(self, template: str = "") -> None:
         self.template = template
-        # For each problem: a hash of its messages, their size, and the `text_key` of its text.
+        # For each problem: a hash of its messages, their size, and the two keys of `overlap`.
         self.prompt_keys, self.prompt_bytes = array.array("Q"), array.array("Q")
-        self.text_keys = array.array("Q")
+        self.messages_keys, self.text_keys = array.array("Q"), array.array("Q")
         # These two stay empty without their column: the privileged text's size, and a hash of
         # the messages with their response.
         self.privileged_bytes, self.response_keys = array.array("Q"), array.array("Q")
@@ -98,6 +103,7 @@ class ProblemTable(Sequence[Problem]):
         self.prompt_keys.append(key)
         self.prompt_bytes.append(len(prompt))
         self.text_keys.append(text_key(text))
+        self.messages_keys.append(messages_key(messages) if messages[1:] else self.text_keys[-1])
         return True
 
     def columns_digest(self) -> bytes:

@@ -80,7 +80,7 @@ class PromptLengths:
         return int(student), int(teacher)
 
     def _over(self, rows: np.ndarray | slice) -> np.ndarray:
-        return (self._bounds_N2[rows] > self._limits_2).any(1)
+        return (self._bounds_N2[rows] > self._limits_2).max(1)
 
     def _measure(self, rows: np.ndarray) -> None:
         if len(rows):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opd_jax.config import schema
-from opd_jax.tasks import lazy_order, problem_table
+from opd_jax.tasks import lazy_order, overlap, problem_table
 from opd_jax.tasks.eager_order import EagerOrder
 from opd_jax.tasks.examples import Example as Example
 from opd_jax.tasks.problem import Problem
@@ -22,6 +22,9 @@ class PromptSet:
     A small data set is tokenised now. A large one is tokenised ahead of each step: then `longest`
     is a bound, `training` includes prompts that will prove too long, and `skipped` grows as they
     do. The two have different orders, so a resumed run passes its digest to keep its own.
+
+    If the data has any prompts with the keys `among`, only those are held out. Exact copies of a
+    held-out prompt never train, and `leave_out` takes out whatever else must not.
     """
 
     def __init__(
@@ -31,20 +34,46 @@ class PromptSet:
         teacher: ChatFormat,
         settings: schema.Settings,
         resumed_digest: str | None = None,
+        among: overlap.Keys = frozenset(),
     ) -> None:
         lazy = len(problems) > problem_table.SMALL
         if resumed_digest:
             lazy = resumed_digest.startswith(lazy_order.DIGEST_PREFIX)
-        self.is_lazy = lazy
+        self.is_lazy, self.among = lazy, among
+        self.inputs = problems, student, teacher, settings
+        self._keys_N2 = overlap.keys(problems)
+        arguments = student, teacher, settings, overlap.among(self._keys_N2, among)
         self._order: EagerOrder | lazy_order.LazyOrder
         if lazy:
             table = problem_table.ProblemTable.of(problems)
-            self._order = lazy_order.LazyOrder(table, student, teacher, settings)
+            self._order = lazy_order.LazyOrder(table, *arguments)
         else:
-            self._order = EagerOrder(problems, student, teacher, settings)
+            self._order = EagerOrder(problems, *arguments)
         self._batch_size = settings.rollout.prompts
         self.heldout, self.longest = self._order.heldout, self._order.longest
-        self.training: Sequence[Example] = self._order.training
+        self.heldout_keys = overlap.identifying(self._keys_N2, self._order.heldout_rows)
+        # How many usable rows are neither held out nor trained on, and the keys that took them.
+        self.left_out, self.left_out_keys = self._order.copies, overlap.Keys()
+
+    @property
+    def training(self) -> Sequence[Example]:
+        return self._order.training
+
+    def training_keys(self, wanted: overlap.Keys) -> np.ndarray:
+        """Returns the keys of the prompts that have a wanted one and would be trained on."""
+        return self._keys_N2[self._rows_with(wanted)]
+
+    def leave_out(self, unwanted: overlap.Keys) -> None:
+        """Takes prompts out of training, before any step is drawn. It never takes the last."""
+        rows = self._rows_with(unwanted)
+        if 0 < len(rows) < len(self.training):
+            self._order.train_on(np.setdiff1d(self._order.rows, rows))
+            self.left_out += len(rows)
+            self.left_out_keys |= unwanted.intersection(self._keys_N2[rows].ravel().tolist())
+
+    def _rows_with(self, wanted: overlap.Keys) -> np.ndarray:
+        rows = self._order.rows
+        return self._order.usable(rows[overlap.among(self._keys_N2[rows], wanted)])
 
     @property
     def skipped(self) -> int:

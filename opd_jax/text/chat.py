@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import schema
+from opd_jax.config.placeholders import UnusableTemplate
 from opd_jax.config.schema import PLACEHOLDERS
 from opd_jax.errors import UserError, first_line
 
@@ -78,7 +79,7 @@ class ChatFormat:
         asked = [{"role": "user", "content": question}]
         prompt = self._render(asked)
         if not _shows(prompt, self.settings.system_prompt):
-            raise UserError(
+            raise UnusableTemplate(
                 f"{self.role}.system_prompt is set, but the chat template of {self.settings.model} "
                 "leaves a system message out. Put that text in data.template or teacher.template."
             )
@@ -99,7 +100,7 @@ class ChatFormat:
                 )
 
     def _unusable(self, fault: str) -> UserError:
-        return UserError(
+        return UnusableTemplate(
             f"The {self.role}'s chat template, of {self.settings.model}, {fault}. Put a working "
             "one in the model's folder as chat_template.jinja, or remove it from that file and "
             "from tokenizer_config.json."

@@ -45,10 +45,8 @@ class AgentStep:
     def play(
         self, student: Decoder, tables: TokenTables, step: int, task_step: int
     ) -> episodes.Played:
-        settings = self._setup.settings
-        seeds = episodes.training_seeds(
-            settings.seed, task_step, settings.rollout.prompts, settings.rollout.group_size
-        )
+        rollout = self._setup.settings.rollout
+        seeds = self._setup.training_seeds(task_step, rollout.prompts, rollout.group_size)
         return self._player.play(seeds, self._writer.for_step(student, tables, step))
 
     def learn(

@@ -17,6 +17,7 @@ from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
 from opd_jax.step import optimizer, work
 from opd_jax.tasks.grading import GraderPool
+from opd_jax.tasks.overlap import Reserved
 from opd_jax.training import console, exports, metrics, record, standalone, tracking
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.best import BestCheckpoint
@@ -55,12 +56,17 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
     settings = validation.resolve(config)
     workdir = workdirs.locate(workdir, settings.origin)
     if settings.stages:
-        from opd_jax.training.stages import running  # It calls this function for each stage.
+        from opd_jax.training.stages import running  # It calls `run` for each stage.
 
         if settings.log.wandb_project:  # The first stage to need it may be hours away.
             with session(workdir):
                 tracking.require_ready(settings.log)
         return running.train(settings, workdir)
+    return run(settings, workdir)
+
+
+def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = None) -> TrainResult:
+    """Trains a run without stages, or one stage. `reserved` is what the others evaluate on."""
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         record.require_hosts_settings_agree(settings)
@@ -73,7 +79,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
             name: stack.enter_context(GraderPool(task.eval.grader, task.eval.grade_seconds))
             for name, task in validation.by_task(settings).items()
         }
-        tasks = TaskSet(settings, saved)
+        tasks = TaskSet(settings, saved, reserved)
         tasks.describe()
         setup, *other_tasks = tasks.setups.values()
 
@@ -207,8 +213,7 @@ def _run_steps(
             done = step
 
             scalars["train/learning_rate"] = trainer.rate(step)
-            if task.prompts and (task_step == 1 or task.prompts.is_lazy):
-                scalars["data/skipped_prompts"] = task.prompts.skipped
+            scalars |= task.data_metrics(task_step)
             if step == first:
                 scalars["perf/compile_seconds"] = trainer.compile_seconds
             reporter.report_task(step, scalars, finished, task, task_step, graders[task.name])

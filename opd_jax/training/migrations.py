@@ -4,10 +4,14 @@ Format 1 knew a local model by samples of its weights, and kept neither the stud
 nor lists of what it wrote. Without a list, `keeping` sets aside whatever it would replace.
 """
 
+import dataclasses
 import hashlib
+import sys
 
 from opd_jax import storage
+from opd_jax.errors import UserError
 from opd_jax.models import source
+from opd_jax.tasks.prompt_set import PromptSet
 
 FORMAT_VERSION = 2
 
@@ -24,3 +28,17 @@ def revision(stored: str, model: str) -> str:
         for offset in range(0, size, max(size // 64, 2**16)):
             digest.update(storage.read_range(path, offset, min(offset + 2**16, size)))
     return files.revision() if stored == _SAMPLED + digest.hexdigest() else stored
+
+
+def require_prompts_within_context(prompts: PromptSet, stored_digest: str, way_on: str) -> None:
+    """Names the cause if a run's prompts differ because format 1 kept those past the context."""
+    problems, student, teacher, settings = prompts.inputs
+    context = min(student.context, teacher.context)
+    if context >= settings.data.max_prompt_tokens:
+        return
+    ours, theirs = (dataclasses.replace(chat, context=sys.maxsize) for chat in (student, teacher))
+    if PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest:
+        raise UserError(
+            f"This run has been training on prompts longer than a model's context of {context} "
+            f"tokens. They are now skipped, which would change its order. {way_on}"
+        )

@@ -1,9 +1,10 @@
 """A run's inputs, with every check that needs no weights."""
 
+import contextlib
 import dataclasses
 import datetime
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import placeholders, schema
+from opd_jax.config.placeholders import UnusableTemplate
 from opd_jax.errors import UserError
 from opd_jax.evaluation import attempts, evaluator, games, heldout, scores
 from opd_jax.evaluation import sources as eval_sources
@@ -24,9 +26,10 @@ from opd_jax.tasks import overlap, sources
 from opd_jax.tasks.environments import Description
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.prompt_set import PromptSet
+from opd_jax.text.chat import ChatFormat
 from opd_jax.training import metrics
 from opd_jax.training.pair import Member, Pair, open_pair
-from opd_jax.training.record import RunRecord
+from opd_jax.training.record import TRAIN_ON, RunRecord
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +58,9 @@ class Setup:
     job: Job = None  # type: ignore[assignment]
     # As in `RunRecord`.
     rewards: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    heldout_games: int = 0
+    # Empty unless the environment has a finite set of games.
+    games_key: str = ""
 
     def record(self) -> RunRecord:
         student, teacher = self.pair.student, self.pair.teacher
@@ -67,6 +73,29 @@ class Setup:
             student_template=student.chat.tokenizer.chat_template,
             objective_fingerprint=self.objective and self.objective._asdict(),
             rewards=self.rewards,
+            left_out=overlap.as_text(self.prompts.left_out_keys) if self.prompts else "",
+            heldout_among=overlap.as_text(self.prompts.among) if self.prompts else "",
+            heldout_games=self.heldout_games,
+        )
+
+    def data_metrics(self, task_step: int) -> dict[str, int]:
+        """Counts what never trains, at a task's first step or for as long as a count can grow."""
+        if self.environment:
+            return {"data/left_out_games": self.heldout_games} if task_step == 1 else {}
+        if task_step > 1 and not self.prompts.is_lazy:
+            return {}
+        skipped, left_out = self.prompts.skipped, self.prompts.left_out
+        return {"data/skipped_prompts": skipped, "data/left_out_prompts": left_out}
+
+    def training_seeds(self, task_step: int, games: int, group_size: int) -> list[int]:
+        assert self.environment
+        return episodes.training_seeds(
+            self.settings.seed,
+            task_step,
+            games,
+            group_size,
+            self.heldout_games,
+            self.environment.games or 1,
         )
 
     @property
@@ -105,31 +134,34 @@ def set_up(
     resumed: RunRecord | None = None,
     name: str = "",
     student: Member | None = None,
+    among: overlap.Keys = frozenset(),
 ) -> Setup:
-    """Sets up one task. `student` is that of the run's first task, if this is a later one."""
+    """Sets up one task, from which `TaskSet` then takes what evaluations need.
+
+    `student` is that of the run's first task, if this is a later one. `among` is as in `PromptSet`.
+    """
     objective = recipe.from_settings(settings.objective)
-    placeholders.check(settings)
+    with _with_a_way_on(resumed):
+        placeholders.check(settings)
     mesh, devices = make_mesh(settings), jax.devices()
     job = layout.job_on(devices, settings)
     memory.require_fit(layout.choose(settings, job), devices)
     benchmarks = load_benchmarks(settings)
-    benchmarks += eval_sources.of_environment(settings) if settings.eval.every else []
     problems: Sequence[Problem] = ()
     if not settings.environment.name:
         problems = sources.load(settings.data, responses=settings.responses.writer == "data")
-        for benchmark in benchmarks:
-            overlap.warn(problems, benchmark.problems, benchmark.name)
     graded = _graded(settings, problems[:_REFERENCES_SAMPLED])
 
-    pair = _open_as_before(settings, resumed, student)
+    with _with_a_way_on(resumed):
+        pair = _open_as_before(settings, resumed, student)
     chats = pair.student.chat, pair.teacher.chat
     traced = fingerprint.take(objective, vocabulary=len(pair.tables.is_token_V))
     for caveat in recipe.caveats(settings):
         _log.warning(caveat)
-    environment = _environment(settings, pair)
+    environment, games_key = _environment(settings, pair)
     prompts: Any = None
     if not environment:
-        prompts = PromptSet(problems, *chats, settings, resumed.prompts_digest if resumed else None)
+        prompts = prompt_set(problems, chats, settings, resumed, among)
     longest = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
     job = dataclasses.replace(job, prompt_tokens=longest[0], teacher_prompt_tokens=longest[1])
     chosen = layout.choose(settings, job)
@@ -157,7 +189,34 @@ def set_up(
         environment,
         job,
         _rewards(settings, problems),
+        games_key=games_key,
     ).laid_out(chosen)
+
+
+def prompt_set(
+    problems: Sequence[Problem],
+    chats: tuple[ChatFormat, ChatFormat],
+    settings: schema.Settings,
+    resumed: RunRecord | None,
+    among: overlap.Keys,
+) -> PromptSet:
+    """A resumed run holds out the prompts that it began with, whatever `among` is now."""
+    if resumed:
+        among = overlap.from_text(resumed.heldout_among)
+    return PromptSet(problems, *chats, settings, resumed.prompts_digest if resumed else None, among)
+
+
+@contextlib.contextmanager
+def _with_a_way_on(resumed: RunRecord | None) -> Iterator[None]:
+    """A template that is mended gives other prompts, so the run cannot be resumed with it."""
+    try:
+        yield
+    except UnusableTemplate as error:
+        if not resumed:
+            raise
+        raise UserError(
+            f"{error} If the run began with that template, it cannot go on. {TRAIN_ON}"
+        ) from error
 
 
 def _graded(settings: schema.Settings, problems: Sequence[Problem]) -> attempts.Coverage:
@@ -185,14 +244,14 @@ def _rewards(settings: schema.Settings, problems: Sequence[Problem]) -> dict[str
     }
 
 
-def _environment(settings: schema.Settings, pair: Pair) -> Description | None:
+def _environment(settings: schema.Settings, pair: Pair) -> tuple[Description | None, str]:
     if not settings.environment.name:
-        return None
+        return None, ""
     with games.open_pool(settings.environment) as pool:
         limits = settings.environment.max_turns, settings.data.max_prompt_tokens
         player = episodes.Player(pool, pair.student.chat, pair.teacher.chat, *limits)
         player.require_a_start(episodes.training_seeds(settings.seed, 1, _STARTS_TRIED, 1))
-        return pool.describe()
+        return pool.describe(), games.key(pool, settings.environment.options)
 
 
 def _open_as_before(
@@ -228,6 +287,7 @@ def warn_past_context(member: Member, longest: int, new_tokens: int, section: st
 
 def load_benchmarks(settings: schema.Settings) -> list[eval_sources.Benchmark]:
     try:
-        return eval_sources.load(settings)
+        benchmarks = eval_sources.load(settings)
     except UserError as error:
         raise UserError(f"{error} To train without it, set eval.sources=''.") from error
+    return benchmarks + (eval_sources.of_environment(settings) if settings.eval.every else [])

@@ -31,6 +31,12 @@ _FREE |= {
     f"environment.{key}" for key in ("workers", "timeout_seconds", "eval_options", "eval_games")
 }
 
+# For a run that cannot be resumed although nothing about it has changed.
+TRAIN_ON = (
+    "The workdir is as it was. To train on from its weights, run `opd export` on it, and start "
+    "another --workdir with that export as student.model."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
@@ -50,10 +56,17 @@ class RunRecord:
     wandb_id: str = ""
     # Digests of what decides a graded reward, under the names that a message gives them.
     rewards: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Keys, as `overlap.as_text` writes them: of the problems that evaluations took out of training,
+    # and of those among which the held-out prompts were chosen.
+    left_out: str = ""
+    heldout_among: str = ""
+    # How many of a finite environment's first games training never draws.
+    heldout_games: int = 0
 
     @classmethod
     def of_tasks(cls, settings: schema.Settings, records: Mapping[str, "RunRecord"]) -> "RunRecord":
-        own = ("model_revisions", "prompts_digest", "stop_ids", "rewards")
+        own: tuple[str, ...] = ("model_revisions", "prompts_digest", "stop_ids", "rewards")
+        own += ("left_out", "heldout_among", "heldout_games")
         return dataclasses.replace(
             next(iter(records.values())),
             settings=settings,

@@ -10,8 +10,9 @@ from opd_jax.errors import UserError, suggestion
 from opd_jax.objectives import recipe
 from opd_jax.planning import layout, memory
 from opd_jax.step import roles
+from opd_jax.tasks.overlap import Reserved
 from opd_jax.tasks.rotation import Rotation
-from opd_jax.training import preparation
+from opd_jax.training import preparation, separation
 from opd_jax.training.preparation import Setup
 from opd_jax.training.record import RunRecord
 
@@ -19,16 +20,24 @@ _log = logging.getLogger(__name__)
 
 
 class TaskSet:
-    def __init__(self, settings: schema.Settings, resumed: RunRecord | None = None) -> None:
+    def __init__(
+        self,
+        settings: schema.Settings,
+        resumed: RunRecord | None = None,
+        reserved: Reserved | None = None,
+    ) -> None:
+        """`reserved` is what a run's other stages evaluate on."""
+        reserved = reserved or Reserved()
         asked = validation.by_task(settings)
         self.setups: dict[str, Setup] = {}
         student = None
         for name, own in asked.items():
             with validation.about_task(name):
                 self.setups[name] = preparation.set_up(
-                    own, resumed and resumed.of_task(name), name, student
+                    own, resumed and resumed.of_task(name), name, student, reserved.among
                 )
             student = self.setups[name].pair.student
+        self.setups = separation.separate(self.setups, resumed, reserved)
         if len(asked) > 1:
             self._share_a_mesh(asked)
         self.first = next(iter(self.setups.values()))

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,13 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation import evaluator
 from opd_jax.ops import chunks
 from opd_jax.step import precision
-from opd_jax.tasks import sources
+from opd_jax.tasks import overlap, sources
 from opd_jax.tasks.examples import Example, Limits
 from opd_jax.tasks.grading import GraderPool
+from opd_jax.tasks.overlap import Reserved
 from opd_jax.tasks.problem import Problem
 from opd_jax.tasks.problem_table import ProblemTable
-from opd_jax.training import author, console, pair, preparation, write_folder
+from opd_jax.training import author, console, pair, preparation, separation, write_folder
 from opd_jax.training import record as records
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.session import session
@@ -56,11 +57,19 @@ def write_responses(
     The same call continues after an interruption, and with other filters it samples nothing again.
     Raises `UserError` for mistakes in the config, the data, the model or the workdir.
     """
-    settings = _checked(config)
-    workdir = workdirs.locate(workdir, settings.origin)
+    settings = validation.resolve(config, needs_teacher=False)
+    return run(settings, workdirs.locate(workdir, settings.origin))
+
+
+def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = None) -> WriteResult:
+    """Unless stages say what is `reserved`, it is what `train` would evaluate on."""
+    _check(settings)
     with session(workdir), GraderPool(settings.eval.grader, settings.eval.grade_seconds) as graders:
         records.require_hosts_settings_agree(settings)
         problems = sources.load(settings.data)
+        # The data has no responses yet, whichever writer the config names.
+        unwritten = dataclasses.replace(settings, responses=schema.Responses())
+        reserved = reserved or separation.reserved_by(unwritten)
         with workdirs.locked(workdir):
             folder = WriteFolder(workdir)
             teacher = _open_teacher(settings.teacher, folder.record)
@@ -69,9 +78,15 @@ def write_responses(
             inputs, identity = samples.inputs(), filters.identity()
             records.require_hosts_agree(inputs | identity)
             folder.require_same(inputs, settings.teacher.model)
+            samples.leave_out(reserved)
             if not (metrics := folder.metrics_for(identity)):
                 date = teacher.chat.date.isoformat()
-                record = {"model": settings.teacher.model, "date": date, "inputs": inputs}
+                record: dict[str, Any] = {
+                    "model": settings.teacher.model,
+                    "date": date,
+                    "inputs": inputs,
+                }
+                record["left_out"] = overlap.as_text(samples.left_out_keys)
                 folder.save_record(record)
                 metrics = _fill(folder, samples, filters, graders)
                 folder.save_record(record | {"filters": identity, "metrics": metrics})
@@ -79,8 +94,7 @@ def write_responses(
         return WriteResult(folder.kept, metrics)
 
 
-def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
-    settings = validation.resolve(config, needs_teacher=False)
+def _check(settings: schema.Settings) -> None:
     if settings.stages:
         raise UserError("This config has stages. Use train, which also runs those that write.")
     if settings.tasks:
@@ -97,7 +111,6 @@ def _checked(config: ConfigDict | Mapping[str, Any]) -> schema.Settings:
     data = dataclasses.replace(settings.data, response_key="")
     methods.check(schema.Settings(student=settings.student, teacher=settings.teacher, data=data))
     placeholders.check(settings)
-    return settings
 
 
 def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:
@@ -120,6 +133,9 @@ class _Samples:
     problems: Sequence[Problem]
     teacher: pair.Member
     folder: WriteFolder
+    # The problems that are not answered, by their places and by their keys.
+    left_out: Collection[int] = ()
+    left_out_keys: overlap.Keys = frozenset()
 
     @functools.cached_property
     def count(self) -> int:
@@ -128,6 +144,36 @@ class _Samples:
     @functools.cached_property
     def limits(self) -> Limits:
         return Limits.of(self.settings.data.max_prompt_tokens, self.teacher.chat, self.teacher.chat)
+
+    def leave_out(self, reserved: Reserved) -> None:
+        """What was left out before stays so, since saved batches have no room for it."""
+        keys_N2 = overlap.keys(self.problems)[: self.count]
+        before = overlap.from_text(self.folder.record.get("left_out", ""))
+        is_out_N = overlap.among(keys_N2, reserved.keys | before)
+        counts = separation.by_cause(keys_N2, reserved)
+        if (is_out_N & ~overlap.among(keys_N2, before)).any():
+            saved = self.folder.saved_batches(self.settings.rollout.group_size)
+            answered = sorted(
+                {r["index"] for rows in saved for r in rows if r["index"] < self.count}
+            )
+            if leaked := separation.by_cause(keys_N2[answered], reserved):
+                raise UserError(
+                    f"{self.folder.kept.parent} holds responses to problems that evaluations have: "
+                    f"{separation.listing(leaked)}. {separation.ways_out(leaked, reserved)} "
+                    "Or write again in another --workdir. This one is as it was."
+                )
+        if is_out_N.all():
+            raise UserError(
+                f"No problem is left to answer, since evaluations have them all. Raise "
+                f"write.max_problems. {separation.ways_out(counts, reserved)}"
+            )
+        self.left_out = set(np.flatnonzero(is_out_N).tolist())
+        self.left_out_keys = before | reserved.keys.intersection(keys_N2.ravel().tolist())
+        if self.left_out:
+            _log.info(
+                "%d problems get no response, so that no student trains on what is evaluated: %s.",
+                *(len(self.left_out), separation.listing(counts) or "as when the writing began"),
+            )
 
     def inputs(self) -> dict[str, Any]:
         """All that decides the samples. A key with a space is a digest's, and messages quote it."""
@@ -204,7 +250,7 @@ class _Samples:
         for first in range(start, stop, _TOKENISED_AT_ONCE):
             examples = self._tokenised(self.problems[first : min(first + _TOKENISED_AT_ONCE, stop)])
             for index, example in enumerate(examples, first):
-                if example.fits(self.limits):
+                if example.fits(self.limits) and index not in self.left_out:
                     yield index, example
 
     def _tokenised(self, problems: Sequence[Problem]) -> list[Example]:
@@ -235,7 +281,9 @@ def _fill(
             )
     names = (*_COUNTS, *(f"dropped_{reason}" for reason in REASONS))
     metrics: dict[str, float] = {f"write/{name}": counts[name] for name in names}
-    return metrics | {"write/skipped": samples.count - counts["problems"]}
+    left_out = len(samples.left_out)
+    skipped = samples.count - counts["problems"] - left_out
+    return metrics | {"write/skipped": skipped, "write/left_out": left_out}
 
 
 def _report(metrics: Mapping[str, float], folder: WriteFolder, limits: Limits) -> None:

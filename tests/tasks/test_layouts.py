@@ -109,15 +109,15 @@ def test_duplicates_and_look_alike_characters_are_kept_and_pointed_out(load, cap
     assert "4 of the 5 prompts" in caplog.text and "no-break spaces" in caplog.text
 
 
-def test_overlap_ignores_templates_instructions_spaces_and_case(caplog):
+def test_overlap_ignores_templates_instructions_spaces_and_case():
     texts = [f"What  is\nÄ + 1? {instructions.KNOWN[2]}", "what is a\u0308+1?", "What is Ä + 2?"]
     table = ProblemTable("Think. {problem}")
     for text in texts:
         table.add(said(f"u {text}"), None)
     evaluation = [Problem.from_text("What is Ä + 1?").with_template("{problem} Box it.")]
-    assert overlap.count(table, evaluation) == overlap.count(list(table), evaluation) == 2
-    assert overlap.warn(table[2:], evaluation, "quiz") == 0 and not caplog.text
-    assert overlap.warn(table, evaluation, "quiz") == 2 and "2 of the 3" in caplog.text
+    wanted = overlap.identifying(overlap.keys(evaluation))
+    for problems in (table, list(table)):
+        assert overlap.among(overlap.keys(problems), wanted).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(

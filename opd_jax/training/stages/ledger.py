@@ -27,6 +27,8 @@ class Ledger:
     # The stage whose latest export is whole in the workdir's `export/`, and the files put there.
     exported: str = ""
     exported_files: list[str] = dataclasses.field(default_factory=list)
+    # By training stage, what it evaluates on. No stage that has finished trained on any of it.
+    reserved: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def folder(self, name: str) -> Path:
         return folder_of(self.workdir, name)

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts, storage
-from opd_jax.config import schema
+from opd_jax.config import schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.config.stages import Stage, Stages
+from opd_jax.tasks.overlap import Reserved
 from opd_jax.training import loop, record, standalone, writing
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.session import session
 from opd_jax.training.stages import checks, outputs
 from opd_jax.training.stages import ledger as ledgers
 from opd_jax.training.stages.ledger import Ledger
+from opd_jax.training.stages.reserving import Reservations
 
 _log = logging.getLogger(__name__)
 
@@ -40,20 +42,27 @@ def train(settings: schema.Settings, workdir: Path) -> StagedResult:
             ledger = ledgers.open_for_stages(workdir)
             ledger.forget_the_removed()
             due = checks.left_to_run(stages, ledger)
+            reservations = Reservations(stages, ledger, [stage.name for stage in due])
+            if due:
+                reservations.update()
             standalone.make_way(workdir)
             ledger.order, ledger.last_trained = list(stages), last
             ledger.write()
             for name in [name for name, stage in stages.items() if stage not in due]:
                 _log.info("The stage %s has already finished.", name)
         for stage in due:
-            _run(stage, stages, ledger)
+            _run(stage, stages, ledger, reservations.by_others(stage))
+            reservations.finished(stage)
+            if stage.command == "write":
+                with session(workdir):
+                    reservations.update()
         with session(workdir):
             _log.info("The student of the stage %s is in %s", last, outputs.publish(ledger, last))
             results = {name: _result(stage, ledger) for name, stage in stages.items()}
     return StagedResult(**vars(results[last]), stages=results)
 
 
-def _run(stage: Stage, stages: Stages, ledger: Ledger) -> None:
+def _run(stage: Stage, stages: Stages, ledger: Ledger, reserved: Reserved) -> None:
     workdir, folder = ledger.workdir, ledger.folder(stage.name)
     with session(workdir):
         number = ledger.order.index(stage.name) + 1
@@ -67,9 +76,11 @@ def _run(stage: Stage, stages: Stages, ledger: Ledger) -> None:
         hosts.barrier()
         for name in stage.references().values():
             outputs.wait_until_visible(outputs.place(workdir, stages[name]))
-    command = loop.train if stage.command == "train" else writing.write_responses
+    config = stage.config(lambda name: outputs.place(workdir, stages[name]))
+    command = loop.run if stage.command == "train" else writing.run
     with staging.about_stage(stage.name):
-        result = command(stage.config(lambda name: outputs.place(workdir, stages[name])), folder)
+        settings = validation.resolve(config, needs_teacher=stage.command == "train")
+        result = command(settings, folder, reserved)
     with session(workdir):
         ledger.finished[stage.name] = _summary(result, folder)
         ledger.write()
