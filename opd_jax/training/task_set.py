@@ -7,6 +7,7 @@ import jax
 
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, suggestion
+from opd_jax.evaluation import heldout
 from opd_jax.objectives import recipe
 from opd_jax.planning import layout, memory
 from opd_jax.step import roles
@@ -96,11 +97,10 @@ class TaskSet:
     def _check_best_metric(self) -> None:
         names = [name for setup in self.setups.values() for name in setup.evaluated_metrics()]
         if (metric := self.settings.checkpoint.best) and metric not in names:
-            fix = "Set eval.every, and eval.sources or data.holdout."
-            raise UserError(
-                f"checkpoint.best is {metric}, which this run does not evaluate. "
-                f"{suggestion(metric, names) if names else fix}"
-            )
+            fix = suggestion(metric, names)
+            if not names or (metric in heldout.METRICS and not self.settings.holdout):
+                fix = "Set eval.every and data.holdout, or name a metric of eval.sources."
+            raise UserError(f"checkpoint.best is {metric}, which this run does not evaluate. {fix}")
 
 
 def _method(settings: schema.Settings) -> str:

@@ -65,4 +65,7 @@ class StandIns:
     def _source(self, source):
         if not source.startswith(("hf:", "tfds:", "gs:")):
             return source
-        return str(tiny.write_jsonl(self._folder / f"{sources.short_name(source)}.jsonl", PROBLEMS))
+        # Each has its own problems, since those of a benchmark are left out of training.
+        name = sources.short_name(source)
+        rows = [row | {"prompt": f"{name}: {row['prompt']}"} for row in PROBLEMS]
+        return str(tiny.write_jsonl(self._folder / f"{name}.jsonl", rows))

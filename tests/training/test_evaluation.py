@@ -164,7 +164,8 @@ def test_evaluation_in_training(pair, files, tmp_path, monkeypatch, capsys):
     plain = opd_jax.train(pair.config(run), tmp_path / "plain")
     assert [row["rollout/no_answer"] for row in plain.metrics] == [1, 1, 1]
 
-    changes = {"eval.every": 1, "checkpoint.best": "eval/a/length"}
+    # The source b has a training problem, and the weights are compared with a run on all of them.
+    changes = {"eval.every": 1, "checkpoint.best": "eval/a/length", "eval.allow_training": True}
     config, workdir = pair.config(run | scored(files, changes)), tmp_path / "run"
     first = opd_jax.evaluate(config, workdir)
     # An evaluation is four batches. This stops the one after step 2 at its third.
@@ -176,10 +177,7 @@ def test_evaluation_in_training(pair, files, tmp_path, monkeypatch, capsys):
     assert len(calls) == 4 * 4 + 1
     assert [row["step"] for row in tiny.read_jsonl(workdir / "metrics.jsonl")] == [0, 1, 2, 3]
 
-    assert (
-        "1 of the 12 training problems also appear in the evaluation set b"
-        in capsys.readouterr().err
-    )
+    assert result.metrics[1]["data/left_out_prompts"] == 0
     assert contents(workdir, "export/*") == contents(tmp_path / "plain", "export/*")
     assert result.metrics[0] == {"step": 0, **first.metrics}
     (moved,) = workdir.glob("eval/student-*")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import operator
 from collections.abc import Collection, Iterable
 
@@ -13,6 +14,8 @@ from opd_jax.tasks.overlap import Keys, Reserved
 from opd_jax.training import record, separation
 from opd_jax.training.stages import outputs
 from opd_jax.training.stages.ledger import Ledger
+
+_log = logging.getLogger(__name__)
 
 
 class Reservations:
@@ -117,6 +120,13 @@ class Reservations:
         begun = record.read(self._ledger.folder(stage.name))
         if not begun or not all(map(self._made, _writers(stage))):
             return
+        # What a stage holds out is fixed once it has begun, and going on changes no prompt.
+        waiting = _joined(
+            own.of(f"the stage {name}")
+            for name, own in self._by_stage.items()
+            if name not in self._ledger.begun
+        )
+        avoidable = Reserved(waiting.heldout, reserved.benchmarks)
         for name, task in validation.by_task(self._settings(stage)).items():
             before = begun.of_task(name)
             if task.environment.name and reserved.games:
@@ -126,8 +136,14 @@ class Reservations:
                 keys_N2 = overlap.keys(sources.load(task.data))
                 untrained = overlap.from_text(before.left_out) | self._heldout(stage)
                 keys_N2 = keys_N2[~overlap.among(keys_N2, untrained)]
+                if counts := separation.by_cause(keys_N2, avoidable):
+                    raise separation.leak(counts, separation.ways_out(counts, avoidable))
                 if counts := separation.by_cause(keys_N2, reserved):
-                    raise separation.leak(counts, separation.ways_out(counts, reserved))
+                    _log.warning(
+                        "The finished stage %s had problems in its data that are held out: %s. "
+                        "Those held-out scores flatter the student. A new --workdir has fair ones.",
+                        *(stage.name, separation.listing(counts)),
+                    )
 
 
 def _writers(stage: Stage) -> list[str]:
