@@ -76,7 +76,6 @@ def set_aside(
     """Moves those that exist to a new numbered folder, where they keep their paths."""
     if not (present := [path for path in paths if path.exists()]):
         return
-    present = [path if storage.is_remote(path) else path.absolute() for path in present]
     # A command that takes no lock writes only at the top of its workdir.
     workdir = next((p for p in present[0].parents if (p / LOCK).exists()), present[0].parent)
     places = (workdir / SET_ASIDE / str(number) for number in itertools.count(1))

@@ -147,10 +147,7 @@ def write_as_teacher(
     teacher = roles.teacher(state, frozen, settings)
     assert teacher is not None
     with precision.numerics(settings, dtype):
-        rollout, counts = sampler.sample(
-            teacher, prompts, key, tables, sampling, dtype, numbers_P=numbers_P
-        )
-    return Sampled(rollout._replace(logprobs_PGT=None, entropy_PGT=None), counts)
+        return sampler.sample(teacher, prompts, key, tables, sampling, dtype, numbers_P=numbers_P)
 
 
 def align_on_device(tables: masks.TokenTables, rollout: Rollout) -> Alignment | None:

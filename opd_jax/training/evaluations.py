@@ -13,6 +13,7 @@ from opd_jax.diagnostics import gap
 from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
+from opd_jax.rollout import sampler
 from opd_jax.tasks.grading import Attempt, GraderPool
 from opd_jax.training import console, teacher_scores
 from opd_jax.training.best import BestCheckpoint
@@ -148,6 +149,8 @@ class Evaluations:
     ) -> dict[str, float]:
         setup, student = self._setup, trainer.state.student
         responses, passes = evaluate(student, trainer.teaching, trainer.tables)
+        if any(response.is_broken for response in responses):
+            raise sampler.not_finite("student's")
         self._logs.write_heldout(step, responses, setup.name)
         metrics, names = heldout.summarise(responses), heldout.metric_names(setup.settings)
         if heldout.LOSS in names:

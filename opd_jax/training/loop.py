@@ -170,6 +170,7 @@ def _run_steps(
 
     def require_no(fault: str, step: int) -> None:
         if fault:
+            reporter.report(step, {"train/failed": 1})
             reporter.wait()
             checkpoints.wait()
             hosts.barrier()

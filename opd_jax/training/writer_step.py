@@ -11,7 +11,7 @@ import numpy as np
 from opd_jax import hosts, sharding
 from opd_jax.evaluation import attempts, shared_grading
 from opd_jax.objectives import advantages
-from opd_jax.rollout import fixed, rewrites
+from opd_jax.rollout import fixed, rewrites, sampler
 from opd_jax.step import program, roles, turns, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.tasks.examples import Example
@@ -132,6 +132,8 @@ class WriterStep:
         ]
         rollouts, by_wave = zip(*waves, strict=True)
         rollout = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(examples)], *rollouts)
+        sampler.require_finite(rollout, "teacher's")
+        rollout = rollout._replace(logprobs_PGT=None, entropy_PGT=None)
         counts = functools.reduce(DecodeCounts.plus, by_wave)
         if not pair.tables.translation:
             return Sampled(rollout, counts)

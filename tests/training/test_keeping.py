@@ -175,10 +175,13 @@ def test_in_a_bucket_too(bucket):  # noqa: F811
     assert found == {"run/set_aside/1/a/b.txt": b"edited", "run/set_aside/2/a/b.txt": b"third"}
 
 
-PLACES = """export/model-q4.safetensors export/model.safetensors export/config.json export/notes/a.txt
-export/tokenizer.json export_best/generation_config.json export.draft/a rollouts/3.jsonl eval/3/a
-eval/2024.jsonl eval/2/a.jsonl eval/2/holdout.jsonl eval/4/a.jsonl checkpoints/2/notes.txt report.html
-checkpoints/2.damaged/a checkpoints_best/2/notes.txt metrics.jsonl.draft alarms.jsonl""".split()  # noqa: SIM905
+PLACES = [
+    *(f"export/{name}" for name in ("model-q4.safetensors", "model.safetensors", "notes/a.txt")),
+    *("export/config.json", "export/tokenizer.json", "export_best/generation_config.json"),
+    *("eval/3/a", "eval/2024.jsonl", "eval/2/a.jsonl", "eval/2/holdout.jsonl", "eval/4/a.jsonl"),
+    *("checkpoints/2/notes.txt", "checkpoints/2.damaged/a", "checkpoints_best/2/notes.txt"),
+    *("export.draft/a", "metrics.jsonl.draft", "rollouts/3.jsonl", "report.html", "alarms.jsonl"),
+]
 
 
 def irreplaceable(workdir):

@@ -9,6 +9,7 @@ import safetensors.torch
 
 import opd_jax
 from opd_jax import main
+from opd_jax.ops import head
 from opd_jax.training.trainer import Trainer
 from tests import tiny
 
@@ -51,6 +52,7 @@ def test_a_rate_with_a_lost_minus_sign_keeps_only_the_start_as_its_best(pair, tm
     with pytest.raises(opd_jax.UserError, match=r"Step 1 was not kept.* diverged.*learning_rate"):
         opd_jax.train(pair.config(changes | {"steps": steps}), tmp_path)
     assert outputs_of(tmp_path) == ["checkpoints_best/0"]
+    assert "failed at step 1" in opd_jax.report(tmp_path).read_text()
 
 
 @pytest.mark.parametrize("factor", [float("nan"), 1e4])
@@ -73,6 +75,25 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(pair, tmp_path, monk
             opd_jax.train(config, tmp_path)
     assert outputs_of(tmp_path) == ["checkpoints/1"]
     assert len(opd_jax.train(config, tmp_path).metrics) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "whose"),
+    [
+        ({"responses.writer": "teacher", "objective.name": "sft"}, "teacher"),
+        ({"eval.every": 1}, "student"),
+    ],
+)
+def test_text_from_outputs_that_are_not_finite_is_not_used(
+    pair, tmp_path, monkeypatch, changes, whose
+):
+    logits = head.logits
+    monkeypatch.setattr(head, "logits", lambda *arguments: logits(*arguments) * jnp.nan)
+    jax.clear_caches()
+    with pytest.raises(opd_jax.UserError, match=f"The {whose}'s outputs are not finite"):
+        opd_jax.train(pair.config(changes), tmp_path)
+    jax.clear_caches()
+    assert outputs_of(tmp_path) == []
 
 
 def not_finite(x):
