@@ -130,12 +130,14 @@ def _leave_out(setup: Setup, reserved: Reserved) -> None:
     copies = prompts.left_out
     prompts.leave_out(reserved.keys)
     if prompts.left_out:
-        _log.warning(
+        has_benchmark = bool(counts.keys() & reserved.benchmarks.keys())
+        _log.log(
+            logging.WARNING if has_benchmark else logging.INFO,
             "Left %s problems of %s out of training, since evaluations have them: %s.%s",
             f"{prompts.left_out:,}",
             source,
             listing(counts | ({"copies of held-out prompts": copies} if copies else {})),
-            f" {ON_PURPOSE}" if counts.keys() & reserved.benchmarks.keys() else "",
+            f" {ON_PURPOSE}" if has_benchmark else "",
         )
 
 
