@@ -73,8 +73,8 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
         tracking.require_ready(settings.log)
         if saved := record.read(workdir):
             record.require_same_settings(workdir, saved.settings, settings)
-        for task in validation.by_task(settings).values():
-            require_usable_temperatures(task)
+        for own in validation.by_task(settings).values():
+            require_usable_temperatures(own)
         graders = {
             name: stack.enter_context(GraderPool(task.eval.grader, task.eval.grade_seconds))
             for name, task in validation.by_task(settings).items()

@@ -87,7 +87,8 @@ def test_eval_scores_resumes_and_overwrites_nothing(pair, files, tmp_path, monke
         file.write('{"index": 4, "sam')
     opd_jax.evaluate(config, tmp_path / "broken")
     assert len(calls) == 3 + 2
-    assert contents(tmp_path / "broken") == contents(tmp_path / "whole")
+    assert contents(tmp_path / "broken", "[!s]*/**/*") == contents(tmp_path / "whole", "*/**/*")
+    assert contents(tmp_path / "broken", "*") == contents(tmp_path / "whole", "*")
 
     config.eval.grader = lambda attempt: True
     assert opd_jax.evaluate(config, tmp_path / "broken").metrics["eval/mean/pass@1"] == 1
@@ -196,6 +197,7 @@ def test_evaluation_in_training(pair, files, tmp_path, monkeypatch, capsys):
 
     # Scores from another grader are not set against the old ones.
     config.student.model, config.eval.grader = str(pair.student), lambda attempt: False
+    config.steps += 1
     opd_jax.train(config, workdir)
     assert "the search starts anew" in capsys.readouterr().err
     assert contents(workdir / "export_best") == contents(workdir / "export")

@@ -109,7 +109,7 @@ def test_finished_stages_are_skipped_wherever_their_files_have_moved(
 
 def test_an_export_that_was_cut_short_is_completed(pair, resumed, finished, monkeypatch):
     shutil.rmtree(finished / "export")
-    copy_file = outputs._copy_file
+    copy_file = outputs._link_or_copy
 
     def crash_at_the_tokenizer(source, target):
         if source.name == "tokenizer.json":
@@ -117,7 +117,7 @@ def test_an_export_that_was_cut_short_is_completed(pair, resumed, finished, monk
         return copy_file(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(outputs, "_copy_file", crash_at_the_tokenizer)
+        patch.setattr(outputs, "_link_or_copy", crash_at_the_tokenizer)
         opd_jax.train(pair.config(STAGES), finished)
     assert not (finished / "export/config.json").exists()
     opd_jax.train(pair.config(STAGES), finished)
