@@ -45,6 +45,10 @@ def locate(path: str | Path) -> Path:
     return cast(Path, epath.Path(path))
 
 
+def is_link(path: Path) -> bool:
+    return not is_remote(path) and path.is_symlink()
+
+
 def size(path: Path) -> int:
     return cast(Any, path.stat()).length if is_remote(path) else path.stat().st_size
 
@@ -134,7 +138,7 @@ def _write_through(path: Path, mode: str, content: bytes) -> None:
 @hosts.first_only
 def remove(path: Path) -> None:
     """A file or a folder, if it is there."""
-    if not path.is_dir():
+    if is_link(path) or not path.is_dir():
         path.unlink(missing_ok=True)
     elif is_remote(path):
         cast(Any, path).rmtree(missing_ok=True)

@@ -53,7 +53,10 @@ class CheckpointFolder:
 
     def __init__(self, directory: Path, tidy: bool = True) -> None:
         """Without `tidy` it can only restore, and leaves another writer's drafts alone."""
-        self.directory = directory if storage.is_remote(directory) else directory.resolve()
+        if not storage.is_remote(directory):
+            # The folder itself may be a link to another disk, and still belongs to its workdir.
+            directory = directory.parent.resolve() / directory.name
+        self.directory = directory
         # Those that are complete, or being written, in rising order.
         self.steps: list[int] = hosts.from_first(self._tidy) if tidy else []
         self._writing: Future[None] | None = None
@@ -201,6 +204,8 @@ class CheckpointFolder:
 
 
 def _spare_strangers(checkpoint: Path) -> None:
+    if storage.is_link(checkpoint):  # Only the link goes.
+        return
     strangers = [path for path in checkpoint.glob("*") if not path.name.startswith(_ORBAX_FILES)]
     keeping.set_aside(strangers, "its checkpoint is being removed")
 

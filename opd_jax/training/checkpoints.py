@@ -28,10 +28,6 @@ class Checkpoints:
         self._folder = CheckpointFolder(workdir / "checkpoints")
 
     @property
-    def steps(self) -> list[int]:
-        return self._folder.steps
-
-    @property
     def latest_step(self) -> int:
         return max(self._folder.steps, default=0)
 

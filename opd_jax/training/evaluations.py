@@ -77,7 +77,9 @@ class Evaluations:
         metric, benchmarks = self._setup.settings.checkpoint.best, self._setup.benchmarks
         own = metric.replace(f"/{self._setup.name}/", "/", 1)
         if own in (*heldout.METRICS, heldout.ACCURACY, heldout.LOSS):
-            return metric, str(self._setup.settings.eval.samples)
+            settings = self._setup.settings.eval
+            grader = own == heldout.ACCURACY and settings.grader
+            return metric, f"{settings.samples}{attempts.grader_label(grader) if grader else ''}"
         used = [b for b in benchmarks if b.name == own.split("/")[1]] or benchmarks
         return metric, evaluator.digest(
             [evaluator.describe(used), evaluator.describe_grading(used)]

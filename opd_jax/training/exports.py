@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import datetime
+import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -20,6 +22,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.training import migrations, record
 from opd_jax.training import workdir as workdirs
 from opd_jax.training.best import BestCheckpoint
+from opd_jax.training.checkpoint_folder import read_checksums
 from opd_jax.training.checkpoints import Checkpoints
 from opd_jax.training.pair import Member, open_member
 from opd_jax.training.session import session
@@ -35,9 +38,13 @@ _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)
 def keep_student_files(student: Member, workdir: Path) -> None:
     """Copies the configs and the tokenizer, with which a checkpoint exports without its base."""
     paths = [path for path in student.source.small_files() if path.name != source.WEIGHTS_INDEX]
+    folder = workdir / STUDENT_FILES
+    # A start that failed may have left another model's.
+    for name in keeping.listing(folder)["files"].keys() - {path.name for path in paths}:
+        keeping.remove(folder / name)
     # Last, since it marks the folder as whole.
     for path in sorted(paths, key=lambda path: path.name == "config.json"):
-        keeping.write(workdir / STUDENT_FILES / path.name, path.read_bytes())
+        keeping.write(folder / path.name, path.read_bytes())
 
 
 def write_student(
@@ -47,10 +54,9 @@ def write_student(
     folder: Path,
     *,
     step: int,
-    checkpoints: Collection[int],
     dtype: str | None = None,
 ) -> Path:
-    """An earlier export is set aside, unless it is of `step` or of one of the `checkpoints`."""
+    """An earlier export is set aside, unless it was made of the same weights."""
     sizes = magnitudes.by_name(lora.trainable(model))
     if broken := [name for name, size in sizes.items() if size > magnitudes.LARGEST_SOUND]:
         raise UserError(
@@ -59,15 +65,17 @@ def write_student(
             "with a lower optimizer.learning_rate."
         )
     tokenizer = student.chat.tokenizer
+    sums = hosts.interruptible(read_checksums, jax.tree.leaves(lora.trainable(model)))
+    made_of = {"step": step, "weights": hashlib.sha256(str(sums).encode()).hexdigest()}
     # First, since `export/` is what marks a run as finished.
     if run.settings.lora.rank:
         adapter = folder.with_name(ADAPTER.replace("export", folder.name))
-        with _replacing(adapter, adapter_export.CONFIG, step, checkpoints) as draft:
+        with _replacing(adapter, adapter_export.CONFIG, made_of) as draft:
             adapter_export.export(
                 model, draft, settings=run.settings.lora, source=student.source, tokenizer=tokenizer
             )
         _log.info("The adapter is in %s", adapter)
-    with _replacing(folder, "config.json", step, checkpoints) as draft:
+    with _replacing(folder, "config.json", made_of) as draft:
         exporting.export(
             model,
             draft,
@@ -81,16 +89,16 @@ def write_student(
 
 
 @contextlib.contextmanager
-def _replacing(folder: Path, mark: str, step: int, checkpoints: Collection[int]) -> Iterator[Path]:
+def _replacing(folder: Path, mark: str, made_of: dict[str, Any]) -> Iterator[Path]:
     """Gives an empty folder, whose files go to `folder` once they are all there."""
     draft = storage.draft_of(folder)
     storage.remove(draft)
     try:
         yield draft
         if not hosts.index():
-            keeping.save_listing(draft, {"files": {}, "step": step})
-            is_remade = keeping.listing(folder).get("step") in (step, *checkpoints)
-            loses = "" if is_remade else "no checkpoint is known to hold its weights"
+            keeping.save_listing(draft, {"files": {}} | made_of)
+            is_remade = keeping.listing(folder).get("weights") == made_of["weights"]
+            loses = "" if is_remade else "it may hold other weights"
             keeping.install(draft, folder, mark=mark, loses=loses, rivals=weight_files(folder))
     finally:
         storage.remove(draft)  # It may be what filled the disk.
@@ -112,9 +120,7 @@ def write_best(
         return None
     with _student(student, run, mesh, best.restore) as model:
         folder = workdir / "export_best"
-        return write_student(
-            model, student, run, folder, step=best.step, checkpoints=(), dtype=dtype
-        )
+        return write_student(model, student, run, folder, step=best.step, dtype=dtype)
 
 
 @contextlib.contextmanager
@@ -167,10 +173,7 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
                     f"since it may hold a later one. To export step {step}, move that folder away."
                 )
             _log.info("Exporting step %d.", step)
-            kept = [earlier for earlier in checkpoints.steps if earlier < step]
-            return write_student(
-                model, student, run, folder, step=step, checkpoints=kept, dtype=dtype
-            )
+            return write_student(model, student, run, folder, step=step, dtype=dtype)
 
 
 def _may_be_later(folder: Path, step: int) -> bool:

@@ -132,7 +132,6 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
             this_run,
             workdir / "export",
             step=settings.steps,
-            checkpoints=checkpoints.steps,
         )
         trainer.close()  # Makes room for the best weights.
         best_folder = exports.write_best(best, setup.pair.student, this_run, workdir, setup.mesh)
@@ -166,7 +165,7 @@ def _run_steps(
     settings, done = tasks.settings, checkpoints.latest_step
     first = done + 1
 
-    soundness = Soundness(trainer.state.student, not done, settings.steps)
+    soundness = Soundness(trainer.state, settings.steps)
 
     def require_no(fault: str, step: int) -> None:
         if fault:

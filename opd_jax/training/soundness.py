@@ -10,11 +10,14 @@ from opd_jax.errors import UserError
 from opd_jax.models import lora, magnitudes
 from opd_jax.models.decoder import Decoder
 from opd_jax.step import writing
+from opd_jax.step.optimizer import TrainState
 from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Finished
 
 # Fewer steps without an update may be bad batches.
 _MOST_USELESS_STEPS = 3
+# In a shorter run, rewards may all tie by chance.
+_FEWEST_FLAT_STEPS = 10
 # Of the largest weight, or of 1. Training hardly moves it.
 _MOST_GROWTH = 100
 # Beyond these, a distribution is one token or all alike in float32, and has no gradient.
@@ -29,6 +32,11 @@ _FLAT = (
     "optimizer.learning_rate, and that an objective of your own depends on the student"
 )
 _MASKED = "every token was masked. Check mask.*, and that the responses are not empty"
+_NO_TURNS = "the environment gave no turn. The warnings above say why"
+_NO_SIGNAL = (
+    "every gradient was 0, since all rewards tied or the teacher is the student. "
+    "`opd doctor` says which"
+)
 
 
 def require_usable_temperatures(settings: schema.Settings) -> None:
@@ -45,9 +53,11 @@ def require_usable_temperatures(settings: schema.Settings) -> None:
 class Soundness:
     """Every host sees the same figures, so all find the same fault. Each fault is a message."""
 
-    def __init__(self, student: Decoder, is_new: bool, last_step: int) -> None:
-        self._most = _MOST_GROWTH * max(_largest(student)[1], 1)
-        self._has_learnt, self._last_step = not is_new, last_step
+    def __init__(self, state: TrainState, last_step: int) -> None:
+        self._most = _MOST_GROWTH * max(_largest(state.student)[1], 1)
+        self._has_updated = bool(state.adam.count)
+        self._has_gradient = any(magnitudes.by_name(state.adam.nu).values())
+        self._last_step = last_step
         self._useless: dict[str, int] = {}
 
     def of_step(self, step: int, task: Setup, finished: Finished) -> str:
@@ -70,21 +80,23 @@ class Soundness:
 
     def _of_updates(self, step: int, task: Setup, finished: Finished) -> str:
         cause = _why_useless(task.settings, finished)
-        self._has_learnt |= not cause
+        self._has_updated |= not cause
+        self._has_gradient |= bool(finished.outputs.updates.grad_norm.any())
         count = self._useless[task.name] = self._useless.get(task.name, 0) + 1 if cause else 0
         if count >= _MOST_USELESS_STEPS:
             of_task = f" of the task {task.name}" if task.name else ""
             return f"The run cannot learn: in the last {count} steps{of_task}, {cause}."
-        if step == self._last_step and not self._has_learnt:
+        if step == self._last_step and not self._has_updated:
             return f"The run has learnt nothing: {cause}."
+        if step == self._last_step >= _FEWEST_FLAT_STEPS and not self._has_gradient:
+            return f"The run has learnt nothing: {_NO_SIGNAL}."
         return ""
 
 
 def _why_useless(settings: schema.Settings, finished: Finished) -> str:
     updates = finished.outputs.updates
     if not updates.tokens.any():
-        # An environment that gives no turn has warnings and limits of its own.
-        return _MASKED if np.any(finished.outputs.rollout.lengths_PG) else ""
+        return _MASKED if np.any(finished.outputs.rollout.lengths_PG) else _NO_TURNS
     if not updates.applied.any():
         return _SKIPPED
     # Tied rewards, or a teacher that is the student, rightly give no gradient.

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from opd_jax import hosts, keeping, sharding, storage
 from opd_jax.config import schema, validation
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import evaluator, sources
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
@@ -83,7 +83,7 @@ def evaluate(
         digests = {name: task.record["digest"] for name, task in tasks.items()}
         record = tasks[""].record if "" in tasks else {"digest": evaluator.digest(digests)}
         records.require_hosts_agree(record)
-        record = record | {"model": settings.student.model, "date": date.isoformat()}
+        record = record | {"model": redacted(settings.student.model), "date": date.isoformat()}
         stack.enter_context(workdirs.locked(workdir))
         path = workdir / "eval" / hosts.from_first(lambda: _folder(workdir, record).name)
 
@@ -168,7 +168,9 @@ def _date(workdir: Path, model: str) -> str:
     """For templates that write the date: the day on which this model was first evaluated here."""
     with storage.explaining_access(workdir):
         earlier = [folders.read_record(folder) for folder in workdir.glob("eval/*")]
-    dates = [record["date"] for record in earlier if record.get("model") == model]
+    dates = [
+        record["date"] for record in earlier if record.get("model") in (model, redacted(model))
+    ]
     return min(dates, default=datetime.date.today().isoformat())
 
 

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from opd_jax import hosts
 from opd_jax.config import methods, placeholders, schema, validation
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import evaluator
 from opd_jax.ops import chunks
 from opd_jax.step import precision
@@ -67,11 +67,9 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
     with session(workdir), GraderPool(settings.eval.grader, settings.eval.grade_seconds) as graders:
         records.require_hosts_settings_agree(settings)
         problems = sources.load(settings.data)
-        # The data has no responses yet, whichever writer the config names.
-        unwritten = dataclasses.replace(settings, responses=schema.Responses())
-        reserved = reserved or separation.reserved_by(unwritten)
         with workdirs.locked(workdir):
             folder = WriteFolder(workdir)
+            reserved = reserved or _reserved_by_training(settings, len(problems), folder)
             teacher = _open_teacher(settings.teacher, folder.record)
             samples = _Samples(settings, problems, teacher, folder)
             filters = Filters(settings, problems, samples.count, teacher.chat)
@@ -82,7 +80,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
             if not (metrics := folder.metrics_for(identity)):
                 date = teacher.chat.date.isoformat()
                 record: dict[str, Any] = {
-                    "model": settings.teacher.model,
+                    "model": redacted(settings.teacher.model),
                     "date": date,
                     "inputs": inputs,
                 }
@@ -92,6 +90,17 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
                 folder.save_record(record | {"filters": identity, "metrics": metrics})
         _report(metrics, folder, samples.limits)
         return WriteResult(folder.kept, metrics)
+
+
+def _reserved_by_training(
+    settings: schema.Settings, problems: int, folder: WriteFolder
+) -> Reserved:
+    # The data has no responses yet, whichever writer the config names.
+    training = dataclasses.replace(settings, responses=schema.Responses())
+    # What is held out was settled by the first samples, and data too small to train on has none.
+    if folder.record or problems <= settings.holdout:
+        training = dataclasses.replace(training, data=dataclasses.replace(settings.data, holdout=0))
+    return separation.reserved_by(training)
 
 
 def _check(settings: schema.Settings) -> None:
@@ -115,7 +124,7 @@ def _check(settings: schema.Settings) -> None:
 
 def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:
     """At the hub's commit and on the date of the samples so far."""
-    is_same = record.get("model") == settings.model
+    is_same = record.get("model") in (settings.model, redacted(settings.model))
     revision = record["inputs"].get(write_folder.TEACHER) if is_same else None
     date = record.get("date") or hosts.from_first(datetime.date.today().isoformat)
     teacher = pair.open_member("teacher", settings, revision, datetime.date.fromisoformat(date))

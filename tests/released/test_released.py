@@ -108,7 +108,9 @@ def test_write_goes_on_without_sampling_again(monkeypatch):
     before = contents("write", "write/*.jsonl", "responses.jsonl")
     with monkeypatch.context() as patch:
         forbid_sampling(patch)
-        assert opd_jax.write_responses(config("write"), "write").metrics["write/kept"] == 8
+        for changes in ({}, {"eval.every": 20, "data.holdout": 10}):
+            result = opd_jax.write_responses(config("write", changes), "write")
+            assert result.metrics["write/kept"] == 8
     assert_kept(before)
 
     asked, respond = [], Responder.__call__

@@ -162,10 +162,14 @@ def test_lost_episodes_keep_their_turns_and_the_run_goes_on(pair, tmp_path, capf
 
 
 @pytest.mark.slow
-def test_a_step_with_no_turn_changes_nothing(pair, tmp_path, capfd, monkeypatch):
+def test_steps_with_no_turn_change_nothing_and_end_the_run(pair, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(Player, "require_a_start", lambda *_: None)
-    config = pair.config(AGENT | {"data.max_prompt_tokens": 8, "steps": 1})
-    last = opd_jax.train(config, tmp_path).metrics[-1]
+    config = pair.config(AGENT | {"data.max_prompt_tokens": 8, "steps": 6, "eval.every": 0})
+    with pytest.raises(
+        opd_jax.UserError, match="in the last 3 steps, the environment gave no turn"
+    ):
+        opd_jax.train(config, tmp_path)
+    last = tiny.read_jsonl(tmp_path / "metrics.jsonl")[0]
     assert (last["episodes/overflowed"], last["train/skipped_updates"]) == (6, 2)
     assert last["train/loss"] is None and "Raise data.max_prompt_tokens" in capfd.readouterr().err
 

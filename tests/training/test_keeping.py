@@ -4,16 +4,19 @@ import contextlib
 import json
 import random
 import shutil
+import types
 
 import aiohttp
 import google.auth.exceptions
 import jax
 import orbax.checkpoint as ocp
 import pytest
+import safetensors.torch
 
 import opd_jax
 from opd_jax import keeping, main, storage
 from opd_jax.config import schema
+from opd_jax.models.source import WEIGHTS
 from opd_jax.training import exports
 from opd_jax.training.checkpoints import Checkpoints
 from tests import tiny
@@ -90,6 +93,47 @@ def test_an_export_needs_the_base_only_for_adapters(pair, tmp_path, monkeypatch,
         assert exported() == expected
         shutil.rmtree(base)
         assert exported() == expected
+
+
+def test_an_export_is_known_by_its_weights_and_not_by_its_step(pair, tmp_path):
+    changes = {"optimizer.schedule": "linear", "checkpoint.every": 1}
+    first = (opd_jax.train(pair.config(changes), tmp_path).export_path / WEIGHTS).read_bytes()
+    shutil.rmtree(tmp_path / "checkpoints/2/default")
+    opd_jax.train(pair.config(changes | {"steps": 3}), tmp_path)
+    assert set_aside(tmp_path, f"export/{WEIGHTS}") == [first]
+
+
+def test_a_failed_starts_student_leaves_no_file_behind(pair, tmp_path):
+    for name, files in {"a": ("config.json", "added_tokens.json"), "b": ("config.json",)}.items():
+        (folder := tmp_path / name).mkdir()
+        for file in files:
+            (folder / file).write_text("{}")
+        student = types.SimpleNamespace(source=tiny.source.open_model(str(folder)))
+        exports.keep_student_files(student, tmp_path)
+    assert [path.name for path in tmp_path.glob("student_files/[!.]*")] == ["config.json"]
+
+
+def test_checkpoints_may_be_links_to_another_disk(pair, run, workdir, tmp_path):
+    for name, place in {"checkpoints": "scratch", "checkpoints/2": "backup"}.items():
+        (workdir / name).symlink_to((workdir / name).rename(tmp_path / place))
+    for step in (1, 2):
+        (workdir / f"checkpoints/{step}/notes.txt").write_text(f"on {step}")
+    backup = contents(tmp_path / "backup")
+    opd_jax.train(pair.config(run | {"steps": 3, "checkpoint.keep": 1}), workdir)
+    assert [path.name for path in (tmp_path / "scratch").iterdir()] == ["3"]
+    assert set_aside(workdir, "checkpoints/1/notes.txt") == [b"on 1"]
+    assert contents(tmp_path / "backup") == backup
+
+
+def test_write_and_eval_record_no_secret(pair, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    model = str(shutil.copytree(pair.student, tmp_path / "postgres"))
+    # More are to be held out than there are, which is no matter to `write`.
+    changes = {"student.model": model, "teacher.model": model, "data.holdout": 16}
+    config = pair.config(run | changes | {"rollout.max_new_tokens": 48, "eval.grader": None})
+    assert opd_jax.write_responses(config, tmp_path / "run").metrics["write/problems"] == 12
+    opd_jax.evaluate(config, tmp_path / "run")
+    assert not [name for name, text in contents(tmp_path / "run").items() if b"postgres" in text]
 
 
 def test_a_users_files_and_edits_stay_where_they_are(pair, run, workdir):
@@ -185,15 +229,21 @@ PLACES = [
 
 
 def irreplaceable(workdir):
-    """Answers, responses and logged values, and the weights that no checkpoint holds."""
+    """Answers, responses and logged values, and exported weights."""
     found = set()
     for name, content in contents(workdir).items():
         if name.name == "metrics.jsonl":
             rows = map(json.loads, content.splitlines())
             found |= {(row["step"], *item) for row in rows for item in row.items()}
-        elif name.name == "model.safetensors":
+        elif name.name == WEIGHTS and not content.startswith(b"mine"):
+            # The same weights may be exported again in another dtype.
             found.add(
-                ("weights", name.parent.name, keeping.listing(workdir / name.parent).get("step"))
+                safetensors.torch.load(content)["model.embed_tokens.weight"]
+                .bfloat16()
+                .sum(0)
+                .float()
+                .numpy()
+                .tobytes()
             )
         elif name.suffix == ".jsonl" and not content.startswith(b"mine"):
             found |= {str(row.get("response_ids")) for row in map(json.loads, content.splitlines())}
@@ -204,7 +254,7 @@ def irreplaceable(workdir):
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
 )
 def test_no_sequence_of_commands_loses_anything(pair, run, workdir, seed):
-    draw, changes, mine = random.Random(seed), {"steps": 2}, set()
+    draw, changes, mine, successes = random.Random(seed), {"steps": 2}, set(), 0
     free = {
         "eval.samples": [1, 2],
         "eval.sources": [run["eval.sources"].replace("a.j", f"{name}.j") for name in "ab"],
@@ -234,9 +284,8 @@ def test_no_sequence_of_commands_loses_anything(pair, run, workdir, seed):
             shutil.rmtree(max(workdir.glob("checkpoints/?")) / "default", ignore_errors=True)
 
         before = irreplaceable(workdir)
-        kept = {("weights", "export", int(path.name)) for path in workdir.glob("checkpoints/?")}
         with contextlib.suppress(opd_jax.UserError):
-            draw.choice(commands)()
+            successes += draw.choice(commands)() != 2
         assert mine <= {*contents(workdir).values()}
-        after = irreplaceable(workdir)
-        assert before - after <= kept
+        assert before <= irreplaceable(workdir)
+    assert successes >= 2

@@ -119,6 +119,20 @@ def test_a_run_that_cannot_update_stops(pair, tmp_path, function, steps, said):
     assert outputs_of(tmp_path) == []
 
 
+def test_running_a_stopped_run_again_does_not_make_it_pass(pair, tmp_path):
+    own = opd_jax.objective("support")(not_finite)
+    config = pair.config({"objective.name": own, "steps": 4, "checkpoint.every": 1})
+    for said in ("cannot learn", "learnt nothing"):
+        with pytest.raises(opd_jax.UserError, match=said):
+            opd_jax.train(config, tmp_path)
+
+
+def test_rewards_that_always_tie_end_as_a_failure(pair, tmp_path):
+    changes = {"objective.name": "grpo", "teacher.model": "", "eval.grader": lambda _: False}
+    with pytest.raises(opd_jax.UserError, match=r"Step 10 .* all rewards tied"):
+        opd_jax.train(pair.config(changes | {"steps": 10}), tmp_path)
+
+
 def test_two_bad_steps_at_a_time_are_only_counted(pair, tmp_path, monkeypatch):
     start_step = Trainer.start_step
 
