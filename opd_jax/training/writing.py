@@ -156,7 +156,8 @@ class _Samples:
 
     def leave_out(self, reserved: Reserved) -> None:
         """What was left out before stays so, since saved batches have no room for it."""
-        keys_N2 = overlap.keys(self.problems)[: self.count]
+        keys_M2 = overlap.keys(self.problems)
+        keys_N2 = keys_M2[: self.count]
         before = overlap.from_text(self.folder.record.get("left_out", ""))
         is_out_N = overlap.among(keys_N2, reserved.keys | before)
         counts = separation.by_cause(keys_N2, reserved)
@@ -177,7 +178,8 @@ class _Samples:
                 f"write.max_problems. {separation.ways_out(counts, reserved)}"
             )
         self.left_out = set(np.flatnonzero(is_out_N).tolist())
-        self.left_out_keys = before | reserved.keys.intersection(keys_N2.ravel().tolist())
+        # Of all problems, since write.max_problems may rise.
+        self.left_out_keys = before | reserved.keys.intersection(keys_M2.ravel().tolist())
         if self.left_out:
             _log.info(
                 "%d problems get no response, so that no student trains on what is evaluated: %s.",
