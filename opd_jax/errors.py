@@ -33,6 +33,10 @@ class UserError(ValueError):
         return _escaped(super().__str__())
 
 
+class UnusableTemplate(UserError):
+    """A template would give a model other prompts than its user means."""
+
+
 class Alarmed(UserError):
     """`alarms.stop` ended the run at a checkpoint. As after a mistake, a restart will not help."""
 

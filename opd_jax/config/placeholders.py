@@ -3,16 +3,12 @@
 import re
 
 from opd_jax.config import schema, validation
-from opd_jax.errors import UserError, suggestion
+from opd_jax.errors import UnusableTemplate, suggestion
 
 # The alternatives before the last take the braces that belong to LaTeX, or are doubled.
 _BRACES = re.compile(
     r"\\[A-Za-z]{2,}\*?(?:\[[^\]]*\])?(?:\{[^{}]*\})+|[\\^_]\{|\{\{|(?P<place>\{[^\W\d]\w*\})"
 )
-
-
-class UnusableTemplate(UserError):
-    """A template would give a model other prompts than its user means."""
 
 
 def check(settings: schema.Settings) -> None:

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import schema
-from opd_jax.config.placeholders import UnusableTemplate
 from opd_jax.config.schema import PLACEHOLDERS
-from opd_jax.errors import UserError, first_line
+from opd_jax.errors import UnusableTemplate, UserError, first_line
 
 Messages = Sequence[Mapping[str, Any]]
 

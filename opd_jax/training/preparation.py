@@ -13,8 +13,7 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import placeholders, schema
-from opd_jax.config.placeholders import UnusableTemplate
-from opd_jax.errors import UserError
+from opd_jax.errors import UnusableTemplate, UserError
 from opd_jax.evaluation import attempts, evaluator, games, heldout, scores
 from opd_jax.evaluation import sources as eval_sources
 from opd_jax.objectives import fingerprint, recipe

@@ -28,7 +28,14 @@ def broken(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kernels", [{}, {"mesh.attention": "splash", "precision.compute": "bfloat16"}], ids=str
+    "kernels",
+    [
+        {},
+        pytest.param(
+            {"mesh.attention": "splash", "precision.compute": "bfloat16"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
 )
 def test_the_run_stops_and_keeps_nothing_of_the_step(pair, tmp_path, broken, capsys, kernels):
     flags = pair.flags(QUICK | kernels | {"checkpoint.every": 1})

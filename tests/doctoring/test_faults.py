@@ -26,7 +26,11 @@ def test_a_healthy_pair_gets_no_warning_and_disturbs_no_running_job(ward):
         result = ward.examine()
         assert sum(a.nbytes for a in jax.live_arrays() if id(a) not in before) < 4096
     assert (workdir / "metrics.jsonl").read_text() == "a job's"
-    assert {path.name for path in workdir.iterdir()} - {".lock", "metrics.jsonl"} == {
+    assert {path.name for path in workdir.iterdir()} - {
+        ".lock",
+        ".written.json",
+        "metrics.jsonl",
+    } == {
         "doctor.json",
         "doctor_responses.jsonl",
     }

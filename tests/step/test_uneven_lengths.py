@@ -139,10 +139,14 @@ def assert_same_metrics(expected, actual):
     "method",
     [
         {"objective.name": "sampled", "objective.gamma": 0.9},
-        {"teacher.model": "", "teacher.weights": "ema", "teacher.template": "{problem} Why?"},
         *(
             pytest.param(method, marks=pytest.mark.slow)
             for method in (
+                {
+                    "teacher.model": "",
+                    "teacher.weights": "ema",
+                    "teacher.template": "{problem} Why?",
+                },
                 {"objective.name": "topk_tail_bucket", "mask.stop": "merge"},
                 {"objective.name": "jsd", "objective.anchor_share": 0.3, "lora.rank": 2},
                 {"precision.int8_teacher": True},

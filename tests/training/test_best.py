@@ -27,4 +27,4 @@ def test_the_best_weights_outlive_restarts(pair, tmp_path, metric, offers, expec
             best.offer(step, marked, {metric: value}, metric, basis)
     with contextlib.closing(BestCheckpoint(tmp_path)) as best:
         assert np.unique(best.restore(model).head_weight_VD).tolist() == [expected]
-    assert [path.name for path in (tmp_path / "checkpoints_best").iterdir()] == [str(expected)]
+    assert [path.name for path in tmp_path.glob("checkpoints_best/[0-9]*")] == [str(expected)]

@@ -251,7 +251,7 @@ def irreplaceable(workdir):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
 )
 def test_no_sequence_of_commands_loses_anything(pair, run, workdir, seed):
     draw, changes, mine, successes = random.Random(seed), {"steps": 2}, set(), 0

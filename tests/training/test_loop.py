@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 import opd_jax
+from opd_jax.training import exports
 from tests import reference, tiny
 
 
@@ -39,14 +40,22 @@ def test_bfloat16_is_near_float32_and_its_sampler_gap_is_logged(pair, tmp_path):
 
 
 def test_an_update_with_every_position_masked_is_skipped(pair, tmp_path, capsys):
-    result = opd_jax.train(pair.config({"mask.tokens": tuple(range(tiny.TOKENS))}), tmp_path)
-    rows = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    config = pair.config(
+        {"mask.tokens": tuple(range(tiny.TOKENS)), "steps": 3, "checkpoint.every": 2}
+    )
+    with pytest.raises(opd_jax.UserError, match=r"cannot learn: .* every token was masked"):
+        opd_jax.train(config, tmp_path)
+    rows = tiny.read_jsonl(tmp_path / "metrics.jsonl")[:2]
     assert [(row["train/loss"], row["train/skipped_updates"]) for row in rows] == [
         (None, 1),
         (None, 2),
     ]
     assert "every position was masked" in capsys.readouterr().err
-    before, after = reference.load(pair.student), reference.load(result.export_path)
+    assert not (tmp_path / "export").exists()
+    before, after = (
+        reference.load(pair.student),
+        reference.load(exports.export_checkpoint(tmp_path)),
+    )
     assert all(map(lambda a, b: a.equal(b), before.parameters(), after.parameters()))
 
 
