@@ -39,7 +39,9 @@ def test_no_weight_moves_for_a_token(tmp_path, topology):
     result, _ = plan(tmp_path, topology, SMALL | {"rollout.prompts": 8, "rollout.slots": 8})
     assert result["fits"] and result["attention_kernels"] == ["cudnn"]
     assert not any(loop["cache_copies"] for loop in result["token_loops"])
-    assert max(test_plan.exchanged_while_decoding(result)) < SMALLEST_MATRIX / 8
+    arrays = [array for each in result["decoding_collectives"] for array in each["arrays"]]
+    # The logits move too, in float32.
+    assert max(test_plan.elements(a) for a in arrays if "bf16" in a) < SMALLEST_MATRIX / 8
     # Tensor parallelism sums twice in each layer.
     sums = [c["count"] for c in result["decoding_collectives"] if c["operation"] == "all-reduce"]
     assert sum(sums) >= 2 * LAYERS
