@@ -24,7 +24,7 @@ OBJECTIVES = [
     schema.Objective(),
     pytest.param(schema.Objective("topk_tail_bucket", support="union"), marks=pytest.mark.slow),
     pytest.param(schema.Objective("sampled", gamma=0.5), marks=pytest.mark.slow),
-    schema.Objective("jsd"),
+    pytest.param(schema.Objective("jsd"), marks=pytest.mark.slow),
 ]
 
 

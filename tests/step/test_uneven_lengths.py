@@ -165,6 +165,7 @@ def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, me
 
 
 @pytest.mark.parametrize("scores_inside", [False, True])
+@pytest.mark.slow
 def test_buckets_with_more_and_fewer_probes_give_the_padded_steps_signals(
     pair, tmp_path, monkeypatch, scores_inside
 ):
@@ -177,6 +178,7 @@ def test_buckets_with_more_and_fewer_probes_give_the_padded_steps_signals(
     assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
 
 
+@pytest.mark.slow
 def test_eight_devices_give_the_padded_step_of_one(pair, tmp_path, monkeypatch):
     opd_jax.train(pair.config(UNEVEN), tmp_path / "one")
     monkeypatch.setattr(test_equivalence, "TRAIN_EACH", SHRINK + test_equivalence.TRAIN_EACH)
