@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,11 +94,9 @@ def usable_bytes(chosen: Slice) -> float:
     return gpus.usable_bytes(card) if card else devices(chosen)[0].device_memory_bytes_limit
 
 
-@contextlib.contextmanager
-def tracing_for(chosen: Slice) -> Iterator[None]:
+def tracing_for(chosen: Slice) -> contextlib.AbstractContextManager[object]:
     card = gpus.CARDS.get(chosen.family)
-    with gpus.answering_for(card) if card else contextlib.nullcontext():
-        yield
+    return gpus.answering_for(card) if card else contextlib.nullcontext()
 
 
 def devices(chosen: Slice) -> list[jax.Device]:

@@ -67,6 +67,10 @@ class _Report:
     def is_complete(self) -> bool:
         return self.done == len(self._results)
 
+    @property
+    def _verdict(self) -> str:
+        return results.verdict(self._results, self._device.get("platform"))
+
     def begin(self, device: dict[str, Any], names: Sequence[str], is_first_host: bool) -> None:
         if not self._device:
             self._device, self._is_first_host = device, is_first_host
@@ -96,15 +100,15 @@ class _Report:
         if self._is_first_host:
             print(f"The figures are in {self._path}", flush=True)
         if any(result.passed is False for result in self._results):
-            raise CheckFailed(results.verdict(self._results, self._device.get("platform")))
-        print(results.verdict(self._results, self._device.get("platform")))
+            raise CheckFailed(self._verdict)
+        print(self._verdict)
 
     def _save(self) -> None:
         if not self._is_first_host:
             return
         content = {
             "device": self._device,
-            "verdict": results.verdict(self._results, self._device.get("platform")),
+            "verdict": self._verdict,
             "checks": [*map(dataclasses.asdict, self._results)],
         }
         try:

@@ -177,9 +177,8 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
 
 
 def _may_be_later(folder: Path, step: int) -> bool:
-    return (folder / "config.json").exists() and keeping.listing(folder).get(
-        "step", step + 1
-    ) > step
+    exported = keeping.listing(folder).get("step")
+    return (folder / "config.json").exists() and (exported is None or exported > step)
 
 
 def _open_student(run: record.RunRecord, workdir: Path) -> Member:

@@ -190,8 +190,9 @@ def _run_steps(
         return done
 
     def evaluate(due: Sequence[Evaluations]) -> None:
-        for evaluation in due:
+        if due:
             require_no(soundness.of_weights(trainer.state.student), done)
+        for evaluation in due:
             reporter.wait()  # So that what the two print stays in order.
             if scalars := evaluation(done, trainer):
                 reporter.report(done, scalars)
