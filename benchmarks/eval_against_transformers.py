@@ -9,7 +9,7 @@ from typing import Any
 import opd_jax
 from benchmarks import compare
 from opd_jax import storage
-from opd_jax.tasks.grading import GraderPool
+from opd_jax.grading import GraderPool
 
 TEMPLATE = "{problem}\nThink step by step, and put the final answer in \\boxed{}."
 

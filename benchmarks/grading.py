@@ -19,7 +19,7 @@ from pathlib import Path
 import math_verify
 import pyarrow.parquet
 
-from opd_jax.tasks.grading import Attempt, GraderPool, extraction, notation, parsing, quantities
+from opd_jax.grading import Attempt, GraderPool, extraction, notation, parsing, quantities
 
 FILES = (
     "math500.json",

@@ -1,7 +1,7 @@
 """An environment of one turn with a long prompt."""
 
-from opd_jax.tasks.environments import Observation
-from opd_jax.tasks.environments.protocol import Situation
+from opd_jax.environments import Observation
+from opd_jax.environments.protocol import Situation
 
 # A digit is a token. With the chat template they make 1,024.
 DIGITS = 1011

@@ -12,7 +12,7 @@ from opd_jax.config import validation
 from opd_jax.planning import chips, roofline
 from opd_jax.selfcheck import phases
 from opd_jax.selfcheck.timing import timed
-from opd_jax.training.preparation import Setup, set_up
+from opd_jax.setup.task import Setup, set_up
 from opd_jax.training.trainer import Trainer
 
 

@@ -22,9 +22,9 @@ from pathlib import Path
 import psutil
 
 from opd_jax.config import schema
+from opd_jax.data import instructions, loading, overlap
+from opd_jax.data.prompt_set import PromptSet
 from opd_jax.models import source
-from opd_jax.tasks import instructions, overlap, sources
-from opd_jax.tasks.prompt_set import PromptSet
 from opd_jax.text import chat
 from opd_jax.text.tokenizer import load_tokenizer
 
@@ -96,7 +96,7 @@ def measure(path: Path) -> str:
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    loaded = sources.load(data)
+    loaded = loading.load(data)
     read = time.perf_counter()
     prompts = PromptSet(loaded, *formats, schema.Settings(data=data))
     prompts.leave_out(overlap.identifying(overlap.keys(loaded[:1000])))

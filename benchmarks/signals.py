@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import compare, opd_side, random_models, workloads
+from opd_jax.setup.task import Setup
 from opd_jax.step import heads, microbatches, probes, token_signals
-from opd_jax.training import metrics
-from opd_jax.training.preparation import Setup
+from opd_jax.tracking import metrics
 from opd_jax.training.trainer import Trainer
 
 

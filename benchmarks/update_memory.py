@@ -11,9 +11,9 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import weights
 from opd_jax.objectives import recipe
+from opd_jax.setup.task import Setup
 from opd_jax.step import optimizer, program, score, update
 from opd_jax.text import masks
-from opd_jax.training.preparation import Setup
 
 
 def scratch_bytes(setup: Setup, vocabulary: int) -> int:

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from opd_jax.errors import Alarmed, Stopped, UserError
 
 if TYPE_CHECKING:
+    from opd_jax.commands.evaluate import EvalResult
+    from opd_jax.commands.generate import generate
     from opd_jax.config.files import default_config, load_config
     from opd_jax.doctoring.command import doctor
     from opd_jax.doctoring.findings import DoctorResult, Finding
+    from opd_jax.environments import Observation, Situation
     from opd_jax.evaluation.comparison import compare
+    from opd_jax.grading import Attempt
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
     from opd_jax.reporting.inline import view
     from opd_jax.reporting.page import report
-    from opd_jax.tasks.environments import Observation, Situation
-    from opd_jax.tasks.grading import Attempt
-    from opd_jax.training.generation import generate
+    from opd_jax.teacher_data.writing import WriteResult, write_responses
     from opd_jax.training.loop import TrainResult, train
     from opd_jax.training.stages.commands import evaluate
-    from opd_jax.training.standalone import EvalResult
-    from opd_jax.training.writing import WriteResult, write_responses
 
 __all__ = [
     "Alarmed",
@@ -62,17 +62,17 @@ _HOMES = {
     "token_loss": "opd_jax.objectives.dense",
     "report": "opd_jax.reporting.page",
     "view": "opd_jax.reporting.inline",
-    "Attempt": "opd_jax.tasks.grading",
-    "Observation": "opd_jax.tasks.environments",
-    "Situation": "opd_jax.tasks.environments",
+    "Attempt": "opd_jax.grading",
+    "Observation": "opd_jax.environments",
+    "Situation": "opd_jax.environments",
     "compare": "opd_jax.evaluation.comparison",
-    "EvalResult": "opd_jax.training.standalone",
+    "EvalResult": "opd_jax.commands.evaluate",
     "evaluate": "opd_jax.training.stages.commands",
     "TrainResult": "opd_jax.training.loop",
     "train": "opd_jax.training.loop",
-    "WriteResult": "opd_jax.training.writing",
-    "write_responses": "opd_jax.training.writing",
-    "generate": "opd_jax.training.generation",
+    "WriteResult": "opd_jax.teacher_data.writing",
+    "write_responses": "opd_jax.teacher_data.writing",
+    "generate": "opd_jax.commands.generate",
 }
 
 

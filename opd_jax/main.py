@@ -97,7 +97,7 @@ def _run(arguments: Sequence[str]) -> None:
     if options.tiny or options.minutes is not None or options.only is not None:
         raise UserError("--tiny, --minutes and --only are for selfcheck: opd selfcheck --tiny")
     from opd_jax.config import files, stages, validation
-    from opd_jax.training import workdir as workdirs
+    from opd_jax.workdir import paths as workdirs
 
     if options.command == "report":
         given = [*options.workdirs, *options.evaluations]
@@ -127,7 +127,7 @@ def _run(arguments: Sequence[str]) -> None:
 
         command.doctor(config, options.workdir)
     elif options.command == "write":
-        from opd_jax.training import writing
+        from opd_jax.teacher_data import writing
 
         writing.write_responses(config, options.workdir)
     elif options.command == "eval":
@@ -158,7 +158,7 @@ def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
     # A cached program would come without the compiler's report.
     jax.config.update("jax_enable_compilation_cache", False)
     from opd_jax.planning import slices, staged_plan
-    from opd_jax.training import console
+    from opd_jax.tracking import console
 
     target = slices.parse(topology)
     with console.messages():
@@ -183,7 +183,7 @@ def _compare(folders: Sequence[str]) -> None:
     if len(folders) != 2:
         raise UserError("compare takes two evaluations: opd compare runs/a/eval/0 runs/a/eval/100")
     from opd_jax.evaluation import comparison, scores
-    from opd_jax.training import console
+    from opd_jax.tracking import console
 
     with console.messages():
         differences = comparison.compare(*folders)

@@ -2,7 +2,7 @@
 
 import os
 
-from opd_jax.tasks.environments import Observation
+from opd_jax.environments import Observation
 
 
 class Corridor:

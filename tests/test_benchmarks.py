@@ -6,7 +6,7 @@ import torch
 import opd_jax
 from benchmarks import opd_side, pytorch_side, random_models, workloads
 from opd_jax.config import validation
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
 from tests import reference
 

@@ -8,7 +8,7 @@ from jaxlib import xla_client
 
 from opd_jax import errors, main
 from opd_jax.planning import gpus
-from opd_jax.training import console
+from opd_jax.tracking import console
 
 RAW = "é\x1b]0;title\x07\x9b2J\r\u202e\tone\ntwo"
 SHOWN = "é\\x1b]0;title\\x07\\x9b2J\\r\\u202e\tone\ntwo"
@@ -25,7 +25,7 @@ def test_an_errors_escape_sequences_are_shown_as_text(kind, capsys):
 
 def test_so_are_those_of_a_warning_and_of_an_error_that_python_prints(capsys):
     with console.messages():
-        logging.getLogger("opd_jax.tasks").warning("%s", RAW)
+        logging.getLogger("opd_jax.data").warning("%s", RAW)
     assert capsys.readouterr().err == f"warning: {SHOWN}\n"
     assert str(errors.UserError(RAW)) == SHOWN
 

@@ -17,11 +17,11 @@ from opd_jax.models import importing, weights
 from opd_jax.objectives import inputs, recipe, supports
 from opd_jax.ops import head, sampling
 from opd_jax.ops.distribution import Distribution
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
+from opd_jax.setup.task import set_up
 from opd_jax.step import fused
 from opd_jax.text import masks
-from opd_jax.training import metrics
-from opd_jax.training.preparation import set_up
+from opd_jax.tracking import metrics
 from opd_jax.training.trainer import Trainer
 from opd_jax.types import Rollout, Targets
 from tests import tiny

@@ -7,8 +7,8 @@ from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response
 from opd_jax.doctoring.findings import Finding, Severity
 from opd_jax.doctoring.measuring import Measured, accuracies, by_last_number
+from opd_jax.grading import extraction
 from opd_jax.reporting import wording
-from opd_jax.tasks.grading import extraction
 
 _ASK_FOR_A_BOX = " Put the final answer in \\boxed{}."
 

@@ -11,7 +11,7 @@ from opd_jax.doctoring.case import Case, Gathered, Response, joined
 from opd_jax.doctoring.findings import Finding
 from opd_jax.doctoring.measuring import Measured, loop_of
 from opd_jax.reporting import wording
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.step import writing
 
 _WHOSE = {

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from opd_jax.config import schema
+from opd_jax.data.examples import Example
 from opd_jax.evaluation import attempts
+from opd_jax.grading import Grade
+from opd_jax.models.pair import Member
 from opd_jax.objectives import recipe
+from opd_jax.setup.task import Setup
 from opd_jax.step import writing
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import Grade
 from opd_jax.text import vocabulary
-from opd_jax.training.pair import Member
-from opd_jax.training.preparation import Setup
 
 
 @dataclasses.dataclass(eq=False)

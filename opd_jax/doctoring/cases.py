@@ -10,13 +10,14 @@ from opd_jax.config import schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.doctoring.case import Case
 from opd_jax.doctoring.findings import Finding
-from opd_jax.training import pair, preparation
-from opd_jax.training.stages import ledger as ledgers
+from opd_jax.models import pair
+from opd_jax.setup import task
+from opd_jax.setup.task_set import TaskSet
 from opd_jax.training.stages import outputs
-from opd_jax.training.task_set import TaskSet
+from opd_jax.workdir import ledger as ledgers
 
 # What these modules log in a set-up, the static checks say as findings.
-_REPEATED = ("opd_jax.text.matching", pair.__name__, preparation.__name__)
+_REPEATED = ("opd_jax.text.matching", pair.__name__, task.__name__)
 
 
 def open_all(settings: schema.Settings, workdir: Path) -> tuple[list[Case], list[Finding]]:

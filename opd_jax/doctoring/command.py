@@ -30,11 +30,12 @@ from opd_jax.doctoring.findings import DoctorResult, Finding
 from opd_jax.doctoring.gathering import Gatherer
 from opd_jax.doctoring.running import Runner
 from opd_jax.errors import UserError, printable, redacted
+from opd_jax.grading import GraderPool
 from opd_jax.planning import memory
-from opd_jax.tasks.grading import GraderPool
-from opd_jax.training import loading, record
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.session import session
+from opd_jax.setup import devices
+from opd_jax.setup.session import session
+from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import record
 
 _log = logging.getLogger(__name__)
 
@@ -99,11 +100,11 @@ def _gather(case: Case) -> Gathered:
         graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
         on_devices = case.setup.mesh, case.setup.dtype
         # Adapters begin as no change, so the student needs none.
-        student = stack.enter_context(loading.frozen(case.student, *on_devices))
+        student = stack.enter_context(devices.frozen(case.student, *on_devices))
         teacher = student if case.has_teacher else None
         if case.has_teacher and not case.shares_weights:
             int8 = settings.precision.int8_teacher
-            teacher = stack.enter_context(loading.frozen(case.teacher, *on_devices, int8))
+            teacher = stack.enter_context(devices.frozen(case.teacher, *on_devices, int8))
         return Gatherer(case, Runner(case, student, teacher), graders)()
 
 

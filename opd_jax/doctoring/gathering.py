@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from opd_jax import hosts
+from opd_jax.data.examples import Example
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response
 from opd_jax.doctoring.running import Runner
 from opd_jax.errors import UserError
 from opd_jax.evaluation import attempts, games, shared_grading
-from opd_jax.rollout import episodes, rewrites
+from opd_jax.grading import Attempt, GraderPool
+from opd_jax.models.pair import Member
+from opd_jax.sampling import episodes, rewrites
 from opd_jax.step import turns, writing
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import Attempt, GraderPool
-from opd_jax.training.pair import Member
 
 # Of randomness. The teacher keeps its own after a prefix, which pairs its responses more closely.
 _STREAMS = {"student": 2**31 - 3, "teacher": 2**31 - 4}

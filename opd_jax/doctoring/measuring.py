@@ -11,9 +11,9 @@ import numpy as np
 from opd_jax.doctoring import programs, thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response, joined, token_text, truncated_share
 from opd_jax.evaluation import repetition, statistics
+from opd_jax.grading import notation
 from opd_jax.reporting import loops
 from opd_jax.step import token_signals
-from opd_jax.tasks.grading import notation
 
 Measured = dict[str, Any]
 

@@ -15,7 +15,7 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import divergences, inputs
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution, floored, logsumexp
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.step import heads, microbatches, precision, probes, program, reading, score
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Alignment, Probed, PromptPair, Prompts, Rollout

@@ -10,13 +10,13 @@ import numpy as np
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
+from opd_jax.data.prompt_set import pad
 from opd_jax.doctoring import programs
 from opd_jax.doctoring.case import Case, Response
 from opd_jax.models.decoder import Decoder
-from opd_jax.rollout import fixed
-from opd_jax.tasks.prompt_set import pad
+from opd_jax.sampling import fixed
 from opd_jax.text import masks
-from opd_jax.training import console
+from opd_jax.tracking import console
 from opd_jax.types import PromptPair, Prompts
 
 # Lengths are padded to a multiple of this.

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from opd_jax.data.examples import Limits
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, token_text
 from opd_jax.doctoring.findings import Finding, listing, masking
+from opd_jax.models.pair import Member
 from opd_jax.objectives import recipe
-from opd_jax.tasks.examples import Limits
-from opd_jax.training.pair import Member
 
 _THINK_MARKERS = ("<think>", "</think>")
 _CLOSED_THINK = re.compile(r"</think>\s*\Z")

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from opd_jax.config import schema
-from opd_jax.tasks import encoding
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import Attempt
-from opd_jax.tasks.problem import Problem, last_user_turn
+from opd_jax.data import encoding
+from opd_jax.data.examples import Example
+from opd_jax.data.problem import Problem, last_user_turn
+from opd_jax.grading import Attempt
 from opd_jax.text.chat import ChatFormat
 from opd_jax.types import Rollout
 

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts
+from opd_jax.data import examples as tokenised
+from opd_jax.data.prompt_set import pad
+from opd_jax.environments import Turn
 from opd_jax.evaluation import attempts, games, scores
 from opd_jax.evaluation.folder import AnswerFolder
 from opd_jax.evaluation.responses import Models, Responder, Response
 from opd_jax.evaluation.shared_grading import SharedGrades
-from opd_jax.evaluation.sources import Benchmark
+from opd_jax.evaluation.suite import Benchmark
+from opd_jax.grading import GraderPool
 from opd_jax.ops import chunks
-from opd_jax.rollout.episodes import Episode, Player
-from opd_jax.tasks import examples as tokenised
-from opd_jax.tasks.environments import Turn
-from opd_jax.tasks.grading import GraderPool
-from opd_jax.tasks.prompt_set import pad
+from opd_jax.sampling.episodes import Episode, Player
 from opd_jax.text.chat import ChatFormat
 from opd_jax.types import PromptPair
 

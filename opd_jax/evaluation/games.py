@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opd_jax.config import schema
+from opd_jax.environments import Description, EnvironmentPool
 from opd_jax.errors import UserError
-from opd_jax.rollout.episodes import Episode
-from opd_jax.tasks.environments import Description, EnvironmentPool
+from opd_jax.sampling.episodes import Episode
 from opd_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts
 from opd_jax.config import schema
+from opd_jax.data.examples import Example
+from opd_jax.data.prompt_set import PromptSet
 from opd_jax.evaluation.repetition import repeated_tokens
 from opd_jax.evaluation.responses import Answered, Models, Responder, Response
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops import chunks
 from opd_jax.step import precision, program, reading
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.prompt_set import PromptSet
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.types import Prompts, Rollout

@@ -11,15 +11,15 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts
 from opd_jax.config import schema
+from opd_jax.data.examples import Example
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import divergences, inputs
 from opd_jax.ops import chunks, head
 from opd_jax.ops.distribution import Distribution
-from opd_jax.rollout import sampler
-from opd_jax.rollout.episodes import Write
+from opd_jax.sampling import sampler
+from opd_jax.sampling.episodes import Write
 from opd_jax.step import heads, microbatches, precision, program, score
 from opd_jax.step.turns import TurnWriter
-from opd_jax.tasks.examples import Example
 from opd_jax.text import masks
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.types import Alignment, PromptPair, Prompts, Rollout, Sampled

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from opd_jax import hosts
-from opd_jax.tasks.grading import Attempt, Grade, GraderPool
+from opd_jax.grading import Attempt, Grade, GraderPool
 
 Grades = dict[tuple[int, ...], Grade]
 

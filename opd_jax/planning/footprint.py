@@ -19,7 +19,7 @@ from opd_jax.models import decoding, lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
-from opd_jax.rollout import rewrites, sampler
+from opd_jax.sampling import rewrites, sampler
 from opd_jax.step import microbatches, program, roles, writing
 
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from opd_jax import sharding
 from opd_jax.config import schema
+from opd_jax.data.prompt_set import pad
 from opd_jax.models import int8_weights, weights
 from opd_jax.objectives import recipe
 from opd_jax.planning import footprint, memory
 from opd_jax.planning.compiled_text import Program
 from opd_jax.planning.footprint import Job
 from opd_jax.step import optimizer, precision, program, roles, turns, writing
-from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
 from opd_jax.types import PromptPair, Rollout
 

@@ -15,7 +15,7 @@ from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import cache_width, weights_per_device
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.step import microbatches, precision, writing
 
 # A preset is recommended only if it has this much room above its lower bound.

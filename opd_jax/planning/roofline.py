@@ -12,7 +12,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.objectives import recipe
 from opd_jax.planning.chips import Chip
 from opd_jax.planning.footprint import Job, cache_width, trained_per_device
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.step import writing
 
 

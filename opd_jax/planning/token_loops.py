@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opd_jax.planning.compiled_text import Array, Computation, Instruction, Program
-from opd_jax.rollout.sampler import TOKEN_LOOP
+from opd_jax.sampling.sampler import TOKEN_LOOP
 
 _COLLECTIVE = re.compile(
     r"(all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-done)?"

@@ -28,7 +28,7 @@ from opd_jax.reporting import (
     wording,
 )
 from opd_jax.reporting.contents import Contents
-from opd_jax.training import workdir as locations
+from opd_jax.workdir import paths as locations
 
 # The responses get what the charts leave of this, within these bounds.
 _PAGE_BYTES = 8_500_000

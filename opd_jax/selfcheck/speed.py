@@ -20,7 +20,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops import attention, kernels
 from opd_jax.planning import footprint, layout, roofline, shapes
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.selfcheck import ceilings, phases, synthetic, timing
 from opd_jax.selfcheck.results import Check, Result, Skipped
 from opd_jax.step import optimizer

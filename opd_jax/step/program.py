@@ -14,7 +14,7 @@ from opd_jax.config import schema
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
-from opd_jax.rollout import sampler
+from opd_jax.sampling import sampler
 from opd_jax.step import (
     buckets,
     kept_programs,

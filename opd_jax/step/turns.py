@@ -12,12 +12,12 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts
 from opd_jax.config import schema
+from opd_jax.data.examples import Example
+from opd_jax.data.problem import Problem
+from opd_jax.data.prompt_set import pad
 from opd_jax.models.decoder import Decoder
-from opd_jax.rollout.episodes import Move, Write
+from opd_jax.sampling.episodes import Move, Write
 from opd_jax.step import program, shared_prompts, writing
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.problem import Problem
-from opd_jax.tasks.prompt_set import pad
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import PromptPair, Rollout, Sampled
 

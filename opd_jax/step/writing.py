@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from opd_jax.config import schema
 from opd_jax.objectives import recipe
-from opd_jax.rollout import fixed
+from opd_jax.sampling import fixed
 from opd_jax.step import program
 from opd_jax.types import Rollout
 

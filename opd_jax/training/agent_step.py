@@ -9,12 +9,12 @@ import numpy as np
 from opd_jax import sharding
 from opd_jax.evaluation import games
 from opd_jax.models.decoder import Decoder
-from opd_jax.rollout import episodes
+from opd_jax.sampling import episodes
+from opd_jax.setup.task import Setup
 from opd_jax.step import program, roles, turns, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.masks import TokenTables
 from opd_jax.training.compiling import Learner, compile_checked
-from opd_jax.training.preparation import Setup
 from opd_jax.types import Rollout
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from opd_jax.config import schema
+from opd_jax.data.examples import Example
+from opd_jax.data.prompt_set import pad
 from opd_jax.evaluation.responses import Models, Responder, Response
+from opd_jax.models import pair
 from opd_jax.models.decoder import Decoder
 from opd_jax.planning import layout, memory
+from opd_jax.setup import devices, task
 from opd_jax.step import precision
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.prompt_set import pad
-from opd_jax.training import loading, pair, preparation
 from opd_jax.types import PromptPair
 
 # Evaluations have the one above, and the held-out prompts count from 0.
@@ -35,9 +36,9 @@ def loaded(member: pair.Member, settings: schema.Settings) -> Iterator[Respond]:
     )
     settings = layout.for_sampling(settings, jax.devices())
     memory.require_sampling_fits(settings, jax.devices())
-    mesh = preparation.make_mesh(settings)
+    mesh = task.make_mesh(settings)
     dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
-    tables = loading.own_tables(member, mesh)
+    tables = devices.own_tables(member, mesh)
     responder = Responder(settings, mesh, dtype, None)
 
     def respond(
@@ -48,5 +49,5 @@ def loaded(member: pair.Member, settings: schema.Settings) -> Iterator[Respond]:
         models, batch = Models(model, None, tables), PromptPair(padded, padded)
         return responder(models, examples, batch, settings.rollout, _STREAM, first).responses
 
-    with loading.frozen(member, mesh, dtype) as model:
+    with devices.frozen(member, mesh, dtype) as model:
         yield functools.partial(respond, model)

@@ -14,11 +14,11 @@ from jax.experimental.compilation_cache import compilation_cache
 from opd_jax import hosts, sharding, storage
 from opd_jax.objectives import recipe
 from opd_jax.planning import memory
+from opd_jax.setup.task import Setup
 from opd_jax.step import program, roles, writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.text.masks import TokenTables
-from opd_jax.training.preparation import Setup
 
 _log = logging.getLogger(__name__)
 

@@ -13,15 +13,16 @@ from opd_jax.diagnostics import gap
 from opd_jax.evaluation import attempts, evaluator, heldout, shared_grading
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.rollout import sampler
-from opd_jax.tasks.grading import Attempt, GraderPool
-from opd_jax.training import console, teacher_scores
-from opd_jax.training.best import BestCheckpoint
-from opd_jax.training.checkpoint_folder import read_checksums
-from opd_jax.training.logs import Logs
-from opd_jax.training.metrics import in_task, of_task
-from opd_jax.training.preparation import Setup
+from opd_jax.grading import Attempt, GraderPool
+from opd_jax.sampling import sampler
+from opd_jax.setup.task import Setup
+from opd_jax.tracking import console
+from opd_jax.tracking.logs import Logs
+from opd_jax.tracking.metrics import in_task, of_task
+from opd_jax.training import teacher_scores
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir.best import BestCheckpoint
+from opd_jax.workdir.checkpoint_folder import read_checksums
 
 _log = logging.getLogger(__name__)
 

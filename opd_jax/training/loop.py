@@ -12,26 +12,28 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
+from opd_jax.commands import evaluate
 from opd_jax.config import schema, validation
+from opd_jax.data.overlap import Reserved
 from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
+from opd_jax.grading import GraderPool
+from opd_jax.setup.session import session
+from opd_jax.setup.task import Setup
+from opd_jax.setup.task_set import TaskSet
 from opd_jax.step import optimizer, work
-from opd_jax.tasks.grading import GraderPool
-from opd_jax.tasks.overlap import Reserved
-from opd_jax.training import console, exports, metrics, record, standalone, tracking
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.best import BestCheckpoint
-from opd_jax.training.checkpoints import Checkpoints
+from opd_jax.tracking import console, metrics, wandb_run
+from opd_jax.tracking.logs import Logs
+from opd_jax.tracking.profiling import Profiler, utilisation
 from opd_jax.training.evaluations import Evaluations
-from opd_jax.training.logs import Logs
-from opd_jax.training.preparation import Setup
-from opd_jax.training.profiling import Profiler, utilisation
 from opd_jax.training.reporter import Reporter
-from opd_jax.training.session import session
 from opd_jax.training.soundness import Soundness, require_usable_temperatures
-from opd_jax.training.task_set import TaskSet
 from opd_jax.training.trainer import Finished, Trainer
 from opd_jax.training.watch import Watch
+from opd_jax.workdir import exports, record
+from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir.best import BestCheckpoint
+from opd_jax.workdir.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | Path | None = N
 
         if settings.log.wandb_project:  # The first stage to need it may be hours away.
             with session(workdir):
-                tracking.require_ready(settings.log)
+                wandb_run.require_ready(settings.log)
         return running.train(settings, workdir)
     return run(settings, workdir)
 
@@ -70,7 +72,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         record.require_hosts_settings_agree(settings)
-        tracking.require_ready(settings.log)
+        wandb_run.require_ready(settings.log)
         if saved := record.read(workdir):
             record.require_same_settings(workdir, saved.settings, settings)
         for own in validation.by_task(settings).values():
@@ -87,7 +89,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
         stack.enter_context(workdirs.locked(workdir))
         if saved := record.read(workdir):  # Again: another run may have started meanwhile.
             record.require_same_run(workdir, saved, this_run)
-        this_run = tracking.with_run_id(this_run, saved)
+        this_run = wandb_run.with_run_id(this_run, saved)
         checkpoints = Checkpoints(workdir, settings.checkpoint)
         done, state = checkpoints.latest_step, None
         _require_nothing_lost(workdir, done, settings.steps)
@@ -108,7 +110,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
         # The last checkpoint must be written before the trainer frees its arrays.
         stack.callback(checkpoints.close)
 
-        standalone.make_way(workdir)
+        evaluate.make_way(workdir)
         record.write(workdir, this_run)
         exports.keep_student_files(setup.pair.student, workdir)
         logs = stack.enter_context(closing(Logs(workdir, setup, done, this_run)))

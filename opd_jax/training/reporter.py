@@ -6,13 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from opd_jax import hosts
+from opd_jax.data.examples import Example
 from opd_jax.evaluation import attempts, shared_grading
+from opd_jax.grading import GraderPool
+from opd_jax.setup.task import Setup
 from opd_jax.step.program import StepOutputs
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import GraderPool
-from opd_jax.training import console, metrics, writer_step
-from opd_jax.training.logs import Logs
-from opd_jax.training.preparation import Setup
+from opd_jax.tracking import console, metrics
+from opd_jax.tracking.logs import Logs
+from opd_jax.training import writer_step
 from opd_jax.training.trainer import Finished
 from opd_jax.training.watch import Watch
 

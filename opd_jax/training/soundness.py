@@ -9,9 +9,9 @@ from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
 from opd_jax.models import lora, magnitudes
 from opd_jax.models.decoder import Decoder
+from opd_jax.setup.task import Setup
 from opd_jax.step import writing
 from opd_jax.step.optimizer import TrainState
-from opd_jax.training.preparation import Setup
 from opd_jax.training.trainer import Finished
 
 # Fewer steps without an update may be bad batches.

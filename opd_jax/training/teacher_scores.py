@@ -10,16 +10,17 @@ from typing import Any
 
 from opd_jax import hosts
 from opd_jax.config import schema
+from opd_jax.data.examples import tokenise
 from opd_jax.evaluation import evaluator
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Models, Responder
-from opd_jax.evaluation.sources import Benchmark
+from opd_jax.evaluation.suite import Benchmark
+from opd_jax.grading import GraderPool
 from opd_jax.planning import footprint
-from opd_jax.tasks.examples import tokenise
-from opd_jax.tasks.grading import GraderPool
+from opd_jax.setup import devices, task
+from opd_jax.setup.task import Setup
 from opd_jax.text import masks
-from opd_jax.training import console, loading, preparation
-from opd_jax.training.preparation import Setup
+from opd_jax.tracking import console
 from opd_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def measure(
     _log.info("The teacher answers the benchmarks, once for the whole run.")
     for benchmark in own:
         longest, cap = _longest_prompt(benchmark), benchmark.sampling.max_new_tokens
-        preparation.warn_past_context(teacher, longest, cap, "eval")
+        task.warn_past_context(teacher, longest, cap, "eval")
     responder = Responder(setup.settings, setup.mesh, setup.dtype, None)
     run = evaluator.Evaluator(
         own, teacher.chat, responder, graders, setup.name, "The teacher's scores"
@@ -127,11 +128,11 @@ def _as_it_began(
     setup: Setup, trainer: Trainer, step: int
 ) -> contextlib.AbstractContextManager[Any]:
     if step and _follows_student(setup):
-        return loading.frozen(setup.pair.teacher, setup.mesh, setup.dtype)
+        return devices.frozen(setup.pair.teacher, setup.mesh, setup.dtype)
     return contextlib.nullcontext(trainer.teaching)
 
 
 def _tables(setup: Setup, trainer: Trainer) -> masks.TokenTables:
     if not setup.pair.tables.translation:
         return trainer.tables
-    return loading.own_tables(setup.pair.teacher, setup.mesh)
+    return devices.own_tables(setup.pair.teacher, setup.mesh)

@@ -6,8 +6,8 @@ import jax
 
 from opd_jax.models import importing, weights
 from opd_jax.models.decoder import Decoder
+from opd_jax.setup.task import Setup
 from opd_jax.step import roles
-from opd_jax.training.preparation import Setup
 
 
 class Teachers:

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from opd_jax import hosts, sharding
+from opd_jax.data.examples import Example
+from opd_jax.grading import GraderPool
 from opd_jax.models import importing, lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import advantages
-from opd_jax.rollout.episodes import Played
+from opd_jax.sampling.episodes import Played
+from opd_jax.setup.task import Setup
 from opd_jax.step import optimizer, program, roles, writing
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import GraderPool
 from opd_jax.text.masks import TokenTables
 from opd_jax.training.agent_step import AgentStep
 from opd_jax.training.compiling import SplitStep, compile_checked, use_persistent_cache
-from opd_jax.training.preparation import Setup
 from opd_jax.training.teachers import Teachers
 from opd_jax.training.writer_step import Models, WriterStep, Written
 

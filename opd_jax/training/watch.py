@@ -12,7 +12,7 @@ from opd_jax.diagnostics import alarms
 from opd_jax.diagnostics.alarms import Alarm
 from opd_jax.diagnostics.history import Row
 from opd_jax.errors import Alarmed
-from opd_jax.training.stages import ledger
+from opd_jax.workdir import ledger
 
 _log = logging.getLogger(__name__)
 

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from opd_jax import hosts, sharding
+from opd_jax.data.examples import Example
+from opd_jax.data.prompt_set import pad
 from opd_jax.evaluation import attempts, shared_grading
+from opd_jax.grading import GraderPool
 from opd_jax.objectives import advantages
-from opd_jax.rollout import fixed, rewrites, sampler
+from opd_jax.sampling import fixed, rewrites, sampler
+from opd_jax.setup import devices
+from opd_jax.setup.task import Setup
 from opd_jax.step import program, roles, turns, writing
 from opd_jax.step.optimizer import TrainState
-from opd_jax.tasks.examples import Example
-from opd_jax.tasks.grading import GraderPool
-from opd_jax.tasks.prompt_set import pad
 from opd_jax.text import masks
-from opd_jax.training import loading
 from opd_jax.training.compiling import ByShape, Learner
-from opd_jax.training.preparation import Setup
 from opd_jax.types import DecodeCounts, PromptPair, Rollout, Sampled
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class WriterStep:
         self._teacher = ByShape(setup, writing.jit_teacher(settings, mesh, dtype))
         self._teacher_tables = models.tables
         if pair.tables.translation and writing.teacher_samples(settings):
-            self._teacher_tables = loading.own_tables(pair.teacher, mesh)
+            self._teacher_tables = devices.own_tables(pair.teacher, mesh)
         self._rewriter = rewrites.Rewriter(
             pair.teacher.chat,
             settings.responses.rewrite_template,

@@ -10,8 +10,8 @@ from opd_jax.config import files, schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.diagnostics import remedies
 from opd_jax.objectives import recipe
-from opd_jax.training.stages import ledger
 from opd_jax.training.watch import Watch
+from opd_jax.workdir import ledger
 from tests import tiny
 from tests.diagnostics.histories import (
     GRPO,

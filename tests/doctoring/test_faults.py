@@ -11,7 +11,7 @@ import torch
 
 import opd_jax
 from opd_jax import main
-from opd_jax.training import workdir as workdirs
+from opd_jax.workdir import paths as workdirs
 from tests import reference, tiny
 from tests.doctoring.patients import END, OTHER_END, faults, notes, saved
 

@@ -7,7 +7,7 @@ import opd_jax
 from opd_jax.config import validation
 from opd_jax.doctoring import accuracy, cases, distributions, forbidden, measuring
 from opd_jax.doctoring.case import Gathered, Response
-from opd_jax.tasks.grading import Grade
+from opd_jax.grading import Grade
 from tests import tiny
 
 TOKENIZER = tiny.make_tokenizer()

@@ -7,7 +7,7 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import source
-from opd_jax.training import record
+from opd_jax.workdir import record
 from tests import tiny
 from tests.doctoring.patients import faults, notes
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from opd_jax.config import stages
-from opd_jax.tasks import sources
+from opd_jax.data import loading
 from tests import tiny
 
 _AT_MOST = {
@@ -66,6 +66,6 @@ class StandIns:
         if not source.startswith(("hf:", "tfds:", "gs:")):
             return source
         # Each has its own problems, since those of a benchmark are left out of training.
-        name = sources.short_name(source)
+        name = loading.short_name(source)
         rows = [row | {"prompt": f"{name}: {row['prompt']}"} for row in PROBLEMS]
         return str(tiny.write_jsonl(self._folder / f"{name}.jsonl", rows))

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from opd_jax.config import schema
+from opd_jax.data import prompt_set
 from opd_jax.models import exporting, source
-from opd_jax.rollout import sampler
-from opd_jax.tasks import prompt_set
+from opd_jax.sampling import sampler
 from opd_jax.text import masks
 from tests import tiny
 

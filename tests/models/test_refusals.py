@@ -7,7 +7,7 @@ import torch
 
 from opd_jax import UserError
 from opd_jax.config import schema
-from opd_jax.training.pair import open_member
+from opd_jax.models.pair import open_member
 from tests import tiny
 
 

@@ -7,7 +7,7 @@ import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import source
 from opd_jax.planning import layout, memory
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
 
 

@@ -13,7 +13,7 @@ import pytest
 import opd_jax
 from opd_jax import main, storage
 from opd_jax.reporting import curves, figures, loops, responses, rollouts, runs, verdict
-from opd_jax.training import workdir as locations
+from opd_jax.workdir import paths as locations
 from tests import tiny
 from tests.reporting import workdirs
 from tests.training.test_buckets import bucket  # noqa: F401

@@ -6,7 +6,7 @@ import pytest
 from opd_jax.config import validation
 from opd_jax.models import decoding
 from opd_jax.planning import compiled_text, token_loops
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
 
 CAP = 701

@@ -12,12 +12,12 @@ import transformers
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
+from opd_jax.data import prompt_set
 from opd_jax.models import int8_cache, int8_weights, weights
 from opd_jax.models.decoder import KeysValues
 from opd_jax.ops import kernels
 from opd_jax.planning import footprint
-from opd_jax.rollout import sampler
-from opd_jax.tasks import prompt_set
+from opd_jax.sampling import sampler
 from opd_jax.text import masks
 from tests import reference, tiny
 from tests.step import test_equivalence

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from opd_jax.config import schema, validation
+from opd_jax.setup.task import set_up
 from opd_jax.step import optimizer
-from opd_jax.training.preparation import set_up
 from opd_jax.training.trainer import Trainer
 
 

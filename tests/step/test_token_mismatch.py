@@ -9,7 +9,7 @@ import transformers
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from tests import reference, reference_objectives, tiny
 
 STUDENT_STOPS, TEACHER_STOP = ["<|im_end|>", *(f"<stop{i}>" for i in range(12))], "<fin>"

@@ -13,9 +13,9 @@ import torch
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.ops import paged_cache, splash
-from opd_jax.rollout import fixed
+from opd_jax.sampling import fixed
+from opd_jax.setup.task import set_up
 from opd_jax.training.compiling import Learner
-from opd_jax.training.preparation import set_up
 from opd_jax.training.trainer import Trainer
 from tests import reference, tiny
 from tests.step.test_equivalence import RECIPE, assert_same_run, train_on_eight_devices
@@ -26,8 +26,8 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import architecture, importing, source
 from opd_jax.ops import kernels
-from opd_jax.rollout import sampler
-from opd_jax.tasks import prompt_set
+from opd_jax.sampling import sampler
+from opd_jax.data import prompt_set
 from opd_jax.text import masks
 
 folder, prompts, tokens, stops = json.loads(sys.argv[1])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import transformers
 
+from opd_jax.grading import Attempt
 from opd_jax.studies.lab import journeys, language
-from opd_jax.tasks.grading import Attempt
 
 WORLD = journeys.World(48)
 

@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 import opd_jax
+from opd_jax.data import encoding
+from opd_jax.grading import GraderPool
 from opd_jax.models.tensor_files import Tensor
-from opd_jax.tasks import encoding
-from opd_jax.tasks.grading import GraderPool
 from opd_jax.training import trainer
-from opd_jax.training import workdir as workdirs
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import paths as workdirs
 
 HOST = int(os.environ["JAX_PROCESS_ID"])
 PART, FOLDER, OVERRIDES = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.rollout.episodes import Player
+from opd_jax.sampling.episodes import Player
 from opd_jax.step import turns
 from tests import corridor, reference, tiny
 from tests.step.test_equivalence import assert_same_run, train_on_eight_devices

@@ -11,8 +11,8 @@ from etils.epath import backend, gpath
 
 import opd_jax
 from opd_jax import hosts, storage
-from opd_jax.training import exports, lease
-from opd_jax.training import workdir as workdirs
+from opd_jax.workdir import exports, lease
+from opd_jax.workdir import paths as workdirs
 from tests import fake_bucket, tiny
 from tests.training import clusters, test_checkpoints
 from tests.training.test_resume import RUN, contents

@@ -13,8 +13,8 @@ from gcsfs.retry import HttpError
 
 from opd_jax.config import schema
 from opd_jax.errors import UserError, exit_code
-from opd_jax.training.checkpoints import Checkpoints
-from opd_jax.training.session import session
+from opd_jax.setup.session import session
+from opd_jax.workdir.checkpoints import Checkpoints
 
 SHAPES = {"w": jax.ShapeDtypeStruct((2**19,), np.float32, sharding=jax.numpy.zeros(1).sharding)}
 

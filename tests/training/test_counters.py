@@ -4,9 +4,9 @@ import jax
 import pytest
 
 import opd_jax
+from opd_jax.data import prompt_set
 from opd_jax.models import decoding
 from opd_jax.step import buckets
-from opd_jax.tasks import prompt_set
 from tests import tiny
 from tests.training.test_agents import AGENT
 from tests.training.test_evaluation import QUESTIONS, interrupt_sampling

@@ -8,8 +8,8 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.diagnostics import gap
+from opd_jax.setup.task import set_up
 from opd_jax.training import teacher_scores
-from opd_jax.training.preparation import set_up
 from tests import tiny
 from tests.training.test_agents import AGENT
 from tests.training.test_evaluation import interrupt_sampling

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import opd_jax
-from opd_jax.training import exports
+from opd_jax.workdir import exports
 from tests import tiny
 from tests.training import clusters
 from tests.training.test_resume import contents

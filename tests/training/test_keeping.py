@@ -18,8 +18,8 @@ from opd_jax import keeping, main, storage
 from opd_jax.config import schema
 from opd_jax.models.source import WEIGHTS
 from opd_jax.planning import shapes
-from opd_jax.training import exports
-from opd_jax.training.checkpoints import Checkpoints
+from opd_jax.workdir import exports
+from opd_jax.workdir.checkpoints import Checkpoints
 from tests import tiny
 from tests.training.test_buckets import bucket  # noqa: F401
 from tests.training.test_evaluation import QUESTIONS

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import opd_jax
-from opd_jax.training import exports
+from opd_jax.workdir import exports
 from tests import reference, tiny
 
 

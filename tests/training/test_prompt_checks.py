@@ -8,9 +8,9 @@ import pytest
 import opd_jax
 from opd_jax import UserError, main
 from opd_jax.config import placeholders, schema, validation
-from opd_jax.tasks import problem_table
+from opd_jax.data import problem_table
+from opd_jax.setup.task_set import TaskSet
 from opd_jax.text.chat import ChatFormat
-from opd_jax.training.task_set import TaskSet
 from tests import tiny
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

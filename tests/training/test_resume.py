@@ -9,10 +9,10 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.training import exports, record
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import exports, record
+from opd_jax.workdir import paths as workdirs
 from tests import tiny
 
 RUN = {"steps": 5, "eval.every": 2, "checkpoint.every": 2, "optimizer.warmup_steps": 3}

@@ -10,9 +10,9 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import lora, weights
-from opd_jax.training import exports
-from opd_jax.training.preparation import set_up
+from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import exports
 from tests import reference, reference_methods, tiny
 
 HINTED = {

@@ -11,11 +11,13 @@ import transformers
 import opd_jax
 from opd_jax import UserError
 from opd_jax.config import schema, validation
+from opd_jax.data import problem_table
+from opd_jax.environments import Observation
 from opd_jax.evaluation import games
-from opd_jax.tasks import problem_table
-from opd_jax.tasks.environments import Observation
-from opd_jax.training import loop, preparation, record
-from opd_jax.training.task_set import TaskSet
+from opd_jax.setup import task
+from opd_jax.setup.task_set import TaskSet
+from opd_jax.training import loop
+from opd_jax.workdir import record
 from tests import published, tiny
 
 TEXTS = [f"Is {n} odd?" for n in range(30)]
@@ -51,7 +53,7 @@ def drawn(setup):
 
 def unseparated(settings):
     """The record of a run that left nothing out, as those of the first release did."""
-    return preparation.set_up(settings).record()
+    return task.set_up(settings).record()
 
 
 def test_benchmarks_and_twins_are_left_out_and_counted(pair, saved, either_order, caplog):
@@ -158,7 +160,7 @@ def test_a_run_that_trained_on_other_ids_is_told_so(
     )
     with monkeypatch.context() as patch:
         rebuild = transformers.AutoTokenizer.from_pretrained
-        patch.setattr("opd_jax.training.pair.load_tokenizer", lambda folder, _: rebuild(folder))
+        patch.setattr("opd_jax.models.pair.load_tokenizer", lambda folder, _: rebuild(folder))
         same, other = unseparated(alike), unseparated(apart)
     assert TaskSet(alike, same).record() == same
     with pytest.raises(UserError, match=r"other token ids than the tokenizer.json.*opd export"):

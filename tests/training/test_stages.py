@@ -13,9 +13,10 @@ import pytest
 import opd_jax
 from opd_jax import main, storage
 from opd_jax.training import loop
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.stages import commands, ledger, outputs
+from opd_jax.training.stages import commands, outputs
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import ledger
+from opd_jax.workdir import paths as workdirs
 from tests import tiny
 from tests.planning.test_plan import needs_compiler
 from tests.training import clusters

@@ -8,10 +8,11 @@ import pytest
 
 import opd_jax
 from opd_jax.config import schema
-from opd_jax.training import loop, tracking
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.events import Events
+from opd_jax.tracking import wandb_run
+from opd_jax.tracking.events import Events
+from opd_jax.training import loop
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import paths as workdirs
 from tests.training.test_buckets import bucket  # noqa: F401
 
 SECRET = "hf_not_a_real_token"
@@ -68,7 +69,7 @@ def logged(start, name):
 
 
 def writer(workdir):
-    from opd_jax.training.wandb_writer import WandbWriter
+    from opd_jax.tracking.wandb_writer import WandbWriter
 
     return WandbWriter(workdir, LOG, "id")
 
@@ -94,7 +95,7 @@ def test_rows_arrive_in_any_order_and_text_stays_text(tmp_path):
 
 
 def test_an_outage_is_a_warning(wandb, tmp_path, monkeypatch, caplog):
-    from opd_jax.training import wandb_writer
+    from opd_jax.tracking import wandb_writer
 
     start = wandb.init
 
@@ -117,7 +118,7 @@ def test_an_outage_is_a_warning(wandb, tmp_path, monkeypatch, caplog):
 
 
 def test_what_is_missing_is_said_before_the_models_are_opened(wandb, pair, tmp_path, monkeypatch):
-    from opd_jax.training import wandb_writer
+    from opd_jax.tracking import wandb_writer
 
     monkeypatch.setattr(loop, "TaskSet", None)
     monkeypatch.setattr(wandb_writer, "_is_online", lambda: True)
@@ -129,7 +130,7 @@ def test_what_is_missing_is_said_before_the_models_are_opened(wandb, pair, tmp_p
         opd_jax.train(pair.config(ON | {"stages.a.order": 1}), tmp_path / "run")
     for log in (schema.Log(wandb_project="team/trial"), schema.Log(wandb_entity="team")):
         with pytest.raises(opd_jax.UserError, match="wandb_entity"):
-            tracking.require_ready(log)
+            wandb_run.require_ready(log)
 
 
 def test_its_files_stay_out_of_a_bucket(bucket, tmp_path):  # noqa: F811

@@ -6,8 +6,8 @@ import torch
 
 import opd_jax
 from opd_jax.config import schema
+from opd_jax.data import problem_table
 from opd_jax.step import writing
-from opd_jax.tasks import problem_table
 from tests import reference, reference_methods, tiny
 
 TRD = {

@@ -12,7 +12,8 @@ import transformers
 import opd_jax
 from opd_jax import UserError, main
 from opd_jax.evaluation.responses import Response
-from opd_jax.training import author, write_filters
+from opd_jax.teacher_data import filters
+from opd_jax.training import author
 from tests import tiny
 from tests.training import clusters
 from tests.training.test_buckets import bucket as bucket
@@ -199,8 +200,8 @@ def test_mistakes_are_told_before_the_weights_load(write, script, changes, messa
 
 def test_a_second_copy_is_no_loop_and_a_sixth_is():
     passage = list(range(200))
-    assert write_filters.looping_share(passage * 2) == 0
-    assert write_filters.looping_share(passage * 6) == pytest.approx(4 / 6, abs=0.02)
+    assert filters.looping_share(passage * 2) == 0
+    assert filters.looping_share(passage * 6) == pytest.approx(4 / 6, abs=0.02)
 
 
 def test_generate_writes_what_transformers_does_and_frees_its_memory(pair):

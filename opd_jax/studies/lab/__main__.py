@@ -9,7 +9,7 @@ from opd_jax import storage
 from opd_jax.errors import UserError, exit_code, suggestion
 from opd_jax.studies.lab import arms, site
 from opd_jax.studies.lab.protocol import FULL, QUICK, QUICK_ARMS, Protocol
-from opd_jax.training import workdir as workdirs
+from opd_jax.workdir import paths as workdirs
 
 
 def _parser() -> argparse.ArgumentParser:

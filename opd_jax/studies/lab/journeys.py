@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opd_jax.tasks.grading import Attempt
+from opd_jax.grading import Attempt
 
 DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday")
 ROADS = {"land": ("north", "east", "south", "west"), "sea": ("ferry", "barge", "sloop", "canoe")}

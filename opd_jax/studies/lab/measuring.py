@@ -9,12 +9,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import storage
+from opd_jax.commands import evaluate
 from opd_jax.config import validation
+from opd_jax.grading import Attempt
+from opd_jax.setup.task_set import TaskSet
 from opd_jax.studies.lab import arms, journeys, site
-from opd_jax.tasks.grading import Attempt
-from opd_jax.training import console, standalone
+from opd_jax.tracking import console
 from opd_jax.training.stages import commands
-from opd_jax.training.task_set import TaskSet
 from opd_jax.training.trainer import Trainer
 
 # What a model is told also holds when it is scored. How it was trained does not.
@@ -40,7 +41,7 @@ def scores(lab: site.Site, arm: arms.Arm, model: Path, seed: int, folder: Path) 
             # The KL is taken only for a source that is not graded.
             "eval.grade": False,
         }
-        result = standalone.evaluate(site.config(settings, prompting), folder / map_name)
+        result = evaluate.evaluate(site.config(settings, prompting), folder / map_name)
         rows = storage.read_json_lines(result.path / f"{map_name}.jsonl")
         attempts = (Attempt(r["problem"], r["response"], r["answer"], r["truncated"]) for r in rows)
         by_map.append(

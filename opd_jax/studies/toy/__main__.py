@@ -8,7 +8,7 @@ from pathlib import Path
 from opd_jax import storage
 from opd_jax.errors import UserError, exit_code
 from opd_jax.studies.toy.settings import Settings
-from opd_jax.training import workdir as workdirs
+from opd_jax.workdir import paths as workdirs
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,14 +10,15 @@ from pathlib import Path
 from opd_jax import hosts, storage
 from opd_jax.config import files, schema, validation
 from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, last_trained
+from opd_jax.data import loading
+from opd_jax.data.response_rows import ResponseRows
 from opd_jax.errors import UserError, redacted
-from opd_jax.tasks import sources
-from opd_jax.tasks.response_rows import ResponseRows
-from opd_jax.training import pair, record
+from opd_jax.models import pair
+from opd_jax.setup.task_set import TaskSet
 from opd_jax.training.stages import outputs
-from opd_jax.training.stages.ledger import Ledger
-from opd_jax.training.task_set import TaskSet
-from opd_jax.training.workdir import ELSEWHERE, has_content
+from opd_jax.workdir import record
+from opd_jax.workdir.ledger import Ledger
+from opd_jax.workdir.paths import ELSEWHERE, has_content
 
 _log = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ def _set_up(stage: Stage, stages: Stages, ledger: Ledger, due: Collection[str]) 
 
 
 def _set_up_writing(settings: schema.Settings) -> None:
-    sources.load(settings.data)
+    loading.load(settings.data)
     teacher = pair.open_member("teacher", settings.teacher, None, datetime.date.today())
     pair.checked_tokens(teacher)
     teacher.source.revision()  # A folder must have its weights.
@@ -161,6 +162,6 @@ def _stand_in(name: str, stages: Stages, scratch: Path) -> str | Path:
         return _stand_in(earlier, stages, scratch)
     data = _as_written(stage).data
     row, path = ResponseRows(data), scratch / f"{name}.jsonl"
-    problems = itertools.islice(sources.load(data), _STAND_IN_ROWS)
+    problems = itertools.islice(loading.load(data), _STAND_IN_ROWS)
     path.write_text(storage.json_lines(row(problem, "A response.") for problem in problems))
     return path

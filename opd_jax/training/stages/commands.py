@@ -9,15 +9,16 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
+from opd_jax.commands import evaluate as standalone
 from opd_jax.config import stages as staging
 from opd_jax.config import validation
 from opd_jax.config.stages import OUTPUT_OF
 from opd_jax.errors import UserError, suggestion
-from opd_jax.training import exports, standalone
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.session import session
+from opd_jax.setup.session import session
 from opd_jax.training.stages import checks, outputs
-from opd_jax.training.stages import ledger as ledgers
+from opd_jax.workdir import exports
+from opd_jax.workdir import ledger as ledgers
+from opd_jax.workdir import paths as workdirs
 
 _log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from opd_jax import hosts, keeping, storage
 from opd_jax.config.stages import Stage
-from opd_jax.training import exports
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.stages.ledger import Ledger, folder_of
+from opd_jax.workdir import exports
+from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir.ledger import Ledger, folder_of
 
 _MARK = "config.json"
 

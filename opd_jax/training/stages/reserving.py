@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterable
 
 from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, plain
+from opd_jax.data import examples, loading, overlap
+from opd_jax.data.overlap import Keys, Reserved
 from opd_jax.evaluation import games
-from opd_jax.tasks import examples, overlap, sources
-from opd_jax.tasks.overlap import Keys, Reserved
-from opd_jax.training import record, separation
+from opd_jax.setup import separation
 from opd_jax.training.stages import outputs
-from opd_jax.training.stages.ledger import Ledger
+from opd_jax.workdir import record
+from opd_jax.workdir.ledger import Ledger
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Reservations:
         for name in self._origins(stage):
             if not _writers(self._stages[name]):
                 writing = self._settings(self._stages[name])
-                keys_N2 = overlap.keys(sources.load(writing.data))
+                keys_N2 = overlap.keys(loading.load(writing.data))
                 rows = examples.holdout_order(settings.seed, len(keys_N2))
                 rows = rows[rows < (writing.write.max_problems or len(keys_N2))]
                 rows = rows[~overlap.among(keys_N2[rows], taken)][:count]
@@ -133,7 +134,7 @@ class Reservations:
                 count = reserved.games.get(games.training_key(task.environment), 0)
                 separation.require_games_unplayed(count, before)
             elif not task.environment.name and reserved.keys:
-                keys_N2 = overlap.keys(sources.load(task.data))
+                keys_N2 = overlap.keys(loading.load(task.data))
                 untrained = overlap.from_text(before.left_out) | self._heldout(stage)
                 keys_N2 = keys_N2[~overlap.among(keys_N2, untrained)]
                 if counts := separation.by_cause(keys_N2, avoidable):

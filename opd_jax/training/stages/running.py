@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts, storage
+from opd_jax.commands import evaluate
 from opd_jax.config import schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.config.stages import Stage, Stages
-from opd_jax.tasks.overlap import Reserved
-from opd_jax.training import loop, record, standalone, writing
-from opd_jax.training import workdir as workdirs
-from opd_jax.training.session import session
+from opd_jax.data.overlap import Reserved
+from opd_jax.setup.session import session
+from opd_jax.teacher_data import writing
+from opd_jax.training import loop
 from opd_jax.training.stages import checks, outputs
-from opd_jax.training.stages import ledger as ledgers
-from opd_jax.training.stages.ledger import Ledger
 from opd_jax.training.stages.reserving import Reservations
+from opd_jax.workdir import ledger as ledgers
+from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import record
+from opd_jax.workdir.ledger import Ledger
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ def train(settings: schema.Settings, workdir: Path) -> StagedResult:
             reservations = Reservations(stages, ledger, [stage.name for stage in due])
             if due:
                 reservations.update()
-            standalone.make_way(workdir)
+            evaluate.make_way(workdir)
             ledger.order, ledger.last_trained = list(stages), last
             ledger.write()
             for name in [name for name, stage in stages.items() if stage not in due]:

@@ -1,0 +1,1 @@
+"""The commands that need no package of their own."""

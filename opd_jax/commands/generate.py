@@ -1,0 +1,166 @@
+"""`generate`: a model's replies to a few prompts, as text."""
+
+import datetime
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opd_jax.config import schema, validation
+from opd_jax.config.ranges import Count, CountOrZero
+from opd_jax.data import encoding
+from opd_jax.data.examples import Example
+from opd_jax.data.problem import Problem
+from opd_jax.data.reading import conversations
+from opd_jax.data.reading.rows import BadRow
+from opd_jax.errors import UserError
+from opd_jax.evaluation.responses import Response
+from opd_jax.models import pair
+from opd_jax.ops import chunks
+from opd_jax.setup.session import session
+from opd_jax.text.chat import Messages
+from opd_jax.training import author
+
+_log = logging.getLogger(__name__)
+
+# Prompts are padded to a multiple of this, so that the next call finds its program compiled.
+_LENGTH_STEP = 64
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompts: str | Messages | Sequence[str | Messages],
+    *,
+    system_prompt: str = "",
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    samples: int = 1,
+    seed: int = 0,
+    template_kwargs: Mapping[str, Any] | None = None,
+    batch_size: int = 32,
+    precision: str = "auto",
+) -> Any:
+    """A model's replies. Each call loads the weights and frees them, so pass prompts together.
+
+    Args:
+        model: A hub name or a model's folder, such as an export.
+        prompts: One prompt or a list of them. A prompt is text, or a list of messages.
+        system_prompt: Replaces a conversation's own.
+        max_new_tokens: A reply is cut off here, or where the model's context ends.
+        temperature: 0 decodes greedily.
+        top_p: Samples from the most probable tokens that hold this much probability.
+        top_k: Samples from this many tokens at most. 0 is all.
+        samples: Replies to each prompt.
+        seed: The same seed gives the same replies.
+        template_kwargs: For the chat template, such as `{"enable_thinking": False}`.
+        batch_size: How many replies are written at once.
+        precision: auto, float32 or bfloat16.
+
+    Returns:
+        A text for one prompt, and a list of texts for a list of prompts. With `samples` above 1,
+        a list stands in place of each text.
+    """
+    chat = _section(
+        schema.Model,
+        model=model,
+        system_prompt=system_prompt,
+        template_kwargs=template_kwargs or {},
+    )
+    if not chat["model"]:
+        raise UserError("model is empty. Give a hub name or a model's folder.")
+    sampling = _section(
+        schema.Sampling,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+    )
+    samples = validation.checked("samples", samples, Count)
+    batch_size = validation.checked("batch_size", batch_size, Count)
+    seed = validation.checked("seed", seed, CountOrZero)
+    compute = validation.checked(
+        "precision", precision, validation.field_types(schema.Precision)["compute"]
+    )
+    is_single, problems = _problems(prompts)
+    if not problems:
+        return []
+    size = chunks.even_size(len(problems), batch_size // samples)
+    settings = schema.Settings(
+        seed=seed,
+        rollout=schema.Sampling(prompts=size, group_size=samples, slots=batch_size, **sampling),
+        precision=schema.Precision(compute),
+    )
+    with session(Path()):
+        member = pair.open_member("model", schema.Model(**chat), None, datetime.date.today())
+        texts = _replies(member, problems, settings)
+    replies = (
+        texts if samples == 1 else [texts[i : i + samples] for i in range(0, len(texts), samples)]
+    )
+    return replies[0] if is_single else replies
+
+
+def _section(section: Any, **arguments: Any) -> dict[str, Any]:
+    """Each argument is checked as the setting of its name is."""
+    kinds = validation.field_types(section)
+    return {name: validation.checked(name, value, kinds[name]) for name, value in arguments.items()}
+
+
+def _problems(prompts: Any) -> tuple[bool, list[Problem]]:
+    """Whether it is a single prompt, and the problems."""
+    try:
+        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    except TypeError:
+        listed = [prompts]
+    is_conversation = bool(listed) and all(isinstance(item, Mapping) for item in listed)
+    if is_conversation or isinstance(prompts, str):
+        return True, [_problem(listed if is_conversation else prompts, "prompts")]
+    return False, [_problem(prompt, f"prompts[{i}]") for i, prompt in enumerate(listed)]
+
+
+def _problem(prompt: Any, name: str) -> Problem:
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    try:
+        messages = conversations.messages_of(
+            list(prompt) if type(prompt) is tuple else prompt, name
+        )
+    except BadRow as error:
+        raise UserError(str(error)) from None
+    if not conversations.has_question(messages) or conversations.is_reply(messages[-1]):
+        raise UserError(f"{name} asks nothing. End it with some text from the user.")
+    return Problem(tuple(messages))
+
+
+def _replies(member: pair.Member, problems: list[Problem], settings: schema.Settings) -> list[str]:
+    rollout, chat = settings.rollout, member.chat
+    pair.checked_tokens(member)
+    encoded = map(tuple, encoding.prompts(chat, problems))
+    examples = [Example(problem, ids, ids) for problem, ids in zip(problems, encoded, strict=True)]
+    longest = max(len(example.student_ids) for example in examples)
+    context = member.architecture.context
+    if longest >= context:
+        raise UserError(
+            f"A prompt has {longest:,} tokens, which leaves no room for a reply in the model's "
+            f"context of {context:,}. Shorten it."
+        )
+    if rollout.group_size > 1 and not rollout.temperature:
+        _log.warning("At temperature=0 a prompt's samples are alike. Raise the temperature.")
+
+    def text(response: Response) -> str:
+        room = context - len(response.example.student_ids)
+        if is_cut := len(response.ids) > room:
+            _log.warning("A reply is cut off at the end of the model's context of %d.", context)
+        ids, truncated = response.ids[:room], response.truncated or is_cut
+        return encoding.response_text(chat, response.example.problem, ids, truncated)
+
+    with author.loaded(member, settings) as respond:
+        return [
+            text(response)
+            for first in range(0, len(examples), rollout.prompts)
+            for response in respond(
+                examples[first : first + rollout.prompts], longest + -longest % _LENGTH_STEP, first
+            )
+        ]

@@ -1,0 +1,102 @@
+"""Tokenised prompts: which are held out, and which each step trains on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opd_jax.config import schema
+from opd_jax.data import lazy_order, overlap, problem_table
+from opd_jax.data.eager_order import EagerOrder
+from opd_jax.data.examples import Example as Example
+from opd_jax.data.problem import Problem
+from opd_jax.text.chat import ChatFormat
+from opd_jax.types import PromptPair, Prompts
+
+# Prompts are padded to a multiple of this, so that similar data shares a compiled program.
+_LENGTH_STEP = 8
+
+
+class PromptSet:
+    """Every batch is padded to `longest`, so the step compiles once.
+
+    A small data set is tokenised now. A large one is tokenised ahead of each step: then `longest`
+    is a bound, `training` includes prompts that will prove too long, and `skipped` grows as they
+    do. The two have different orders, so a resumed run passes its digest to keep its own.
+
+    If the data has any prompts with the keys `among`, only those are held out. Exact copies of a
+    held-out prompt never train, and `leave_out` takes out whatever else must not.
+    """
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        student: ChatFormat,
+        teacher: ChatFormat,
+        settings: schema.Settings,
+        resumed_digest: str | None = None,
+        among: overlap.Keys = frozenset(),
+    ) -> None:
+        lazy = len(problems) > problem_table.SMALL
+        if resumed_digest:
+            lazy = resumed_digest.startswith(lazy_order.DIGEST_PREFIX)
+        self.is_lazy, self.among = lazy, among
+        self.inputs = problems, student, teacher, settings
+        self._keys_N2 = overlap.keys(problems)
+        arguments = student, teacher, settings, overlap.among(self._keys_N2, among)
+        self._order: EagerOrder | lazy_order.LazyOrder
+        if lazy:
+            table = problem_table.ProblemTable.of(problems)
+            self._order = lazy_order.LazyOrder(table, *arguments)
+        else:
+            self._order = EagerOrder(problems, *arguments)
+        self._batch_size = settings.rollout.prompts
+        self.heldout, self.longest = self._order.heldout, self._order.longest
+        self.heldout_keys = overlap.identifying(self._keys_N2, self._order.heldout_rows)
+        # How many usable rows are neither held out nor trained on, and the keys that took them.
+        self.left_out, self.left_out_keys = self._order.copies, overlap.Keys()
+
+    @property
+    def training(self) -> Sequence[Example]:
+        return self._order.training
+
+    def training_keys(self, wanted: overlap.Keys) -> np.ndarray:
+        """Returns the keys of the prompts that have a wanted one and would be trained on."""
+        return self._keys_N2[self._rows_with(wanted)]
+
+    def leave_out(self, unwanted: overlap.Keys) -> None:
+        """Takes prompts out of training, before any step is drawn. It never takes the last."""
+        rows = self._rows_with(unwanted)
+        if 0 < len(rows) < len(self.training):
+            self._order.train_on(np.setdiff1d(self._order.rows, rows))
+            self.left_out += len(rows)
+            self.left_out_keys |= unwanted.intersection(self._keys_N2[rows].ravel().tolist())
+
+    def _rows_with(self, wanted: overlap.Keys) -> np.ndarray:
+        rows = self._order.rows
+        return self._order.usable(rows[overlap.among(self._keys_N2[rows], wanted)])
+
+    @property
+    def skipped(self) -> int:
+        """How many prompts were longer than `data.max_prompt_tokens` or a model's context."""
+        return self._order.skipped
+
+    def for_step(self, step: int) -> list[Example]:
+        """A function of the seed and the step alone. Each epoch sees every prompt once."""
+        return self._order.at(range((step - 1) * self._batch_size, step * self._batch_size))
+
+    def batch(self, examples: Sequence[Example]) -> PromptPair:
+        return PromptPair(
+            pad([example.student_ids for example in examples], self.longest[0]),
+            pad([example.teacher_ids for example in examples], self.longest[1]),
+        )
+
+    def digest(self) -> str:
+        """Changes with anything that changes the training prompts: data, template or tokenizer."""
+        return self._order.digest()
+
+
+def pad(prompts: Sequence[Sequence[int]], longest: int) -> Prompts:
+    ids_PS = np.zeros((len(prompts), longest + -longest % _LENGTH_STEP), np.int32)
+    for row, ids in zip(ids_PS, prompts, strict=True):
+        row[: len(ids)] = ids
+    return Prompts(ids_PS, np.array([len(ids) for ids in prompts], np.int32))  # type: ignore[arg-type]

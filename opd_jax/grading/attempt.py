@@ -1,0 +1,59 @@
+"""What a grader is given, and what comes back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from opd_jax.data.reading import references
+from opd_jax.errors import UserError
+
+Status = Literal["graded", "no_answer", "unfinished", "timeout", "error"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One response to one problem.
+
+    Attributes:
+        prompt: The system text, if any, followed by the last user message.
+        response: The decoded text, without its stop token.
+        reference: The problem's reference, as the data has it. Empty only if no problem of the
+            source has one.
+        truncated: The response was cut off at the length cap.
+        thinking: The chat template opened `<think>`, so the response starts inside reasoning.
+        answer: The final answer that the reference marks, or else the whole reference.
+        row: The data's row, untouched.
+    """
+
+    prompt: str
+    response: str
+    reference: str
+    truncated: bool = False
+    thinking: bool = False
+    answer: str = ""
+    row: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if not self.answer:
+            answer = references.final_answer(self.reference, worked=True)
+            object.__setattr__(self, "answer", answer or "")
+
+    @property
+    def conclusion(self) -> str | None:
+        """The response after its reasoning, or None if the reasoning never ends."""
+        _, closed, rest = self.response.rpartition("</think>")
+        return None if "<think>" in rest or (self.thinking and not closed) else rest
+
+
+@dataclasses.dataclass(frozen=True)
+class Grade:
+    correct: bool
+    extracted: str | None
+    status: Status
+
+
+Grader = Callable[[Attempt], bool]
+
+
+class GraderError(UserError):
+    """The grader itself is at fault, so no grade can be given."""

@@ -1,6 +1,0 @@
-"""Whether a response is right. Nothing here imports JAX, and only the workers import SymPy."""
-
-from opd_jax.tasks.grading.attempt import Attempt, Grade, Grader, GraderError, Status
-from opd_jax.tasks.grading.pool import GraderPool
-
-__all__ = ["Attempt", "Grade", "Grader", "GraderError", "GraderPool", "Status"]

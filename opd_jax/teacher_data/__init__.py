@@ -1,0 +1,1 @@
+"""The teacher answers a data set, and its good responses become one."""

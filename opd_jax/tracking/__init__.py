@@ -1,0 +1,1 @@
+"""What a run tells people: metrics, responses, events, the console and profiles."""

@@ -1,0 +1,162 @@
+"""Everything that a run writes for people to read: metrics, events and responses."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opd_jax import hosts, keeping, storage
+from opd_jax.data.examples import Example
+from opd_jax.evaluation import folder as folders
+from opd_jax.evaluation.responses import Response
+from opd_jax.grading import Grade
+from opd_jax.setup.task import Setup
+from opd_jax.step.program import StepOutputs
+from opd_jax.storage import json_lines, read_json_lines, write_whole
+from opd_jax.text import vocabulary
+from opd_jax.tracking import wandb_run
+from opd_jax.tracking.events import Events
+from opd_jax.workdir.record import RunRecord
+
+
+class Logs:
+    """Opening them sets aside whatever came after `resumed_step`, since those steps run again."""
+
+    def __init__(
+        self, workdir: Path, setup: Setup, resumed_step: int, record: RunRecord | None = None
+    ) -> None:
+        self._workdir, self._setup = workdir, setup
+        self._metrics_path = workdir / "metrics.jsonl"
+        self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
+        self._opening: Future[Events] | None = None
+        if not hosts.index():
+            others = wandb_run.writers(workdir, record) if record else []
+            if (tensorboard := setup.settings.log.tensorboard) or others:
+                # TensorFlow's import takes seconds, in which the first step can run.
+                opener = ThreadPoolExecutor(1, "opd_jax-events")
+                self._opening = opener.submit(Events, workdir, tensorboard, others)
+                opener.shutdown(wait=False)
+
+    @property
+    def _events(self) -> Events | None:
+        return self._opening.result() if self._opening else None
+
+    @functools.cached_property
+    def _tokens(self) -> vocabulary.Vocabulary:
+        return vocabulary.token_bytes(self._setup.pair.student.chat.tokenizer)
+
+    def _rewind(self, step: int) -> list[dict[str, Any]]:
+        rows = read_json_lines(self._metrics_path) if step else []
+        history = [row for row in rows if row["step"] <= step]
+        why = f"the run goes on from step {step}"
+        keeping.write(self._metrics_path, json_lines(history), loses=why)
+        evaluations = [path for path in self._workdir.glob("eval/*") if path.is_dir()]
+        ahead = [
+            path
+            for path in (*self._workdir.glob("rollouts/*.jsonl"), *evaluations)
+            if path.name.removesuffix(".jsonl").isdecimal() and int(path.stem) > step
+            # An evaluation that was interrupted continues when its step comes again.
+            if not any(map(folders.is_unfinished, (path, *path.glob("*"))))
+        ]
+        keeping.set_aside(ahead, why)
+        return history
+
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        """A second call for the latest step adds to its line."""
+        line = json_lines([{"step": step, **scalars}])
+        if self.history and self.history[-1]["step"] == step:
+            before, self.history[-1] = self.history[-1], self.history[-1] | json.loads(line)
+            if not before.items() <= self.history[-1].items():
+                why = f"step {step} has been evaluated again"
+                keeping.set_aside([self._metrics_path], why, by=storage.copy)
+            write_whole(self._metrics_path, json_lines(self.history))
+        else:
+            storage.append(self._metrics_path, line)
+            self.history.append(json.loads(line))
+        if self._events:
+            self._events.writer.write_scalars(step, scalars)
+            self._events.upload(only_if_due=True)
+
+    @hosts.first_only
+    def write_rollout(
+        self,
+        step: int,
+        outputs: StepOutputs,
+        examples: Sequence[Example] = (),
+        grades: Mapping[tuple[int, ...], Grade] | None = None,
+        notes: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """`notes` has more fields for each prompt's rows."""
+        rollout, decode = outputs.rollout, self._setup.pair.student.chat.decode
+        examples = examples or self._setup.prompts.for_step(step)
+        rows, teacher_PGT = [], outputs.teacher_logprobs_PGT
+        for (prompt, sample), length in np.ndenumerate(rollout.lengths_PG):
+            real = (prompt, sample, slice(length))
+            example, ids = examples[prompt], rollout.ids_PGT[real].tolist()
+            rows.append(
+                {
+                    "prompt": decode(example.student_ids),
+                    "response": decode(ids),
+                    "answer": example.problem.answer,
+                    "prompt_ids": example.student_ids,
+                    "teacher_prompt_ids": example.teacher_ids,
+                    "response_ids": ids,
+                    "tokens": vocabulary.pieces(self._tokens, ids),
+                    "loss_mask": outputs.loss_mask_PGT[real].astype(int).tolist(),
+                    "teacher_logprobs": None if teacher_PGT is None else teacher_PGT[real].tolist(),
+                    "student_logprobs": rollout.logprobs_PGT[real].tolist(),
+                }
+            )
+            rows[-1] |= notes[prompt] if notes else {}
+            if rollout.advantages_PG is not None:
+                rows[-1]["advantage"] = float(rollout.advantages_PG[prompt, sample])
+            if grades and (prompt, sample) in grades:
+                rows[-1] |= dataclasses.asdict(grades[prompt, sample])
+            if outputs.alignment:
+                teacher_ids, spans = outputs.alignment.row(prompt, sample)
+                rows[-1] |= {"teacher_response_ids": teacher_ids, "teacher_spans": spans}
+        write_whole(self._workdir / "rollouts" / f"{step}.jsonl", json_lines(rows))
+        if self._events:
+            self._events.writer.write_histograms(
+                step, {"rollout/lengths": rollout.lengths_PG.ravel()}
+            )
+            self._events.write_text(step, "rollout/sample", rows[0]["prompt"] + rows[0]["response"])
+
+    @hosts.first_only
+    def write_heldout(self, step: int, responses: Iterable[Response], task: str = "") -> None:
+        rows = (
+            {
+                "problem": response.example.problem.asked,
+                "response": self._setup.pair.student.chat.decode(response.ids),
+                "answer": response.example.problem.answer,
+                "kl": response.summed_kl / (response.compared_tokens or math.nan),
+                "prompt_ids": response.example.student_ids,
+                "teacher_prompt_ids": response.example.teacher_ids,
+                "response_ids": response.ids,
+            }
+            | ({"teacher_response_ids": response.teacher_ids} if response.teacher_ids else {})
+            for response in responses
+        )
+        path = self._heldout_path(step, task)
+        keeping.write(path, json_lines(rows), loses=f"step {step} has been evaluated again")
+
+    def read_heldout(self, step: int, task: str = "") -> list[dict[str, Any]]:
+        return hosts.from_first(read_json_lines, self._heldout_path(step, task))
+
+    def _heldout_path(self, step: int, task: str = "") -> Path:
+        return self._workdir / "eval" / str(step) / task / "holdout.jsonl"
+
+    def flush(self) -> None:
+        # Nothing has been written while they are still opening.
+        if self._opening and self._opening.done() and self._events:
+            self._events.upload()
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()

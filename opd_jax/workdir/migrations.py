@@ -1,0 +1,90 @@
+"""This reads what earlier releases stored. No other module knows that their formats differed.
+
+Format 1 knew a local model by samples of its weights, and kept neither the student's small files
+nor lists of what it wrote. Without a list, `keeping` sets aside whatever it would replace.
+Its tokenizers were those that `AutoTokenizer` rebuilds.
+"""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+
+from opd_jax import storage
+from opd_jax.data.prompt_set import PromptSet
+from opd_jax.errors import UserError
+from opd_jax.models import source
+
+FORMAT_VERSION = 2
+
+# Why the same data and settings can give a run of the first release other prompts.
+ROWS_READ_WHOLE = (
+    "If nothing has changed, the run began under a version that left a row's options, context, "
+    "system prompt or tools out of its prompt, or did not render its response by the chat template."
+)
+
+_SAMPLED = "sha256:"
+
+
+def revision(stored: str, model: str) -> str:
+    """Returns a stored revision as it is written now, if the folder `model` still matches it."""
+    if not stored.startswith(_SAMPLED) or (files := source.open_model(model)).commit:
+        return stored
+    digest = hashlib.sha256((files.folder / "config.json").read_bytes())
+    for path in files.weight_files():
+        size = storage.size(path)
+        for offset in range(0, size, max(size // 64, 2**16)):
+            digest.update(storage.read_range(path, offset, min(offset + 2**16, size)))
+    return files.revision() if stored == _SAMPLED + digest.hexdigest() else stored
+
+
+def require_same_tokens(
+    prompts: PromptSet, models: Sequence[source.ModelSource], stored_digest: str, way_on: str
+) -> None:
+    """Names the cause if a run's prompts differ because format 1 split their text otherwise."""
+    import transformers
+
+    problems, student, teacher, settings = prompts.inputs
+    chats, changed = [], []
+    for chat, model in zip((student, teacher), models, strict=True):
+        try:
+            old = transformers.AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        except Exception:
+            return  # Then format 1 cannot have run with these files.
+        old.chat_template = chat.tokenizer.chat_template
+        chats.append(dataclasses.replace(chat, tokenizer=old, context=sys.maxsize))
+        if old.backend_tokenizer.to_str() != chat.tokenizer.backend_tokenizer.to_str():
+            changed.append(model.name)
+    ours, theirs = chats
+    if (
+        changed
+        and PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest
+    ):
+        raise UserError(
+            f"This run has been training on other token ids than the tokenizer.json of "
+            f"{' or '.join(dict.fromkeys(changed))} gives. That file now decides, which would "
+            f"change its prompts. {way_on}"
+        )
+
+
+def require_prompts_within_context(prompts: PromptSet, stored_digest: str, way_on: str) -> None:
+    """Names the cause if a run's prompts differ because format 1 kept those past the context."""
+    problems, student, teacher, settings = prompts.inputs
+    context = min(student.context, teacher.context)
+    if context >= settings.data.max_prompt_tokens:
+        return
+    ours, theirs = (dataclasses.replace(chat, context=sys.maxsize) for chat in (student, teacher))
+    if PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest:
+        raise UserError(
+            f"This run has been training on prompts longer than a model's context of {context} "
+            f"tokens. They are now skipped, which would change its order. {way_on}"
+        )
+
+
+def require_same_grading(stored: Mapping[str, str], now: Mapping[str, str], way_on: str) -> None:
+    """Names the cause if a run's rewards came from the built-in grader of format 1."""
+    if any(stored.get(what) == "built-in" and now[what].startswith("built-in") for what in now):
+        raise UserError(
+            "This run's rewards came from an earlier version of the built-in grader, which judged "
+            f"some answers otherwise. Resuming it would change what it learns. {way_on}"
+        )

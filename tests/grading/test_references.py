@@ -1,0 +1,90 @@
+"""What a grader gets of a row, from the file to the `Attempt`."""
+
+import pytest
+
+from opd_jax.config import schema
+from opd_jax.data import loading
+from opd_jax.errors import UserError
+from opd_jax.evaluation import attempts
+from opd_jax.text.chat import ChatFormat
+from tests import tiny
+from tests.grading.judging import equal, is_right
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return ChatFormat("student", tiny.make_tokenizer(), schema.Model())
+
+
+def load(path):
+    return list(loading.load(schema.Data(source=str(path))))
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer"),
+    [("assert f(1)\n#### end of tests", "end of tests"), (r" So \boxed{7}. ", "7"), ("7", "7")],
+)
+def test_a_grader_gets_the_reference_and_the_row_untouched(chat, tmp_path, reference, answer):
+    row = {"prompt": "q", "answer": reference, "Tests": [{"in": 1}]}
+    (problem,) = load(tiny.write_jsonl(tmp_path / "a.jsonl", [row]))
+    attempt = attempts.attempt(chat, problem, [0], False)
+    assert (attempt.reference, attempt.answer, attempt.row) == (reference, answer, row)
+
+
+def test_the_digest_covers_what_the_grader_reads(tmp_path):
+    def by_reference(attempt):
+        return attempt.reference in attempt.response
+
+    def by_tests(attempt):
+        return attempt.row["tests"] in attempt.response
+
+    def changes(edit):
+        first = {"prompt": "q", "answer": "So\n#### 7", "tests": "a"}
+        pair = [load(tiny.write_jsonl(tmp_path / "a.jsonl", [r])) for r in (first, first | edit)]
+        return [
+            len({attempts.references_digest(problems, grader) for problems in pair}) == 2
+            for grader in (None, by_reference, by_tests)
+        ]
+
+    assert changes({"answer": "So\n#### 8"}) == [True, True, True]
+    assert changes({"answer": "Thus\n#### 7"}) == [False, True, True]
+    assert changes({"tests": "b"}) == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("cells", "answers"),
+    [
+        (["2,5", "-0,125", "1.234,5", "12,5 %"], ["2.5", "-0.125", "1234.5", "12.5 %"]),
+        (["1,250", "1.250", "2,5"], ["1.250", "1250", "2.5"]),
+        (["1,250", "1.250", "2.5"], ["1,250", "1.250", "2.5"]),
+        (["2, 5", "(2,5)", "1,2,3"], ["2, 5", "(2,5)", "1,2,3"]),
+    ],
+)
+def test_decimal_commas_in_a_table_with_semicolons(tmp_path, cells, answers):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt;answer\n" + "".join(f"q;{cell}\n" for cell in cells))
+    assert [(p.reference, p.answer) for p in load(path)] == list(zip(cells, answers, strict=True))
+
+
+@pytest.mark.parametrize(("delimiter", "right"), [(";", ["2.5", "2,5"]), (",", ["2,5", "5,2"])])
+def test_a_comma_is_a_decimal_sign_or_parts_a_list(tmp_path, delimiter, right):
+    path = tmp_path / "a.csv"
+    path.write_text(f'prompt{delimiter}answer\nq{delimiter}"2,5"\n')
+    (problem,) = load(path)
+    assert [answer for answer in ("2.5", "2,5", "5,2") if equal(answer, problem.answer)] == right
+
+
+def test_a_number_that_can_be_read_in_two_ways_is_refused(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt;answer\nq;1,250\n")
+    with pytest.raises(UserError, match=r"line 2.*1,250 can be read in two ways"):
+        load(path)
+
+
+def test_the_options_of_a_row_reach_the_grader(chat, tmp_path):
+    row = {"question": "Which is a metal?", "choices": ["neon", "zinc"], "answer": 1}
+    (problem,) = load(tiny.write_jsonl(tmp_path / "a.jsonl", [row]))
+    attempt = attempts.attempt(chat, problem, [0], False)
+    responses = ("B", "It is zinc.", "neon", "1")
+    verdicts = [is_right(attempt.prompt, response, attempt.answer) for response in responses]
+    assert verdicts == [True, True, False, False]
