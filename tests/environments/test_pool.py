@@ -17,7 +17,7 @@ from opd_jax.errors import UserError
 from tests.environments import games
 from tests.environments.games import Counter, say
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
