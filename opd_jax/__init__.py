@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from opd_jax.grading import Attempt
     from opd_jax.objectives.contract import LossInputs, objective
     from opd_jax.objectives.dense import token_loss
-    from opd_jax.reporting.inline import view
-    from opd_jax.reporting.page import report
+    from opd_jax.reporting.page import report, view
     from opd_jax.teacher_data.writing import WriteResult, write_responses
     from opd_jax.training.loop import TrainResult, train
     from opd_jax.training.stages.commands import evaluate
@@ -61,7 +60,7 @@ _HOMES = {
     "objective": "opd_jax.objectives.contract",
     "token_loss": "opd_jax.objectives.dense",
     "report": "opd_jax.reporting.page",
-    "view": "opd_jax.reporting.inline",
+    "view": "opd_jax.reporting.page",
     "Attempt": "opd_jax.grading",
     "Observation": "opd_jax.environments",
     "Situation": "opd_jax.environments",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import schema, validation
-from opd_jax.config.ranges import Count, CountOrZero
+from opd_jax.config.schema import Count, CountOrZero
 from opd_jax.data import encoding
 from opd_jax.data.examples import Example
 from opd_jax.data.problem import Problem

@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from opd_jax.config import overrides as overriding
-from opd_jax.config import reach, schema
+from opd_jax.config import schema
 from opd_jax.errors import UserError, first_line, suggestion
 
 
@@ -32,10 +32,10 @@ def load_config(
     config.origin = str(spec)
     in_file = config.to_dict()
     for key, value in (overrides or {}).items():
-        reach.check_name(key, value, in_file, config.to_dict())
+        overriding.check_name(key, value, in_file, config.to_dict())
         overriding.apply(config, key, value)
     for key in overrides or {}:
-        reach.warn_if_shadowed(key, config.to_dict())
+        overriding.warn_if_shadowed(key, config.to_dict())
     return config
 
 

@@ -4,23 +4,8 @@
 """
 
 import dataclasses
-from typing import Annotated, Any, Literal
-
-from opd_jax.config.data import Data
-from opd_jax.config.doctor import Doctor
-from opd_jax.config.ranges import (
-    AxisSize,
-    Count,
-    CountOrZero,
-    Decay,
-    Fraction,
-    NonNegative,
-    Positive,
-    Share,
-    SupportSize,
-)
-from opd_jax.config.ranges import Range as Range
-from opd_jax.config.write import Write
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
 
 DEFAULT_CONFIG = "configs/demo.py"
 # How a saved config names a user's own function, which it cannot hold.
@@ -48,6 +33,22 @@ REWRITE_TEMPLATE = (
     "Write the response again from the start. Keep what is right and correct what is wrong. "
     "Do not mention the draft."
 )
+
+
+class Range(NamedTuple):
+    allows: Callable[[Any], bool]
+    description: str
+
+
+Count = Annotated[int, Range(lambda n: 1 <= n < 2**31, "at least 1, and below 2**31")]
+CountOrZero = Annotated[int, Range(lambda n: 0 <= n < 2**31, "0 or more, and below 2**31")]
+AxisSize = Annotated[int, Range(lambda n: n >= 1 or n == -1, "at least 1, or -1 for the rest")]
+SupportSize = Annotated[int, Range(lambda n: n >= 2, "at least 2 (one token has no gradient)")]
+NonNegative = Annotated[float, Range(lambda x: x >= 0, "0 or more")]
+Positive = Annotated[float, Range(lambda x: x > 0, "above 0")]
+Share = Annotated[float, Range(lambda x: 0 < x <= 1, "above 0 and at most 1")]
+Decay = Annotated[float, Range(lambda x: 0 <= x < 1, "0 or more and below 1")]
+Fraction = Annotated[float, Range(lambda x: 0 <= x <= 1, "from 0 to 1")]
 
 
 def _is_custom(value: Any) -> bool:
@@ -95,6 +96,52 @@ class Teacher(Model):
     template: str = ""
     """Wraps the last user message for the teacher alone: `{problem}`, and `{privileged}` or a
     column's name for what `data.privileged_key` lists."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    source: str = ""
+    """A file, a folder, a glob, or [another source](data.md#sources) of problems. Several have
+    commas between them."""
+    template: str = ""
+    """Wraps the problem's text, which replaces `{problem}`. `{NAME}` is [any column of the
+    row](data.md#instructions-and-templates). Other braces stay."""
+    holdout: CountOrZero = 16
+    """Prompts [kept out of training](data.md#what-never-trains) for `eval/kl`. None when
+    `eval.every` is 0."""
+    max_prompt_tokens: Count = 2048
+    """A prompt that is longer in either model's template, or longer than that model's context, is
+    skipped and counted."""
+    prompt_key: str = ""
+    """The prompt's column, if it is not one of the usual ones. A dot reaches inside:
+    `task.text`."""
+    answer_key: str = ""
+    """The reference answer's column, if it is not one of the usual ones."""
+    every_turn: bool = False
+    """Every assistant turn of a conversation becomes a problem."""
+    strip_instruction: bool = False
+    """Removes a well-known instruction that the data set put around its problems."""
+    strip_texts: tuple[str, ...] = ()
+    """Other texts to remove from the start or the end of a problem: `('Be brief.',)`."""
+    english_only: bool = False
+    """Skips problems with letters of a script other than Latin or Greek. It does not tell French
+    from English."""
+    drop_duplicates: bool = False
+    """Keeps only the first row of each prompt, with its answer; where responses are read, of each
+    prompt and response."""
+    skip_broken_rows: bool = False
+    """Counts and skips broken rows, where otherwise the first stops the run."""
+    privileged_key: str = ""
+    """The column of [text that only the teacher reads](data.md#responses-and-privileged-text), or
+    several with commas between them."""
+    response_key: str = ""
+    """The response's column, if it is not one of the usual ones: `solution`."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns to [keep out of the prompt](data.md#columns-that-are-not-read): `('context',)`."""
+
+    @property
+    def privileged_columns(self) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, self.privileged_key.split(","))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -412,7 +459,40 @@ class Export:
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Write:
+    max_problems: CountOrZero = 0
+    """Answers only the first so many problems. 0 is all."""
+    drop_wrong: bool = True
+    """Drops responses that the grader does not accept."""
+    drop_unfinished: bool = True
+    """Drops responses that were cut off. One that is kept is trained on as if it ended there."""
+    max_looping: Fraction = 0.3
+    """The largest share of a response that may be a loop. 1 keeps all."""
+    max_per_problem: CountOrZero = 0
+    """Keeps the first so many good responses to a problem. 0 is all."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Doctor:
+    problems: Count = 32
+    """Training problems that [`doctor`](doctor.md) samples. In an environment, episodes, and at
+    most a step's."""
+    samples: Count = 2
+    """Responses a problem from each model. With a reward it takes `rollout.group_size`, and with
+    greedy decoding 1."""
+    max_new_tokens: CountOrZero = 0
+    """A lower cap, for a quicker check. 0 follows `rollout.max_new_tokens`."""
+    turns: Count = 3
+    """Turns of each episode."""
+    prefixes: bool = True
+    """Has the teacher continue the student's responses, which takes three more rounds of
+    sampling."""
+    static_only: bool = False
+    """Runs only the checks that need no weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskKeys:
     """The keys of `tasks.NAME`. A task keeps only those that it sets, and inherits the rest."""
 
     weight: Positive = 1.0
@@ -429,7 +509,7 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class StageKeys:
     """The keys that `stages.NAME` has beside those of `Settings`."""
 
     order: float | None = None
@@ -481,7 +561,7 @@ class Settings:
     """For finding where a step's time goes."""
     environment: Environment = dataclasses.field(default_factory=Environment)
     """[An environment](environments.md) in place of data."""
-    # By name, the keys of `Task` that each sets. `validation.by_task` turns them into settings.
+    # By name, the keys of `TaskKeys` that each sets. `validation.by_task` turns them into settings.
     tasks: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """[Several tasks](agents.md#several-tasks), each with its own keys:
     `tasks.math.teacher.model`."""
@@ -498,10 +578,6 @@ class Settings:
     """How much `opd doctor` samples."""
     alarms: Alarms = Alarms()
     """Warnings while a run trains."""
-
-    def __post_init__(self) -> None:
-        if type(self.teacher) is Model:
-            object.__setattr__(self, "teacher", Teacher(**vars(self.teacher)))
 
     @property
     def holdout(self) -> int:

@@ -140,16 +140,16 @@ def plain(value: Any) -> Any:
     return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _split(name: str, own: Any) -> tuple[schema.Stage, Values]:
+def _split(name: str, own: Any) -> tuple[schema.StageKeys, Values]:
     """The keys that only a stage has, and the settings that it changes."""
     if not isinstance(own, Mapping):
         raise UserError(f"stages.{name} is {own!r}, but it must be a dictionary, or None.")
     if "stages" in own:
         raise UserError(f"The stage {name} has stages of its own. List them all under stages.")
-    keys = validation.field_types(schema.Stage)
+    keys = validation.field_types(schema.StageKeys)
     head = {key: value for key, value in own.items() if key in keys}
     changes = {key: value for key, value in own.items() if key not in keys}
-    return validation.checked(f"stages.{name}", head, schema.Stage), changes
+    return validation.checked(f"stages.{name}", head, schema.StageKeys), changes
 
 
 def _inherited(shared: Values, changes: Values) -> Values:

@@ -1,8 +1,11 @@
-"""The places in a template, such as `{problem}`, and how they are filled."""
+"""Finds the places in a template, such as `{problem}`, and fills them."""
 
 import functools
 import re
 from collections.abc import Mapping
+
+from opd_jax.config import schema
+from opd_jax.errors import UnusableTemplate, suggestion
 
 # Each of these stands for the problem's text.
 PROBLEM = ("problem", "prompt", "question")
@@ -43,3 +46,26 @@ def fill(template: str, problem: str, fields: Mapping[str, str]) -> str:
     pieces, values = list(_pieces(template)), dict.fromkeys(PROBLEM, problem) | dict(fields)
     pieces[1::2] = [values.get(place, f"{{{place}}}") for place in pieces[1::2]]
     return "".join(pieces)
+
+
+def check_placeholders(settings: schema.Settings) -> None:
+    """Refuses a task whose templates have one. Those that name columns are checked with the data.
+
+    It is no part of `validation`, since a stored config must open whatever its templates say.
+    """
+    known = (*PROBLEM, PRIVILEGED, *settings.data.privileged_columns)
+    fix = "If it is a column that only the teacher may read, list it in data.privileged_key. "
+    _check_filled("teacher.template", settings.teacher.template, known, fix)
+    if settings.responses.writer == "rewrite":
+        template = settings.responses.rewrite_template
+        _check_filled("responses.rewrite_template", template, ("problem", "draft"))
+
+
+def _check_filled(key: str, template: str, known: tuple[str, ...], fix: str = "") -> None:
+    for name in names(template):
+        if name not in known:
+            nearest = suggestion(f"{{{name}}}", [f"{{{other}}}" for other in known])
+            raise UnusableTemplate(
+                f"{key} has {{{name}}}, and nothing fills it. {nearest} {fix}"
+                f"To keep it as text, write {{ {name} }}."
+            )

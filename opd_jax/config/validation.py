@@ -170,7 +170,7 @@ def _checked_task(name: str, values: Any) -> dict[str, Any]:
         raise UserError(
             f"The task {name!r} names folders and metrics. Use lower-case letters, digits and _."
         )
-    task = checked(f"tasks.{name}", values, schema.Task)
+    task = checked(f"tasks.{name}", values, schema.TaskKeys)
     own = {
         section: {key: getattr(getattr(task, section), key) for key in keys}
         for section, keys in values.items()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opd_jax.config.data import Data
+from opd_jax.config.schema import Data
 from opd_jax.data.problem import Message
 
 KNOWN: tuple[str, ...] = (

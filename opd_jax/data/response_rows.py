@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from opd_jax.config import templates
-from opd_jax.config.data import Data
+from opd_jax.config.schema import Data
 from opd_jax.data.problem import Problem
 from opd_jax.data.reading import choices, columns, conversations, parts
 from opd_jax.data.reading.columns import column_name

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opd_jax.config.data import Data
+from opd_jax.config.schema import Data
 from opd_jax.data import instructions
 from opd_jax.data.problem_table import Entry, ProblemTable
 from opd_jax.data.reading import conversations, rows

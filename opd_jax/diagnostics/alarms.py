@@ -6,7 +6,7 @@ from typing import Any
 
 from opd_jax.config import schema, validation
 from opd_jax.diagnostics import remedies, symptoms
-from opd_jax.diagnostics.history import Row, steps_of
+from opd_jax.diagnostics.symptoms import Row, steps_of
 from opd_jax.step import writing
 
 _OF_ANY_WRITER = {
@@ -55,7 +55,7 @@ def at_last_step(
 
 def _keys(key: str, settings: schema.Settings, task: str) -> list[str]:
     """The overrides that reach this task, and as few others as may be."""
-    if not task or key.partition(".")[0] not in validation.field_types(schema.Task):
+    if not task or key.partition(".")[0] not in validation.field_types(schema.TaskKeys):
         return [key]
     # All tasks have the moving average, or none has.
     is_average = (

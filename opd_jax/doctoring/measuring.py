@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opd_jax.diagnostics import text_signs
 from opd_jax.doctoring import programs, thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response, joined, token_text, truncated_share
 from opd_jax.evaluation import repetition, statistics
 from opd_jax.grading import notation
-from opd_jax.reporting import loops
 from opd_jax.step import token_signals
 
 Measured = dict[str, Any]
@@ -113,7 +113,7 @@ def _by_problem(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
 
 def loop_of(response: Response) -> slice | None:
     """Its longest, as the report finds them."""
-    loop = max(loops.positions(response.ids), key=len, default=None)
+    loop = max(text_signs.loops(response.ids), key=len, default=None)
     return slice(loop.start, loop.stop) if loop else None
 
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from opd_jax import hosts
-from opd_jax.config import placeholders, schema, templates, validation
+from opd_jax.config import schema, templates, validation
 from opd_jax.data import loading, overlap
 from opd_jax.data.examples import Example, Limits, tokenise
 from opd_jax.data.problem import Problem
@@ -54,7 +54,7 @@ class Benchmark:
 
 
 def load(settings: schema.Settings) -> list[Benchmark]:
-    placeholders.check(settings)
+    templates.check_placeholders(settings)
     named: dict[str, str] = {}
     for source in dict.fromkeys(loading.split(settings.eval.sources)):
         # A dot would nest in a config key, and some file systems ignore case.

@@ -15,8 +15,7 @@ from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation import statistics
 from opd_jax.evaluation.scores import MEAN
 from opd_jax.evaluation.statistics import Estimate
-from opd_jax.reporting import breakdown
-from opd_jax.reporting.runs import Track, mapping, read_json
+from opd_jax.reporting.runs import Track, find_breakdown, mapping, read_json
 
 # The most that is read of one track's answers.
 ANSWER_BYTES = 128 * 2**20
@@ -28,7 +27,7 @@ _Sums = dict[Any, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Change(Estimate):
+class ScoreChange(Estimate):
     is_paired: bool
 
     @property
@@ -37,7 +36,7 @@ class Change(Estimate):
         return (self.low > 0) - (self.high < 0)
 
 
-class Answers:
+class SavedAnswers:
     """Reads each file once, until the budget is spent."""
 
     def __init__(self) -> None:
@@ -79,14 +78,14 @@ def _sum(rows: Sequence[dict[str, Any]], score: str) -> _Sums:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Score:
+class ScoreHistory:
     """A source's main score along one track."""
 
     track: Track
     metric: str
-    answers: Answers
+    answers: SavedAnswers
     # For the mean of several sources.
-    parts: Sequence["Score"] = ()
+    parts: Sequence["ScoreHistory"] = ()
 
     @property
     def source(self) -> str:
@@ -126,9 +125,9 @@ class Score:
         return next(s for s in self.track.metrics[self.metric] if self._conditions(s) == wanted)
 
     @functools.cached_property
-    def change(self) -> Change | None:
+    def change(self) -> ScoreChange | None:
         """It is None for a run that broke down, whose scores say nothing of what it learnt."""
-        if self.first == self.last or breakdown.find(self.track):
+        if self.first == self.last or find_breakdown(self.track):
             return None
         return self.minus(self, self.first)
 
@@ -163,7 +162,7 @@ class Score:
             return dataclasses.replace(statistics.rate(totals / weights), value=logged.value)
         return dataclasses.replace(statistics.ratio(totals, weights, minimum=0), value=logged.value)
 
-    def minus(self, other: "Score", step: int) -> Change | None:
+    def minus(self, other: "ScoreHistory", step: int) -> ScoreChange | None:
         """The last evaluation minus `other` at `step`. None if they are not comparable."""
         if self.parts:
             return self._mean_minus(other, step)
@@ -180,7 +179,7 @@ class Score:
                 paired = statistics.rate_difference(a / m, b / n)
             else:
                 paired = statistics.ratio_difference((a, m), (b, n))
-            return Change(**vars(paired), is_paired=True)
+            return ScoreChange(**vars(paired), is_paired=True)
         if (own and theirs) or not is_alike:
             return None
         # Each side's margins add in quadrature, as for separate sets of problems.
@@ -188,9 +187,9 @@ class Score:
         value = new.value - old.value
         low = value - math.hypot(new.value - new.low, old.high - old.value)
         high = value + math.hypot(new.high - new.value, old.value - old.low)
-        return Change(value, low, high, is_paired=False) if math.isfinite(low + high) else None
+        return ScoreChange(value, low, high, is_paired=False) if math.isfinite(low + high) else None
 
-    def _mean_minus(self, other: "Score", step: int) -> Change | None:
+    def _mean_minus(self, other: "ScoreHistory", step: int) -> ScoreChange | None:
         if [part.metric for part in self.parts] != [part.metric for part in other.parts]:
             return None
         changes = [
@@ -201,7 +200,7 @@ class Score:
         if len(known) < len(changes):
             return None
         mean = statistics.mean_of_benchmarks(known)
-        return Change(**vars(mean), is_paired=all(change.is_paired for change in known))
+        return ScoreChange(**vars(mean), is_paired=all(change.is_paired for change in known))
 
     def _folder(self, step: int) -> Path:
         return self.track.run.path / "eval" / str(step) / self.track.task
@@ -224,16 +223,16 @@ class Score:
         return own if self.parts else own.get(self.source, {})
 
 
-def main_scores(track: Track) -> list[Score]:
+def main_scores(track: Track) -> list[ScoreHistory]:
     """The mean of the benchmarks if there is one, then each source, then the held-out scores."""
-    answers = Answers()
+    answers = SavedAnswers()
     held_out = [name for name in (HELD_OUT_ACCURACY, HELD_OUT) if name in track.metrics]
     names = [
         name
         for name in sorted(track.metrics.keys() - held_out)
         if name.startswith("eval/") and name.rpartition("/")[2] in _MAIN_SCORES
     ]
-    scores = [Score(track, name, answers) for name in names + held_out]
+    scores = [ScoreHistory(track, name, answers) for name in names + held_out]
     # The held-out scores have no logged interval to fall back on, so they get the budget first.
     for score in reversed(scores):
         if score.source != MEAN:

@@ -2,22 +2,63 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from opd_jax.reporting import catalogue, drawing, wording
-from opd_jax.reporting.catalogue import Entry
-from opd_jax.reporting.changes import HELD_OUT, Score
-from opd_jax.reporting.contents import Contents
+from opd_jax.reporting import drawing, wording
+from opd_jax.reporting.changes import HELD_OUT, ScoreHistory
 from opd_jax.reporting.runs import Series, Track, is_number
+
+
+class Caption(NamedTuple):
+    title: str
+    reading: str = ""
+    is_share: bool = False
+
+
+GROUPS = {
+    "Training": {
+        "train/loss": Caption("Loss", "On each step's own prompts. Loops lower it too."),
+        "train/grad_norm": Caption("Gradient norm", "Before clipping. Spikes mean instability."),
+        "rollout/entropy": Caption("Entropy", "Nats a token. A fall towards 0 is a collapse."),
+        "rollout/length": Caption("Response length", "Tokens. Sudden growth often means loops."),
+        "rollout/truncated": Caption("Cut at the length cap", "Share of responses.", True),
+        "rollout/accuracy": Caption("Accuracy in training", "On each step's own prompts.", True),
+        "rollout/reward": Caption("Reward", "Mean over the step's responses."),
+        "rollout/tied_groups": Caption("Tied groups", "Equal rewards give no gradient.", True),
+        "episodes/success": Caption("Success in training", "Share of episodes.", True),
+        "episodes/invalid_actions": Caption("Invalid actions", "Share of turns.", True),
+    },
+    "The teacher's signal": {
+        "signal/negative_reward": Caption(
+            "Negative rewards", "Sampled tokens that the teacher finds less likely.", True
+        ),
+        "signal/log_ratio": Caption("Mean gap", "log p - log q of the sampled tokens."),
+        "signal/forbidden": Caption(
+            "Forbidden tokens", "Those that the teacher all but rules out."
+        ),
+        "signal/overlap": Caption("Top-K overlap", "It rises in runs that work.", True),
+        "signal/student_mass_on_support": Caption(
+            "Student's mass on the support", "A top-K loss cannot see what leaves it.", True
+        ),
+        "signal/entropy_gap": Caption("Entropy gap", "It narrows in runs that work."),
+        "signal/repetition": Caption("Repetition", "Tokens that end a 3-gram seen before.", True),
+        "signal/teacher_prob_in_loops": Caption(
+            "Teacher's probability in loops", "If it is high, the teacher rewards them.", True
+        ),
+        "signal/hedging": Caption("Hedging words", "Per 1,000 tokens. Their loss ends reflection."),
+    },
+}
+
 
 MOST_FOLDED = 100
 _HELD_OUT = {
-    "eval/loss": Entry("Held-out loss", "Nats a token of the data's own responses."),
-    "eval/repetition": Entry("Held-out repetition", "Loops raise it, and lower the KL.", True),
+    "eval/loss": Caption("Held-out loss", "Nats a token of the data's own responses."),
+    "eval/repetition": Caption("Held-out repetition", "Loops raise it, and lower the KL.", True),
 }
 # Points in a chart, over all its lines. Longer lines are drawn as means and ranges.
 _POINTS = 240
@@ -48,30 +89,36 @@ class Curves:
     named: list[Chart]
 
 
-def draw(tracks: Sequence[Track], scores: Sequence[Score], contents: Contents) -> Curves:
+def draw(
+    tracks: Sequence[Track],
+    scores: Sequence[ScoreHistory],
+    parts: Collection[str],
+    named: Sequence[str],
+) -> Curves:
+    """Draws the charts of these parts of the page, and one for each metric that is `named`."""
     logged = {name for track in tracks for name in track.metrics}
     left = logged - {name + end for name in logged for end in ("_low", "_high")}
-    evaluated: dict[str, tuple[Entry, list[Score]]] = {}
+    evaluated: dict[str, tuple[Caption, list[ScoreHistory]]] = {}
     for metric, score in {score.metric: score for score in scores}.items():
         own = [other for other in scores if other.metric == metric]
         left.discard(metric)
         if any(len(other.track.metrics[metric]) > 1 for other in own):
-            evaluated[metric] = _entry(score, own), own
-    for metric, entry in _HELD_OUT.items():
+            evaluated[metric] = _caption(score, own), own
+    for metric, caption in _HELD_OUT.items():
         if any(len(track.metrics.get(metric, ())) > 1 for track in tracks):
             left.remove(metric)
-            evaluated[metric] = entry, []
-    described = {name: entry for own in catalogue.GROUPS.values() for name, entry in own.items()}
+            evaluated[metric] = caption, []
+    described = {name: caption for own in GROUPS.values() for name, caption in own.items()}
 
     def chart(name: str) -> Chart:
-        return _chart(tracks, name, *evaluated.get(name, (described.get(name, Entry(name)), [])))
+        return _chart(tracks, name, *evaluated.get(name, (described.get(name, Caption(name)), [])))
 
-    evaluations = [chart(name) for name in evaluated if "evaluation" in contents.parts]
-    if "curves" not in contents.parts:
+    evaluations = [chart(name) for name in evaluated if "evaluation" in parts]
+    if "curves" not in parts:
         left.clear()
     groups = {
-        title: [chart(name) for name in entries if name in left]
-        for title, entries in catalogue.GROUPS.items()
+        title: [chart(name) for name in captions if name in left]
+        for title, captions in GROUPS.items()
     }
     left -= described.keys()
     constants = {
@@ -94,24 +141,26 @@ def draw(tracks: Sequence[Track], scores: Sequence[Score], contents: Contents) -
         constants,
         varying[MOST_FOLDED:],
         any(len(track.steps) > _most_points(tracks) for track in tracks),
-        [chart(name) for name in contents.metrics],
+        [chart(name) for name in named],
     )
 
 
-def _entry(score: Score, own: Sequence[Score]) -> Entry:
+def _caption(score: ScoreHistory, own: Sequence[ScoreHistory]) -> Caption:
     if score.metric == HELD_OUT:
-        return Entry(score.title, "Nats a token from the teacher. Lower is closer.")
+        return Caption(score.title, "Nats a token from the teacher. Lower is closer.")
     if not score.source:
-        return Entry(score.title, "On prompts of the data that training never saw.", True)
+        return Caption(score.title, "On prompts of the data that training never saw.", True)
     teacher = " The dashed line is the teacher." if any(other.teacher for other in own) else ""
-    return Entry(score.title, f"With 95% intervals.{teacher}", score.is_accuracy)
+    return Caption(score.title, f"With 95% intervals.{teacher}", score.is_accuracy)
 
 
 def _most_points(tracks: Sequence[Track]) -> int:
     return min(100, max(_POINTS // len(tracks), _MARKED_POINTS))
 
 
-def _chart(tracks: Sequence[Track], name: str, entry: Entry, scores: Sequence[Score] = ()) -> Chart:
+def _chart(
+    tracks: Sequence[Track], name: str, caption: Caption, scores: Sequence[ScoreHistory] = ()
+) -> Chart:
     axes, values = drawing.axes(), list[float]()
     for track in (track for track in tracks if name in track.metrics):
         _plot(axes, track, name, _most_points(tracks))
@@ -125,8 +174,8 @@ def _chart(tracks: Sequence[Track], name: str, entry: Entry, scores: Sequence[Sc
             axes.axhline(score.teacher.value, color=colour, linewidth=1, linestyle=(0, (5, 3)))
     end = max(track.run.step for track in tracks) or 1
     axes.set_xlim(-0.02 * end, 1.02 * end)
-    lowest, highest, reading = min(values), max(values), entry.reading
-    if entry.is_share and 0 <= lowest <= highest <= 1.001:
+    lowest, highest, reading = min(values), max(values), caption.reading
+    if caption.is_share and 0 <= lowest <= highest <= 1.001:
         low, high = axes.get_ylim() if lowest != highest or scores else (-1, 2)
         margin = 0.04 * min(high - low, 1)
         axes.set_ylim(max(low, -margin), min(high, 1 + margin))
@@ -138,7 +187,7 @@ def _chart(tracks: Sequence[Track], name: str, entry: Entry, scores: Sequence[Sc
         reading += " Logarithmic axis."
     if missing := [step for track in tracks for step in track.not_finite.get(name, ())]:
         reading += f" It leaves out values that are not finite, the first at step {min(missing):,}."
-    return Chart(entry.title, reading, drawing.image(axes), name)
+    return Chart(caption.title, reading, drawing.image(axes), name)
 
 
 def _plot(axes: Axes, track: Track, name: str, most_points: int) -> None:

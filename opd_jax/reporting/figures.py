@@ -10,8 +10,7 @@ from matplotlib import ticker
 
 from opd_jax.reporting import drawing, wording
 from opd_jax.reporting.curves import Chart
-from opd_jax.reporting.loops import Loop
-from opd_jax.reporting.rollouts import Response, Sample
+from opd_jax.reporting.rollouts import Loop, Sample, SavedResponse
 from opd_jax.reporting.runs import Track
 
 BIN_STARTS = (0, 16, 64, 256, 1024, 4096)
@@ -58,7 +57,7 @@ def agreement(sample: Sample) -> Agreement | None:
     )
 
 
-def _scored(sample: Sample) -> dict[int, list[Response]]:
+def _scored(sample: Sample) -> dict[int, list[SavedResponse]]:
     return {
         step: scored
         for step, responses in sample.by_step.items()
@@ -66,7 +65,7 @@ def _scored(sample: Sample) -> dict[int, list[Response]]:
     }
 
 
-def _scatter(step: int, responses: Sequence[Response]) -> Chart:
+def _scatter(step: int, responses: Sequence[SavedResponse]) -> Chart:
     student = np.concatenate([r.student_T[r.compared_T] for r in responses])
     teacher = np.concatenate([r.teacher_T[r.compared_T] for r in responses])
     is_negative = student > teacher
@@ -145,7 +144,7 @@ def gaps(track: Track, sample: Sample) -> dict[str, Bins]:
     return {label: bins for label, bins in periods.items() if bins}
 
 
-def _sampled_bins(responses: Sequence[Response]) -> Bins:
+def _sampled_bins(responses: Sequence[SavedResponse]) -> Bins:
     positions = np.concatenate([np.flatnonzero(r.compared_T) for r in responses])
     values = np.concatenate([r.gap_T[r.compared_T] for r in responses])
     places = np.searchsorted(BIN_STARTS, positions, side="right") - 1

@@ -1,9 +1,10 @@
-"""Puts the page together and writes it."""
+"""Puts the page together, for a file or for a notebook's cell."""
 
 import base64
 import dataclasses
 import datetime
 import hashlib
+import html
 import importlib.resources
 import itertools
 import os
@@ -14,28 +15,55 @@ from typing import Any
 import jinja2
 
 from opd_jax import keeping, storage
-from opd_jax.errors import UserError, first_line
-from opd_jax.reporting import (
-    changes,
-    curves,
-    drawing,
-    figures,
-    loops,
-    responses,
-    rollouts,
-    runs,
-    verdict,
-    wording,
-)
-from opd_jax.reporting.contents import Contents
+from opd_jax.diagnostics import text_signs
+from opd_jax.errors import UserError, first_line, suggestion
+from opd_jax.reporting import changes, curves, drawing, figures, rollouts, runs, verdict, wording
 from opd_jax.workdir import paths as locations
 
 # The responses get what the charts leave of this, within these bounds.
 _PAGE_BYTES = 8_500_000
 _RESPONSE_BYTES = 500_000, 4_500_000
 
+# Where a front end drops this, the frame keeps its first height and scrolls.
+_FIT = (
+    "const root = this.contentDocument.documentElement;"
+    "const fit = () => { this.style.height = root.offsetHeight + 1 + 'px'; };"
+    "new this.contentWindow.ResizeObserver(fit).observe(root);"
+)
+
+
 _Location = str | os.PathLike[str]
 Workdirs = _Location | Iterable[_Location]
+
+
+PARTS = ("verdict", "evaluation", "curves", "agreement", "loop", "gaps", "responses", "settings")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    parts: tuple[str, ...] = PARTS
+    # Each of these gets a chart.
+    metrics: tuple[str, ...] = ()
+    # In a notebook's frame: with no title, and no links, which would leave the frame's page.
+    is_inline: bool = False
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class View:
+    """A notebook shows it when it is a cell's last expression, or is passed to `display`."""
+
+    # A whole document.
+    html: str
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the page's styles and its content policy apart from the notebook's.
+        return (
+            '<iframe title="Distillation report" style="width: 100%; height: 600px; border: 0" '
+            f'onload="{html.escape(_FIT)}" srcdoc="{html.escape(self.html)}"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        return "<a report for a notebook to show; opd_jax.report writes it to a file>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +71,13 @@ class _Part:
     """What the page has on one track."""
 
     track: runs.Track
-    scores: list[changes.Score]
+    scores: list[changes.ScoreHistory]
     sample: rollouts.Sample
     verdict: verdict.Verdict
     agreement: figures.Agreement | None
     loop: dict[str, Any] | None
     gaps: curves.Chart | None
-    shown: list[responses.Shown] = dataclasses.field(default_factory=list)
+    shown: list[rollouts.Shown] = dataclasses.field(default_factory=list)
 
 
 def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
@@ -57,11 +85,11 @@ def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
 
     The runs may still be working. `output` is by default `report.html` in the first workdir.
     """
-    paths = locate(workdirs, "report")
+    paths = _locate(workdirs, "report")
     target = paths[0] / "report.html" if output is None else storage.locate(os.fspath(output))
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The output {target} is not an HTML file. End its name in .html.")
-    page = render(paths, lambda _: Contents())
+    page = _render(paths, lambda _: Contents())
     try:
         with storage.explaining_access(target):
             # Whoever names a file has asked for it to be replaced.
@@ -73,7 +101,34 @@ def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
     return target
 
 
-def locate(workdirs: Iterable[Workdirs], caller: str) -> list[Path]:
+def view(*workdirs: Workdirs, only: str | Iterable[str] = ()) -> View:
+    """The report on a run, or comparing several, for a notebook to show. It writes no file.
+
+    `only` names parts, and logged metrics such as `train/loss`. The parts are `verdict`,
+    `evaluation`, `curves`, the paper's three figures `agreement`, `loop` and `gaps`, `responses`
+    and `settings`.
+    """
+    names = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
+    if not all(isinstance(name, str) for name in names):
+        raise UserError(f"only is {only!r}. Give names, as in only=['verdict', 'train/loss'].")
+    paths = _locate(workdirs, "view")
+    return View(_render(paths, lambda tracks: _chosen(names, tracks)))
+
+
+def _chosen(names: Sequence[str], tracks: Sequence[runs.Track]) -> Contents:
+    """Each name is a part's or a logged metric's. None at all is every part."""
+    logged = {metric for track in tracks for metric in track.metrics}
+    for name in names:
+        if name not in PARTS and name not in logged:
+            if "/" in name and not logged:
+                raise UserError(f"There is no metric {name}: nothing is logged yet. Train first.")
+            kind, known = ("logged metric", logged) if "/" in name else ("part", set(PARTS))
+            raise UserError(f"The report has no {kind} {name}. {suggestion(name, known)}")
+    parts = tuple(name for name in names if name in PARTS) if names else PARTS
+    return Contents(parts, tuple(name for name in names if name not in PARTS), is_inline=True)
+
+
+def _locate(workdirs: Iterable[Workdirs], caller: str) -> list[Path]:
     paths = [
         locations.locate(os.fspath(workdir), "")
         for given in workdirs
@@ -84,21 +139,23 @@ def locate(workdirs: Iterable[Workdirs], caller: str) -> list[Path]:
     return paths
 
 
-def render(paths: Sequence[Path], choose: Callable[[Sequence[runs.Track]], Contents]) -> str:
+def _render(paths: Sequence[Path], choose: Callable[[Sequence[runs.Track]], Contents]) -> str:
     try:
         with drawing.style():
             found = runs.read(paths)
             tracks = runs.tracks(found)
-            return _render(found, tracks, choose(tracks))
+            return _filled(found, tracks, choose(tracks))
     except OSError as error:
         raise UserError(
             f"Cannot read the workdir: {first_line(error)}. Check the path and its permissions."
         ) from error
 
 
-def _render(found: Sequence[runs.Run], tracks: Sequence[runs.Track], contents: Contents) -> str:
+def _filled(found: Sequence[runs.Run], tracks: Sequence[runs.Track], contents: Contents) -> str:
     parts = _parts(tracks, contents)
-    drawn = curves.draw(tracks, [score for part in parts for score in part.scores], contents)
+    drawn = curves.draw(
+        tracks, [score for part in parts for score in part.scores], contents.parts, contents.metrics
+    )
     parts = _with_responses(parts, drawn)
     assets = importlib.resources.files(__package__) / "assets"
     template, style, script = (
@@ -111,7 +168,7 @@ def _render(found: Sequence[runs.Run], tracks: Sequence[runs.Track], contents: C
         lstrip_blocks=True,
         finalize=lambda value: wording.visible(value) if type(value) is str else value,
     )
-    environment.filters["script_data"] = responses.as_script_data
+    environment.filters["script_data"] = rollouts.as_script_data
     return environment.from_string(template).render(
         contents=contents,
         runs=found,
@@ -125,7 +182,7 @@ def _render(found: Sequence[runs.Run], tracks: Sequence[runs.Track], contents: C
         written=datetime.datetime.now(datetime.UTC),
         wording=wording,
         line=drawing.line,
-        shortest_loop=loops.SHORTEST,
+        shortest_loop=text_signs.SHORTEST_LOOP,
         style=style,
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -139,9 +196,9 @@ def _parts(tracks: Sequence[runs.Track], contents: Contents) -> list[_Part]:
     parts = []
     for track, sample, gaps in itertools.zip_longest(tracks, samples, gap_charts):
         scores, loop = changes.main_scores(track), None
-        if "loop" in contents.parts and (found := loops.longest(sample.responses)):
+        if "loop" in contents.parts and (found := rollouts.longest_loop(sample.responses)):
             positions = figures.excerpt(found)
-            pieces = responses.pieces(found.response, positions)
+            pieces = rollouts.pieces(found.response, positions)
             loop = {"chart": figures.loop_chart(found), "pieces": pieces, "start": positions.start}
         judged = verdict.judge(track, scores)
         agreement = figures.agreement(sample) if "agreement" in contents.parts else None
@@ -151,7 +208,7 @@ def _parts(tracks: Sequence[runs.Track], contents: Contents) -> list[_Part]:
 
 def _with_responses(parts: Sequence[_Part], drawn: curves.Curves) -> list[_Part]:
     chosen = [
-        [pick for own in part.sample.by_step.values() for pick in responses.choose(own).items()]
+        [pick for own in part.sample.by_step.values() for pick in rollouts.choose(own).items()]
         for part in parts
     ]
     groups = [drawn.evaluations, *drawn.groups.values(), *drawn.folded.values()]
@@ -160,7 +217,7 @@ def _with_responses(parts: Sequence[_Part], drawn: curves.Curves) -> list[_Part]
     least, most = _RESPONSE_BYTES
     share = min(max(left, least), most) // max(sum(map(len, chosen)), 1)
     return [
-        dataclasses.replace(part, shown=[responses.show(*pick, share) for pick in picks])
+        dataclasses.replace(part, shown=[rollouts.show(*pick, share) for pick in picks])
         for part, picks in zip(parts, chosen, strict=True)
     ]
 

@@ -1,17 +1,18 @@
-"""A sample of the saved responses, read within a budget of bytes however large the files are."""
+"""Samples the saved responses within a budget of bytes, and prepares those that the page shows."""
 
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opd_jax import storage
+from opd_jax.diagnostics import text_signs
+from opd_jax.reporting import wording
 from opd_jax.reporting.runs import Track, is_number
-from opd_jax.reporting.token_text import TokenText
 
 STEPS = 4
 BYTES_A_STEP = 16 * 2**20
@@ -19,9 +20,13 @@ BYTES_A_STEP = 16 * 2**20
 _PLACES = 8
 _BLOCK = 2**18
 
+_FIELD_CHARACTERS = 2000
+_FACTS = ("writer", "episode", "turn", "reward", "advantage")
+_TEXTS = ("prompt", "draft", "answer", "extracted", "action", "observation")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Response:
+class SavedResponse:
     """Log-probabilities that were not saved are NaN."""
 
     step: int
@@ -52,14 +57,13 @@ class Response:
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    by_step: dict[int, list[Response]]
+    by_step: dict[int, list[SavedResponse]]
     saved_steps: int
     # Of the files of the steps in `by_step`.
     is_partial: bool
-    shows_ids: bool
 
     @property
-    def responses(self) -> list[Response]:
+    def responses(self) -> list[SavedResponse]:
         return [response for responses in self.by_step.values() for response in responses]
 
 
@@ -68,7 +72,7 @@ def sample(track: Track) -> Sample:
     names = {path.name for path in track.run.path.glob("rollouts/*.jsonl")}
     saved = [step for step in track.steps if f"{step}.jsonl" in names]
     places = np.linspace(0, len(saved) - 1, min(STEPS, len(saved))).round().astype(int)
-    text, by_step, is_partial = TokenText(track.run), {}, False
+    by_step, is_partial = {}, False
     for step in (saved[place] for place in places):
         path = track.run.path / "rollouts" / f"{step}.jsonl"
         try:
@@ -79,9 +83,9 @@ def sample(track: Track) -> Sample:
         except FileNotFoundError:  # The run has just resumed from an earlier step.
             continue
         is_partial |= size > BYTES_A_STEP
-        if responses := [*filter(None, (_response(step, line, text) for line in lines))]:
+        if responses := [*filter(None, (_response(step, line) for line in lines))]:
             by_step[step] = responses
-    return Sample(by_step, len(saved), is_partial, text.gave_ids)
+    return Sample(by_step, len(saved), is_partial)
 
 
 def _spread(path: Path, size: int) -> Iterator[bytes]:
@@ -102,7 +106,7 @@ def _spread(path: Path, size: int) -> Iterator[bytes]:
         yield from lines[breaks - 1 :]
 
 
-def _response(step: int, line: bytes, text: TokenText) -> Response | None:
+def _response(step: int, line: bytes) -> SavedResponse | None:
     """None for a row that is empty or damaged."""
     try:
         row = json.loads(line)
@@ -112,7 +116,7 @@ def _response(step: int, line: bytes, text: TokenText) -> Response | None:
             for model in ("student", "teacher")
         )
         trained_T = np.array(row.pop("loss_mask", None) or [1] * len(ids), bool)
-        tokens = [str(token) for token in row.pop("tokens", None) or text(ids)]
+        tokens = [str(token) for token in row.pop("tokens")]
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
     shapes = {student_T.shape, teacher_T.shape, trained_T.shape, (len(tokens),)}
@@ -122,7 +126,7 @@ def _response(step: int, line: bytes, text: TokenText) -> Response | None:
     if spans := row.get("teacher_spans"):
         joined_T = _join_spans(set(spans), student_T, teacher_T, trained_T)
     about = {key: value for key, value in row.items() if isinstance(value, str) or is_number(value)}
-    return Response(step, about, ids, tokens, student_T, teacher_T, trained_T, joined_T)
+    return SavedResponse(step, about, ids, tokens, student_T, teacher_T, trained_T, joined_T)
 
 
 def _join_spans(
@@ -141,3 +145,92 @@ def _join_spans(
         else:
             first = None
     return joined_T
+
+
+class Loop(NamedTuple):
+    response: SavedResponse
+    start: int
+    stop: int
+
+
+def longest_loop(responses: Iterable[SavedResponse]) -> Loop | None:
+    loops = (Loop(r, loop.start, loop.stop) for r in responses for loop in text_signs.loops(r.ids))
+    return max(loops, key=lambda loop: loop.stop - loop.start, default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shown:
+    step: int
+    reason: str
+    facts: list[str]
+    texts: dict[str, str]
+    pieces: list[Any]
+    left_out: int
+
+
+def choose(responses: Sequence[SavedResponse]) -> dict[SavedResponse, str]:
+    """Of one step's responses, with the reason for each."""
+    if any(response.compared_T.any() for response in responses):
+        ranked = sorted(responses, key=lambda response: response.mean_gap)
+        extremes = {
+            ranked[0]: "Best liked by the teacher",
+            ranked[-1]: "Least liked by the teacher",
+        }
+    else:
+        ranked = sorted(responses, key=lambda response: len(response.ids))
+        extremes = {ranked[0]: "Shortest", ranked[-1]: "Longest"}
+    typical = ranked[len(ranked) // 2]
+    if len(ranked) == 1:
+        return {typical: "The only one read"}
+    return {typical: "Typical"} | extremes
+
+
+def show(response: SavedResponse, reason: str, most_bytes: int) -> Shown:
+    """A response over its share of the page loses its middle."""
+    length = kept = len(response.ids)
+    shown = pieces(response, range(length))
+    while kept > 2 and (size := len(as_script_data(shown).encode())) > most_bytes:
+        kept = max(int(0.97 * kept * most_bytes / size), 2)
+        head, tail = range(kept - kept // 2), range(length - kept // 2, length)
+        shown = [*pieces(response, head), length - kept, *pieces(response, tail)]
+    about = response.about
+    facts = [wording.counted(length, "token")]
+    if response.compared_T.any():
+        facts.append(f"mean gap {wording.formatted(response.mean_gap, '+z.2f')}")
+    if "correct" in about:
+        facts.append("right" if about["correct"] else "wrong")
+    if "success" in about:
+        facts.append("won" if about["success"] else "not won")
+    if about.get("status", "graded") != "graded":
+        facts.append(str(about["status"])[:40].replace("_", " "))
+    for key in _FACTS:
+        if (value := about.get(key)) not in (None, "student"):
+            facts.append(f"{key} {value[:40] if isinstance(value, str) else wording.number(value)}")
+    texts = {
+        key: wording.shortened(str(about[key]), _FIELD_CHARACTERS)
+        for key in _TEXTS
+        if about.get(key, "") != ""
+    }
+    return Shown(response.step, reason, facts, texts, shown, length - kept)
+
+
+def pieces(response: SavedResponse, positions: range) -> list[Any]:
+    """For each token: its text, log p, log q, and a 0 if it is masked.
+
+    A number among them counts tokens that are passed over, and a span's later tokens are text.
+    """
+    student, teacher = (
+        storage.strict(logprobs_T[positions.start : positions.stop].round(3).tolist())
+        for logprobs_T in (response.student_T, response.teacher_T)
+    )
+    result: list[Any] = []
+    for position, log_p, log_q in zip(positions, student, teacher, strict=True):
+        text = wording.visible(response.tokens[position])
+        mask = [] if response.trained_T[position] else [0]
+        result.append(text if response.joined_T[position] else [text, log_p, log_q, *mask])
+    return result
+
+
+def as_script_data(value: Any) -> str:
+    """JSON that cannot end the element that it stands in."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opd_jax.config.overrides import as_flags
-from opd_jax.reporting import breakdown, wording
-from opd_jax.reporting.changes import HELD_OUT, Change, Score
-from opd_jax.reporting.runs import Track, mapping
+from opd_jax.reporting import wording
+from opd_jax.reporting.changes import HELD_OUT, ScoreChange, ScoreHistory
+from opd_jax.reporting.runs import Track, describe_not_finite, find_breakdown, mapping
 
 _SEVERITIES = ("error", "warning", "info")
 # Long healthy answers repeat a third of their 3-grams, so it is the rise that tells.
@@ -37,13 +37,13 @@ class Verdict:
     concerns: list[Concern]
 
 
-def judge(track: Track, scores: Sequence[Score]) -> Verdict:
+def judge(track: Track, scores: Sequence[ScoreHistory]) -> Verdict:
     # One of five benchmarks moves by chance too often, so their mean decides.
     parts = [part for score in scores for part in score.parts]
     deciding = [score for score in scores if score not in parts]
     concerns = [*_alarms(track), *_observations(track), *_findings(track)]
     concerns.sort(key=lambda concern: _SEVERITIES.index(concern.severity))
-    if broken := breakdown.find(track):
+    if broken := find_breakdown(track):
         return Verdict(track, "bad", broken.headline, broken.reasons, concerns)
     tone, headline = _outcome(track, deciding)
     if serious := sum(concern.severity != "info" for concern in concerns):
@@ -56,19 +56,19 @@ def judge(track: Track, scores: Sequence[Score]) -> Verdict:
     return Verdict(track, tone, headline, reasons, concerns)
 
 
-def compare(scores: Sequence[Sequence[Score]]) -> list[str]:
+def compare(scores: Sequence[Sequence[ScoreHistory]]) -> list[str]:
     """Each track's last accuracy against that of the first other run with the same task."""
-    sentences, baselines = [], dict[tuple[str, str], Score]()
+    sentences, baselines = [], dict[tuple[str, str], ScoreHistory]()
     for own in scores:
         parts = [part for score in own for part in score.parts]
-        for score in (score for score in own if not breakdown.find(score.track)):
+        for score in (score for score in own if not find_breakdown(score.track)):
             base = baselines.setdefault((score.track.task, score.metric), score)
             if base is not score and score not in parts and _can_rank(score, base):
                 sentences.append(_ranking(score, base))
     return sentences
 
 
-def _can_rank(score: Score, base: Score) -> bool:
+def _can_rank(score: ScoreHistory, base: ScoreHistory) -> bool:
     """A KL is a distance from one teacher."""
     is_same = _teacher(score.track) == _teacher(base.track)
     return score.is_accuracy or (is_same and not _has_moving_teacher(score.track))
@@ -81,7 +81,7 @@ def _teacher(track: Track) -> list[str]:
     return [weights, model, *prompt]
 
 
-def _ranking(score: Score, base: Score) -> str:
+def _ranking(score: ScoreHistory, base: ScoreHistory) -> str:
     own, theirs = (
         f"{s.track.name} ({wording.score(s.at(s.last).value, s.is_accuracy)} at step {s.last:,})"
         for s in (score, base)
@@ -92,7 +92,7 @@ def _ranking(score: Score, base: Score) -> str:
     return f"{score.title}: {own} is {relation} {theirs}: {_amount(change, score)}."
 
 
-def _outcome(track: Track, scores: Sequence[Score]) -> tuple[str, str]:
+def _outcome(track: Track, scores: Sequence[ScoreHistory]) -> tuple[str, str]:
     accuracy, closeness = (
         {score.progress for score in scores if score.change and score.is_accuracy == wanted}
         for wanted in (True, False)
@@ -120,7 +120,7 @@ def _outcome(track: Track, scores: Sequence[Score]) -> tuple[str, str]:
     return "neutral", "Too early to tell."
 
 
-def _describe(score: Score) -> str:
+def _describe(score: ScoreHistory) -> str:
     before, after = (
         wording.score(score.at(step).value, score.is_accuracy) for step in (score.first, score.last)
     )
@@ -159,13 +159,13 @@ def _has_moving_teacher(track: Track) -> bool:
     return track.setting("teacher.weights") in ("live", "ema")
 
 
-def _amount(change: Change, score: Score) -> str:
+def _amount(change: ScoreChange, score: ScoreHistory) -> str:
     unit = " points" if score.is_accuracy else ""
     bounds = wording.interval(change, score.is_accuracy, is_difference=True) or "unbounded"
     return f"{wording.difference(change.value, score.is_accuracy)}{unit} (95% interval {bounds})"
 
 
-def _without_evaluations(track: Track, scores: Sequence[Score]) -> Iterator[str]:
+def _without_evaluations(track: Track, scores: Sequence[ScoreHistory]) -> Iterator[str]:
     # A policy gradient's loss has no meaning of its own.
     name = "rollout/reward" if track.setting("objective.name") == "grpo" else "train/loss"
     values = list(track.metrics.get(name, {}).values())
@@ -236,7 +236,7 @@ def _observations(track: Track) -> Iterator[Concern]:
         )
     for name, steps in track.not_finite.items():
         if name.startswith("eval/") and not track.ends_not_finite(name):
-            yield Concern("warning", "Not finite", breakdown.describe(name, steps))
+            yield Concern("warning", "Not finite", describe_not_finite(name, steps))
     if (skipped := values("train/skipped_updates")) and skipped[-1]:
         yield Concern(
             "warning" if skipped[-1] >= 0.1 * track.run.step else "info",

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
-from opd_jax.config import placeholders, schema
+from opd_jax.config import schema, templates
 from opd_jax.data import loading, overlap
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
@@ -140,7 +140,7 @@ def set_up(
     """
     objective = recipe.from_settings(settings.objective)
     with _with_a_way_on(resumed):
-        placeholders.check(settings)
+        templates.check_placeholders(settings)
     mesh, devices = make_mesh(settings), jax.devices()
     job = layout.job_on(devices, settings)
     memory.require_fit(layout.choose(settings, job), devices)

@@ -16,7 +16,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from opd_jax import hosts
-from opd_jax.config import methods, placeholders, schema, validation
+from opd_jax.config import methods, schema, templates, validation
 from opd_jax.data import encoding, loading, overlap
 from opd_jax.data.examples import Example, Limits
 from opd_jax.data.overlap import Reserved
@@ -123,7 +123,7 @@ def _check(settings: schema.Settings) -> None:
     # How the student will train on the responses is no matter yet.
     data = dataclasses.replace(settings.data, response_key="")
     methods.check(schema.Settings(student=settings.student, teacher=settings.teacher, data=data))
-    placeholders.check(settings)
+    templates.check_placeholders(settings)
 
 
 def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:

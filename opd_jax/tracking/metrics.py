@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.diagnostics import hedging, sampler_gap
+from opd_jax.diagnostics import sampler_gap, text_signs
 from opd_jax.evaluation import games
 from opd_jax.grading import Grade
 from opd_jax.objectives import advantages
@@ -113,7 +113,9 @@ def _alignment_shares(alignment: Alignment, is_shared_PGT: Any, lengths_PG: Any)
 def of_text(chat: ChatFormat, rollout: Rollout) -> dict[str, float]:
     texts = (chat.decode(ids) for ids, _ in fixed.responses(rollout))
     tokens = int(rollout.lengths_PG.sum())
-    return {"signal/hedging": hedging.per_thousand_tokens(texts, tokens)} if tokens else {}
+    return (
+        {"signal/hedging": text_signs.hedges_per_thousand_tokens(texts, tokens)} if tokens else {}
+    )
 
 
 def of_grades(grades: Sequence[Grade]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from opd_jax import hosts, keeping, storage
 from opd_jax.config import overrides, schema
 from opd_jax.diagnostics import alarms
 from opd_jax.diagnostics.alarms import Alarm
-from opd_jax.diagnostics.history import Row
+from opd_jax.diagnostics.symptoms import Row
 from opd_jax.errors import Alarmed
 from opd_jax.workdir import ledger
 

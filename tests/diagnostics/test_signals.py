@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import opd_jax
-from opd_jax.diagnostics import hedging
+from opd_jax.diagnostics import text_signs
 from opd_jax.ops import head
 from opd_jax.step import probes, token_signals
 from opd_jax.text import vocabulary
@@ -144,7 +144,7 @@ def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(ca
 
 def test_hedging_counts_whole_words_in_any_case():
     texts = ["Wait, maybe not. Hmm... CHECK it.", "The waiter is unlikely to recheck; he might."]
-    assert hedging.per_thousand_tokens(texts, 250) == 20
+    assert text_signs.hedges_per_thousand_tokens(texts, 250) == 20
 
 
 def test_a_split_character_belongs_to_the_token_that_completes_it():

@@ -12,7 +12,7 @@ import pytest
 
 import opd_jax
 from opd_jax import main, storage
-from opd_jax.reporting import curves, figures, loops, responses, rollouts, runs, verdict
+from opd_jax.reporting import curves, figures, rollouts, runs, verdict
 from opd_jax.workdir import paths as locations
 from tests import tiny
 from tests.reporting import workdirs
@@ -28,7 +28,7 @@ def sampled(folder, rows=None):
 
 def test_a_running_job_is_read_without_its_lock_jax_or_a_network(tmp_path):
     workdirs.run(tmp_path, steps=400, student={"model": "nobody/nothing"})
-    workdirs.write(tmp_path / "rollouts/2.jsonl", [workdirs.response("ab") | {"tokens": None}])
+    workdirs.write(tmp_path / "rollouts/2.jsonl", [workdirs.response("ab")])
     # Left by a step that a resume will repeat.
     workdirs.write(tmp_path / "rollouts/3.jsonl", [workdirs.response(["stale"])])
     for name in ("metrics.jsonl", "alarms.jsonl", "rollouts/2.jsonl", "doctor.json"):
@@ -48,10 +48,7 @@ def test_a_running_job_is_read_without_its_lock_jax_or_a_network(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "at step 2 of 400" in workdirs.text(page, "verdict")
     assert "Too early to tell" in workdirs.text(page, "verdict")
-    assert "Tokens appear as ids" in workdirs.text(page, "responses")
-    assert [[token[0] for token in shown] for shown in workdirs.shown_tokens(page)] == [
-        ["[0]", "[1]"]
-    ]
+    assert [[token[0] for token in shown] for shown in workdirs.shown_tokens(page)] == [["a", "b"]]
 
 
 def test_workdirs_are_compared_with_only_the_settings_that_differ(tmp_path, capsys):
@@ -138,19 +135,11 @@ def test_a_bucket_gives_the_page_that_a_disk_gives(bucket, tmp_path, monkeypatch
     assert "The student improved" in remote and len(workdirs.shown_tokens(remote)) == 3
 
 
-def test_old_rows_take_their_tokens_from_the_export(tmp_path):
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.save_pretrained(workdirs.run(tmp_path) / "export")
-    ids = tokenizer.encode("think €<|im_end|>", add_special_tokens=False)
-    _, sample = sampled(tmp_path, [{"response_ids": ids}])
-    assert sample.responses[0].tokens == ["think", " ", "", "", "€", "<|im_end|>"]
-
-
 def test_a_span_of_two_vocabularies_is_compared_as_a_whole(tmp_path):
     row = workdirs.response("abc", [0.5, 0.4, 0.9], [0.1, 1, 0.3], teacher_spans=[0, 2])
     (response,) = sampled(workdirs.run(tmp_path), [row])[1].responses
     assert response.gap_T[response.compared_T] == pytest.approx(np.log([2, 3]))
-    assert responses.pieces(response, range(2)) == [["a", -1.609, -2.303], "b"]
+    assert rollouts.pieces(response, range(2)) == [["a", -1.609, -2.303], "b"]
 
 
 def test_the_scatter_counts_only_scored_tokens_with_a_loss(tmp_path):
@@ -177,8 +166,8 @@ def test_a_loop_is_found_and_a_restated_line_is_none(tmp_path):
     line = [f"w{i}" for i in range(60)]
     looping = workdirs.response(line[:10] + ["a", "b"] * 12, 0.5, [0.2] * 14 + [0.9] * 20)
     _, sample = sampled(workdirs.run(tmp_path), [workdirs.response(line * 2), looping])
-    assert loops.longest(sample.responses[:1]) is None
-    loop = loops.longest(sample.responses)
+    assert rollouts.longest_loop(sample.responses[:1]) is None
+    loop = rollouts.longest_loop(sample.responses)
     assert (loop.start, loop.stop) == (14, 34)
     assert "0.90 inside it, and 0.20 before" in figures.loop_chart(loop).reading
 
@@ -233,8 +222,8 @@ def test_the_papers_run_gives_a_small_page_from_few_bytes(tmp_path, monkeypatch)
 def test_a_long_response_loses_its_middle_and_says_how_much(tmp_path):
     row = workdirs.response([f"<{i}>" for i in range(1000)])
     (response,) = sampled(workdirs.run(tmp_path), [row])[1].responses
-    shown = responses.show(response, "", 3000)
-    assert 2500 < len(responses.as_script_data(shown.pieces)) <= 3000
+    shown = rollouts.show(response, "", 3000)
+    assert 2500 < len(rollouts.as_script_data(shown.pieces)) <= 3000
     assert (shown.pieces[0][0], shown.pieces[-1][0]) == ("<0>", "<999>")
     assert shown.left_out in shown.pieces and len(shown.pieces) - 1 + shown.left_out == 1000
 

@@ -4,13 +4,13 @@ import scipy.stats
 
 from opd_jax.config import validation
 from opd_jax.evaluation.statistics import Estimate
-from opd_jax.studies.lab import arms, claims, measuring, models, protocol, site
+from opd_jax.studies.lab import arms, models, protocol, report, site, trials
 
 
 def test_a_difference_is_paired_by_seed():
     ours, theirs = [0.5, 0.7, 0.6, 0.9, 0.4], [0.48, 0.66, 0.59, 0.85, 0.39]
     results = {"a": [{"accuracy": x} for x in ours], "b": [{"accuracy": x} for x in theirs]}
-    measured = claims.measure(claims.Claim("Paper", "", ["a"], ["b"]), results)
+    measured = report.measure(arms.Claim("Paper", "", ["a"], ["b"]), results)
     expected = scipy.stats.ttest_rel(ours, theirs).confidence_interval()
     assert (measured.low, measured.high) == pytest.approx(expected)
 
@@ -27,21 +27,19 @@ def test_a_difference_is_paired_by_seed():
     ],
 )
 def test_verdicts(kind, low, high, expected):
-    claim = claims.Claim("Paper", "", [], [], kind)
-    assert claims.verdict(claim, Estimate((low + high) / 2, low, high)) == expected
+    claim = arms.Claim("Paper", "", [], [], kind)
+    assert report.verdict(claim, Estimate((low + high) / 2, low, high)) == expected
 
 
 def test_the_spread_of_gradients_is_unbiased():
     random = np.random.default_rng(0)
-    spread = measuring.spread(random.normal(0.5, 2, (4, 100_000)))
+    spread = trials.spread(random.normal(0.5, 2, (4, 100_000)))
     assert spread["gradient_variance"] == pytest.approx(4 * 100_000, rel=0.02)
     assert spread["gradient_signal"] == pytest.approx(0.25 * 100_000, rel=0.08)
 
 
 def test_every_claim_names_arms_and_every_arm_is_a_valid_config(tmp_path):
-    assert {name for claim in claims.CLAIMS for name in (*claim.more, *claim.less)} <= set(
-        arms.ARMS
-    )
+    assert {name for claim in arms.CLAIMS for name in (*claim.more, *claim.less)} <= set(arms.ARMS)
     lab = site.Site(tmp_path, protocol.FULL)
     for name, arm in arms.ARMS.items():
         assert arm.needs <= set(models.RECIPES)

@@ -8,7 +8,7 @@ import torch
 import opd_jax
 from opd_jax.step import kept_programs
 from opd_jax.studies.lab import __main__ as command
-from opd_jax.studies.lab import measuring, protocol, site
+from opd_jax.studies.lab import protocol, site, trials
 from tests import reference, tiny
 
 SMALL = protocol.Protocol(
@@ -75,7 +75,7 @@ def test_gradients_are_read_back_whole_though_they_were_clipped(pair, tmp_path):
         loss = reference.update_loss(student, teacher, rows, config)
         parts = torch.autograd.grad(loss, list(student.parameters()))
         expected.append(torch.cat([part.ravel() for part in parts]).numpy())
-    expected, gradients = np.stack(expected), measuring.first_gradients(config, tmp_path, 2)
+    expected, gradients = np.stack(expected), trials.first_gradients(config, tmp_path, 2)
     # Inner products do not depend on the order of the weights.
     np.testing.assert_allclose(gradients @ gradients.T, expected @ expected.T, rtol=2e-3)
 

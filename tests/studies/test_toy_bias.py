@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from opd_jax.studies.toy import bias, estimator, study, walks
+from opd_jax.studies.toy import bias, policy, study, training
 from tests.studies.test_toy_command import SMALL
 
 
@@ -28,8 +28,8 @@ def test_only_a_discount_below_1_is_biased():
 
     @jax.jit
     def mean(gamma):
-        own = walks.sample_walks(jax.random.fold_in(key, 1), student, 1, 256, SMALL)
-        output = estimator.microbatch_gradients(student, teachers[1], own, gamma, SMALL).output
+        own = policy.sample_walks(jax.random.fold_in(key, 1), student, 1, 256, SMALL)
+        output = training.microbatch_gradients(student, teachers[1], own, gamma, SMALL).output
         return output.weight.mean(axis=0), output.bias.mean(axis=0)
 
     token_level, whole = (np.append(*mean(gamma)) for gamma in (0.0, 1.0))

@@ -5,16 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from opd_jax.studies.toy import estimator, measurement
-from opd_jax.studies.toy.policy import Layer, initial_policy
+from opd_jax.studies.toy import study, training
+from opd_jax.studies.toy.policy import Dense, initial_policy, sample_walks
 from opd_jax.studies.toy.settings import Settings
-from opd_jax.studies.toy.walks import sample_walks
 
 SMALL = Settings(width=4, horizon=5, measured_walks=16384)
 KEY = jax.random.key(0)
 UNTRAINED = jax.jit(initial_policy, static_argnums=1)(KEY, SMALL)
 sample = jax.jit(sample_walks, static_argnums=(3, 4))
-gradients_of = jax.jit(estimator.microbatch_gradients, static_argnums=4)
+gradients_of = jax.jit(training.microbatch_gradients, static_argnums=4)
 
 
 def random_policy(seed):
@@ -26,7 +25,7 @@ def drifting(mean):
     """`N(mean, 0.5)` in every state. The hidden layers are 0, so only the bias has a gradient."""
     zeros = jax.tree.map(np.zeros_like, UNTRAINED)
     return zeros._replace(
-        output=Layer(zeros.output.weight, UNTRAINED.output.bias + jnp.array([mean, 0]))
+        output=Dense(zeros.output.weight, UNTRAINED.output.bias + jnp.array([mean, 0]))
     )
 
 
@@ -70,7 +69,7 @@ def test_gradients_and_their_variance_match_equation_3_by_hand(gamma):
     np.testing.assert_allclose(gradients.output.weight, expected[:, :-1], rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(gradients.output.bias, expected[:, -1], rtol=1e-3, atol=1e-4)
     variance = ((expected - expected.mean(axis=0)) ** 2).sum() / 2
-    np.testing.assert_allclose(estimator.output_variance(gradients), variance, rtol=1e-4)
+    np.testing.assert_allclose(training.output_variance(gradients), variance, rtol=1e-4)
 
 
 def test_variance_of_independent_steps_matches_its_closed_form():
@@ -84,21 +83,21 @@ def test_variance_of_independent_steps_matches_its_closed_form():
     from_later = (later**2 / 4 + later + later / 2) * score_squared
     expected = np.array([horizon * own_step, horizon * own_step + from_later.sum()]) / 8
 
-    noise = measurement.noise(KEY, drifting(0.0), drifting(-0.5), 0, SMALL)
+    noise = study.noise(KEY, drifting(0.0), drifting(-0.5), 0, SMALL)
 
     np.testing.assert_allclose(noise.variances, expected, rtol=0.08)
     np.testing.assert_allclose(noise.kl, 0.5, rtol=1e-3)
 
 
 def test_behaviour_of_a_steady_walk_matches_the_normal_distribution():
-    measured = measurement.behaviour(KEY, drifting(1.0), drifting(0.0), 1, SMALL)
+    measured = study.behaviour(KEY, drifting(1.0), drifting(0.0), 1, SMALL)
     # Five steps of N(1, 0.5) from -2 are centred on the target.
     np.testing.assert_allclose(measured.distance, 0.5 * np.sqrt(5 * 2 / np.pi), rtol=0.02)
     np.testing.assert_allclose(measured.kl, 2, rtol=1e-3)
-    centres = (measurement.POSITION_EDGES[1:] + measurement.POSITION_EDGES[:-1]) / 2
+    centres = (study.POSITION_EDGES[1:] + study.POSITION_EDGES[:-1]) / 2
     np.testing.assert_allclose(measured.visits_TX @ centres, [-1, 0, 1, 2, 3], atol=0.05)
 
 
 def test_the_slope_of_a_power_law_is_its_exponent():
     horizons = np.array([5, 10, 40, 50])
-    assert measurement.log_log_slope(horizons, 7 * horizons**2.5) == pytest.approx(2.5)
+    assert study.log_log_slope(horizons, 7 * horizons**2.5) == pytest.approx(2.5)

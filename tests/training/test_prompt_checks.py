@@ -7,7 +7,7 @@ import pytest
 
 import opd_jax
 from opd_jax import UserError, main
-from opd_jax.config import placeholders, schema, validation
+from opd_jax.config import schema, templates, validation
 from opd_jax.data import problem_table
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.text.chat import ChatFormat
@@ -70,7 +70,7 @@ def test_only_braces_that_look_like_a_placeholder_must_be_one(pair, key):
     def check(text):
         draft = "{draft}" * key.startswith("responses")
         config = pair.config({key: f"{draft}{{problem}}{text}", "responses.writer": "rewrite"})
-        placeholders.check(validation.resolve(config))
+        templates.check_placeholders(validation.resolve(config))
 
     check(r" \boxed{} {x+1} \boxed{answer} \frac{a}{b} \sqrt[3]{x} x^{n} \{y\} {{z}} {1} { hint }")
     for text in ("{sibling}", r" \boxed{} {sibling}", r"\n{sibling}"):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opd_jax.config import templates
-from opd_jax.config.data import Data
+from opd_jax.config.schema import Data
 from opd_jax.data.problem import Message
 from opd_jax.data.problem_table import Entry
 from opd_jax.data.reading import choices, columns, conversations, parts, replies

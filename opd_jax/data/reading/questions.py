@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opd_jax.config import templates
-from opd_jax.config.data import Data
+from opd_jax.config.schema import Data
 from opd_jax.data import instructions
 from opd_jax.data.problem import Message, last_user_turn
 from opd_jax.data.reading import cells, choices, columns, parts

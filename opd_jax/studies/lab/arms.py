@@ -1,8 +1,8 @@
-"""What is compared. Each arm is an ordinary config."""
+"""These are the lab's models, the arms that it compares, and the claims that they decide."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -124,6 +124,55 @@ GROUPS = {
     },
 }
 ARMS = {name: arm for group in GROUPS.values() for name, arm in group.items()}
+
+
+class Claim(NamedTuple):
+    source: str
+    text: str
+    more: Sequence[str]
+    less: Sequence[str]
+    # "no_gain" claims that `more` is no better than `less`.
+    kind: Literal["gain", "no_gain", "variance"] = "gain"
+
+
+def _beats(source: str, text: str, better: str, worse: str) -> Claim:
+    return Claim(source, text, [better], [worse])
+
+
+CLAIMS = (
+    _beats("Revisiting", "Top-K beats the sampled token", "topk", "sampled"),
+    _beats("Revisiting", "Also when markers differ", "odd_topk_keep", "odd_sampled_keep"),
+    _beats("Revisiting", "Also with two tasks", "two_topk", "two_sampled"),
+    Claim("Revisiting", "One token gives a noisier gradient", ["sampled"], ["topk"], "variance"),
+    _beats("Revisiting", "Top-p helps top-K", "topk", "topk_no_top_p"),
+    _beats("Revisiting", "Top-p helps the sampled token", "sampled_top_p", "sampled"),
+    _beats("Revisiting", "Top-K needs renormalising", "topk", "topk_raw"),
+    _beats("Revisiting", "Masking helps the sampled token", "odd_sampled_mask", "odd_sampled_keep"),
+    Claim(
+        "Revisiting",
+        "It helps top-K less",
+        ["odd_sampled_mask", "odd_topk_keep"],
+        ["odd_sampled_keep", "odd_topk_mask"],
+    ),
+    _beats("Many Faces", "A stop-gradient repairs raw top-K", "topk_stop_grad", "topk_raw"),
+    _beats("Many Faces", "A shared rule transfers", "self_rule", "careless"),
+    Claim("Many Faces", "Each problem's answer does not", ["self_hint"], ["careless"], "no_gain"),
+    _beats("Many Faces", "An adapted teacher teaches better", "from_adapted", "from_rough"),
+    _beats("Many Faces, Rethinking", "A cold start helps", "foreign_cold_start", "foreign_topk"),
+    _beats("TRD", "Rewrites beat the student's drafts", "trd", "on_drafts"),
+    _beats("Ours", "Rewrites beat the teacher's own responses", "trd", "on_teachers_own"),
+    _beats("Ours", "On-policy beats off-policy fine-tuning", "topk", "sft"),
+    _beats("Ours", "K = 32 beats 4", "topk", "topk_4"),
+    _beats("Ours", "K = 32 beats 16", "topk", "topk_16"),
+    _beats("TA-OPD", "A tail bucket beats top-K", "topk_tail_bucket", "topk"),
+    _beats("TT-OPD", "The unbiased tail beats top-K", "topk_tail_unbiased", "topk"),
+    _beats("Ours", "The student's support beats the teacher's", "topk_student", "topk"),
+    _beats("Ours", "So does their union", "topk_union", "topk"),
+    _beats("Ours", "Adding the sampled token helps", "topk_add_sampled", "topk"),
+    _beats("Ours", "The whole vocabulary beats top-K", "reverse_kl", "topk"),
+    _beats("Ours", "Merged stops beat masked ones", "odd_topk_merge", "odd_topk_mask"),
+    _beats("Ours", "Also for the sampled token", "odd_sampled_merge", "odd_sampled_mask"),
+)
 
 
 def config(lab: site.Site, name: str, seed: int, rate: float) -> ConfigDict:

@@ -15,14 +15,14 @@ from opd_jax.step import kept_programs
 from opd_jax.studies.lab import arms, models, site, trials
 
 
-class Job(NamedTuple):
+class LabJob(NamedTuple):
     kind: Literal["model", "arm"]
     name: str
 
     @property
-    def needs(self) -> set["Job"]:
+    def needs(self) -> set["LabJob"]:
         subject = models.RECIPES[self.name] if self.kind == "model" else arms.ARMS[self.name]
-        return {Job("model", name) for name in subject.needs}
+        return {LabJob("model", name) for name in subject.needs}
 
     def is_done(self, lab: site.Site) -> bool:
         return (lab.model if self.kind == "model" else lab.result)(self.name).exists()
@@ -34,19 +34,19 @@ def cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def jobs_left(lab: site.Site, names: Collection[str]) -> list[Job]:
-    wanted = {job for name in names if not (job := Job("arm", name)).is_done(lab)}
+def jobs_left(lab: site.Site, names: Collection[str]) -> list[LabJob]:
+    wanted = {job for name in names if not (job := LabJob("arm", name)).is_done(lab)}
     while more := {need for job in wanted for need in job.needs} - wanted:
         wanted |= more
-    in_order = [Job("model", name) for name in models.RECIPES]
-    in_order += [Job("arm", name) for name in arms.ARMS]
+    in_order = [LabJob("model", name) for name in models.RECIPES]
+    in_order += [LabJob("arm", name) for name in arms.ARMS]
     return [job for job in in_order if job in wanted and not job.is_done(lab)]
 
 
 def run(
     lab: site.Site, names: Collection[str], workers: int, announce: Callable[[str], None]
 ) -> None:
-    waiting, running = jobs_left(lab, names), dict[futures.Future[float], Job]()
+    waiting, running = jobs_left(lab, names), dict[futures.Future[float], LabJob]()
     total, context = len(waiting), multiprocessing.get_context("spawn")
     free_cores = context.SimpleQueue()
     for core in cores()[:workers]:
@@ -89,7 +89,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _work(lab: site.Site, job: Job) -> float:
+def _work(lab: site.Site, job: LabJob) -> float:
     started, log = time.perf_counter(), lab.folder / "logs" / f"{job.kind}-{job.name}.txt"
     log.parent.mkdir(exist_ok=True)
     with (

@@ -61,7 +61,7 @@ def _rewritten(world: World, journey: Journey, random: np.random.Generator) -> t
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ModelRecipe:
     # Another model's name, or the width of a random one.
     start: str | int
     # Without one, it trains with GRPO.
@@ -77,15 +77,15 @@ class Recipe:
 
 
 RECIPES = {
-    "teacher": Recipe(64, _by(_EXPERT)),
-    "student": Recipe(48, _by(_NOVICE), maps=("land", "sea")),
-    "foreign_student": Recipe(48, _by(_FOREIGN)),
-    "odd_teacher": Recipe("teacher", _by(_EXPERT), dialect=language.ODD, share=0.5),
-    "sea_teacher": Recipe("teacher", _by(_EXPERT), maps=("sea",)),
-    "careless": Recipe("teacher", _told_or_not, share=2),
-    "rewriter": Recipe("teacher", _rewritten),
-    "rough_teacher": Recipe("teacher", _by(_ROUGH), share=0.5),
-    "adapted_teacher": Recipe("rough_teacher", None, share=0.5),
+    "teacher": ModelRecipe(64, _by(_EXPERT)),
+    "student": ModelRecipe(48, _by(_NOVICE), maps=("land", "sea")),
+    "foreign_student": ModelRecipe(48, _by(_FOREIGN)),
+    "odd_teacher": ModelRecipe("teacher", _by(_EXPERT), dialect=language.ODD, share=0.5),
+    "sea_teacher": ModelRecipe("teacher", _by(_EXPERT), maps=("sea",)),
+    "careless": ModelRecipe("teacher", _told_or_not, share=2),
+    "rewriter": ModelRecipe("teacher", _rewritten),
+    "rough_teacher": ModelRecipe("teacher", _by(_ROUGH), share=0.5),
+    "adapted_teacher": ModelRecipe("rough_teacher", None, share=0.5),
 }
 
 

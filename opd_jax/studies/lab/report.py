@@ -1,4 +1,4 @@
-"""The finished arms' results, as Markdown tables."""
+"""Judges the claims by the finished arms' results, and writes both as Markdown tables."""
 
 import dataclasses
 import json
@@ -6,9 +6,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opd_jax.evaluation import statistics
 from opd_jax.evaluation.statistics import Estimate
-from opd_jax.studies.lab import arms, claims, site
+from opd_jax.studies.lab import arms, site
+
+# A gain in accuracy that is surely under this counts as none.
+NEGLIGIBLE = 0.03
+
+# By arm, each seed's measurements.
+Seeds = Mapping[str, Sequence[Mapping[str, float]]]
+
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -37,15 +46,15 @@ def as_markdown(results: Results) -> str:
 
 def claims_table(results: Results) -> str:
     seeds, rows = {name: result["seeds"] for name, result in results.items()}, []
-    for claim in claims.CLAIMS:
+    for claim in arms.CLAIMS:
         if {*claim.more, *claim.less} <= seeds.keys():
-            difference = claims.measure(claim, seeds)
+            difference = measure(claim, seeds)
             names = " - ".join([" + ".join(map(_code, claim.more)), *map(_code, claim.less)])
             if claim.kind == "variance":
                 shown = f"{_interval(difference, '+.3g')} in noise"
             else:
                 shown = f"{_interval(difference, '+.1f', 100)} points"
-            rows.append((claim.source, claim.text, names, shown, claims.verdict(claim, difference)))
+            rows.append((claim.source, claim.text, names, shown, verdict(claim, difference)))
     return _table(("Source", "Claim", "Arms", "Measured", "Verdict"), rows)
 
 
@@ -58,8 +67,8 @@ def _arm_row(name: str, result: Mapping[str, Any]) -> list[str]:
     scores = [_interval(accuracy, ".1f", 100), _interval(mean("kl"), ".3f")]
     if not arms.ARMS[name].trains:
         return [_code(name), "untrained", *scores, "", ""]
-    noise = statistics.mean(claims.noise(result["seeds"]), minimum=0)
-    spread = _interval(mean("gradient_variance"), ".3g"), _interval(noise, ".3g")
+    mean_noise = statistics.mean(noise(result["seeds"]), minimum=0)
+    spread = _interval(mean("gradient_variance"), ".3g"), _interval(mean_noise, ".3g")
     return [_code(name), f"{result['rate']:g}", *scores, *spread]
 
 
@@ -74,3 +83,32 @@ def _interval(estimate: Estimate, form: str, scale: float = 1) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def noise(seeds: Sequence[Mapping[str, float]]) -> np.ndarray:
+    """Each seed's variance over the squared mean gradient, which no scaling of a loss changes.
+
+    The seeds begin with the same weights, or nearly, so they share one estimate of the latter.
+    """
+    signal = np.mean([seed["gradient_signal"] for seed in seeds])
+    return np.array([seed["gradient_variance"] for seed in seeds]) / signal
+
+
+def measure(claim: arms.Claim, results: Seeds) -> Estimate:
+    """Paired by seed: a seed has the same prompts and test problems in every arm."""
+
+    def total(names: Sequence[str]) -> np.ndarray:
+        if claim.kind == "variance":
+            return np.sum([noise(results[name]) for name in names], axis=0)
+        return np.sum([[seed["accuracy"] for seed in results[name]] for name in names], axis=0)
+
+    return statistics.mean_difference(total(claim.more), total(claim.less))
+
+
+def verdict(claim: arms.Claim, difference: Estimate) -> str:
+    if claim.kind == "no_gain":
+        holds, is_opposite = difference.high < NEGLIGIBLE, difference.low > NEGLIGIBLE
+    else:
+        holds, is_opposite = difference.low > 0, difference.high < 0
+    yes, no = ("Yes", "No") if claim.source == "Ours" else ("Reproduced", "Not reproduced")
+    return yes if holds else f"{no}: {'the opposite' if is_opposite else 'no clear difference'}"

@@ -1,13 +1,34 @@
-"""One arm from start to end: its learning rate is chosen, and then its seeds are run."""
+"""Runs one arm: chooses its learning rate, trains its seeds, and measures each of them."""
 
 import json
+import statistics
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
 from opd_jax import storage
-from opd_jax.studies.lab import arms, measuring, site
+from opd_jax.commands import evaluate
+from opd_jax.config import validation
+from opd_jax.grading import Attempt
+from opd_jax.setup.task_set import TaskSet
+from opd_jax.studies.lab import arms, journeys, site
+from opd_jax.tracking import console
 from opd_jax.training import loop
+from opd_jax.training.stages import commands
+from opd_jax.training.trainer import Trainer
+
+# What a model is told also holds when it is scored. How it was trained does not.
+_PROMPTING = (
+    "student.system_prompt",
+    "teacher.system_prompt",
+    "teacher.template",
+    "data.privileged_key",
+)
 
 
 def run(lab: site.Site, name: str) -> None:
@@ -31,14 +52,14 @@ def _trial(lab: site.Site, name: str, seed: int, rate: float) -> dict[str, Any]:
 
     def measure() -> dict[str, Any]:
         if not arm.trains:
-            return measuring.scores(lab, arm, lab.model(arm.student), seed, folder / "scores")
+            return _scores(lab, arm, lab.model(arm.student), seed, folder / "scores")
         config = arms.config(lab, name, seed, rate)
         export = loop.train(config, folder).export_path
-        scores = measuring.scores(lab, arm, export, seed, folder / "scores")
+        scores = _scores(lab, arm, export, seed, folder / "scores")
         if seed == site.TUNING_SEED:
             return scores
-        gradients = measuring.first_gradients(config, folder, lab.protocol.gradient_batches)
-        return scores | measuring.spread(gradients)
+        gradients = first_gradients(config, folder, lab.protocol.gradient_batches)
+        return scores | spread(gradients)
 
     return _once(folder / "result.json", measure)
 
@@ -47,3 +68,60 @@ def _once(path: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     if not path.exists():
         storage.write_whole(path, json.dumps(storage.strict(make()), indent=2))
     return json.loads(path.read_text())
+
+
+def _scores(
+    lab: site.Site, arm: arms.Arm, model: Path, seed: int, folder: Path
+) -> dict[str, float]:
+    """Means over the arm's maps. Every arm is sampled alike, at temperature 1 and top-p 0.9."""
+    prompting = {key: arm.changes[key] for key in _PROMPTING if key in arm.changes}
+    by_map = []
+    for map_name, teacher in arm.teachers.items():
+        settings = {
+            "seed": seed,
+            "student.model": str(model),
+            "teacher.model": str(lab.model(teacher)),
+            "eval.sources": str(lab.problems(map_name, seed)),
+            "eval.batch_size": 64,
+            # The KL is taken only for a source that is not graded.
+            "eval.grade": False,
+        }
+        result = evaluate.evaluate(site.config(settings, prompting), folder / map_name)
+        rows = storage.read_json_lines(result.path / f"{map_name}.jsonl")
+        attempts = (Attempt(r["problem"], r["response"], r["answer"], r["truncated"]) for r in rows)
+        by_map.append(
+            {
+                "accuracy": statistics.fmean(map(journeys.is_right, attempts)),
+                "kl": result.metrics[f"eval/{map_name}/kl"],
+            }
+        )
+    return {name: statistics.fmean(scored[name] for scored in by_map) for name in by_map[0]}
+
+
+def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarray:
+    """[batches, parameters], all at the weights that the run's last stage began with.
+
+    It is the run's own step, at a learning rate of 0. Each gradient is read back from the change
+    in Adam's mean, with the clipping undone. With several tasks, it is the first's.
+    """
+    config = commands.stage_config(config, workdir=workdir).copy_and_resolve_references()
+    config.optimizer.learning_rate = 0.0
+    with console.messages():  # Its warnings belong in the arm's log.
+        setup = TaskSet(validation.resolve(config)).first
+    beta, limit = setup.settings.optimizer.beta1, setup.settings.optimizer.clip_norm
+    gradients, before = [], np.zeros(1)
+    with closing(Trainer(setup)) as trainer:
+        for step in range(1, batches + 1):
+            norm = float(trainer.run_step(step).outputs.updates.grad_norm.item())
+            leaves = jax.tree.leaves(jax.device_get(trainer.state.adam.mu))
+            mean = np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float64)
+            gradients.append((mean - beta * before) / (1 - beta) * max(1, norm / limit))
+            before = mean
+    return np.stack(gradients)
+
+
+def spread(gradients: np.ndarray) -> dict[str, float]:
+    """Unbiased estimates of the covariance's trace, and of the squared norm of the mean."""
+    variance = float(gradients.var(axis=0, ddof=1).sum())
+    signal = float(np.square(gradients.mean(axis=0)).sum()) - variance / len(gradients)
+    return {"gradient_variance": variance, "gradient_signal": signal}

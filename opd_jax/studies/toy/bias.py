@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opd_jax.studies.toy import estimator, study
-from opd_jax.studies.toy.policy import Policy
+from opd_jax.studies.toy import study, training
+from opd_jax.studies.toy.policy import Policy, sample_walks
 from opd_jax.studies.toy.settings import Settings
-from opd_jax.studies.toy.walks import sample_walks
 
 
 class Errors(NamedTuple):
@@ -61,7 +60,7 @@ def _gradients(
     walks = sample_walks(key, student, task, settings.measured_walks, settings)
 
     def flat(gamma: jax.Array) -> jax.Array:
-        output = estimator.microbatch_gradients(student, teacher, walks, gamma, settings).output
+        output = training.microbatch_gradients(student, teacher, walks, gamma, settings).output
         return jnp.concatenate([output.weight.reshape(len(output.bias), -1), output.bias], axis=1)
 
     return jax.vmap(flat)(jnp.array([*settings.gammas, 1.0]))

@@ -5,10 +5,9 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from opd_jax.studies.toy.bias import Errors
-from opd_jax.studies.toy.measurement import POSITION_EDGES
 from opd_jax.studies.toy.report import Summary
 from opd_jax.studies.toy.settings import STARTS, TARGETS, TASKS, Settings
-from opd_jax.studies.toy.study import Results
+from opd_jax.studies.toy.study import POSITION_EDGES, Results
 
 _CURVE_POINTS = 50
 _VARIANCE = "Variance of the output layer's gradient"

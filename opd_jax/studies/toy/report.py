@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from opd_jax.studies.toy.measurement import BOUND_EXPONENTS, log_log_slope
 from opd_jax.studies.toy.settings import TASKS, Settings
-from opd_jax.studies.toy.study import Results
+from opd_jax.studies.toy.study import BOUND_EXPONENTS, Results, log_log_slope
 
 Summary = dict[str, Any]
 

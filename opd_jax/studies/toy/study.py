@@ -1,24 +1,84 @@
-"""The whole experiment, from the settings to arrays."""
+"""Runs the whole experiment, and measures each policy on fresh walks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from opd_jax.studies.toy import measurement, training
-from opd_jax.studies.toy.policy import Policy, initial_policy
+from opd_jax.studies.toy import training
+from opd_jax.studies.toy.policy import (
+    Policy,
+    Walks,
+    final_distances,
+    initial_policy,
+    next_move,
+    sample_walks,
+)
 from opd_jax.studies.toy.settings import TASKS, Settings
+
+POSITION_EDGES = np.linspace(-6, 6, 97)
+# The paper's worst case: with bounded rewards and scores, the variance is O(T ** exponent).
+BOUND_EXPONENTS = {0.0: 2, 1.0: 4}
+
+
+class Behaviour(NamedTuple):
+    distance: jax.Array  # From the target, after the last move.
+    kl: jax.Array  # To the teacher, for one step.
+    visits_TX: jax.Array  # The share of walks in each bin of POSITION_EDGES, after each move.
+
+
+class Noise(NamedTuple):
+    variances: jax.Array  # One for each gamma of BOUND_EXPONENTS, on the same walks.
+    kl: jax.Array
+
+
+def _mean_kl(policy: Policy, teacher: Policy, walks: Walks, settings: Settings) -> jax.Array:
+    states = walks.states_NT3
+    return next_move(policy, states, settings).kl_to(next_move(teacher, states, settings)).mean()
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def behaviour(
+    key: jax.Array, policy: Policy, teacher: Policy, task: int, settings: Settings
+) -> Behaviour:
+    walks = sample_walks(key, policy, task, settings.measured_walks, settings)
+    counts_TX, _ = jax.vmap(jnp.histogram, in_axes=(1, None))(walks.positions_NT, POSITION_EDGES)
+    return Behaviour(
+        final_distances(walks, task).mean(),
+        _mean_kl(policy, teacher, walks, settings),
+        counts_TX / settings.measured_walks,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def noise(key: jax.Array, student: Policy, teacher: Policy, task: int, settings: Settings) -> Noise:
+    walks = sample_walks(key, student, task, settings.measured_walks, settings)
+
+    def variance(gamma: jax.Array) -> jax.Array:
+        gradients = training.microbatch_gradients(student, teacher, walks, gamma, settings)
+        return training.output_variance(gradients)
+
+    variances = jax.vmap(variance)(jnp.array(list(BOUND_EXPONENTS)))
+    return Noise(variances, _mean_kl(student, teacher, walks, settings))
+
+
+def log_log_slope(horizons: Sequence[int], variances: np.ndarray) -> float:
+    """The least-squares exponent of `variance = c * horizon ** exponent`."""
+    centred = np.log(horizons) - np.log(horizons).mean()
+    return float(centred @ np.log(variances) / (centred @ centred))
 
 
 class Results(NamedTuple):
     """Axes: S seeds, G gammas, I iterations, K tasks, H horizons."""
 
-    teachers_SK: measurement.Behaviour
-    students_SGK: measurement.Behaviour
+    teachers_SK: Behaviour
+    students_SGK: Behaviour
     variances_SGI: np.ndarray
-    untrained_SHK: measurement.Noise
+    untrained_SHK: Noise
 
 
 def _stack(trees: Sequence[Any]) -> Any:
@@ -57,17 +117,17 @@ def _run_seed(seed: int, settings: Settings) -> Results:
     students, variances = [], []
     for gamma in settings.gammas:
         student, variances_I = training.distil(walks_key, untrained, teachers, gamma, settings)
-        students.append(on_tasks(measurement.behaviour, [student] * len(tasks), settings))
+        students.append(on_tasks(behaviour, [student] * len(tasks), settings))
         variances.append(variances_I)
 
     # The untrained student favours no gamma and no horizon.
     stretched = [dataclasses.replace(settings, horizon=horizon) for horizon in settings.horizons]
-    noise = [on_tasks(measurement.noise, [untrained] * len(tasks), each) for each in stretched]
+    noises = [on_tasks(noise, [untrained] * len(tasks), each) for each in stretched]
     return Results(
-        on_tasks(measurement.behaviour, teachers, settings),
+        on_tasks(behaviour, teachers, settings),
         _stack(students),
         _stack(variances),
-        _stack(noise),
+        _stack(noises),
     )
 
 

@@ -1,4 +1,7 @@
-"""REINFORCE for a teacher, and on-policy distillation of one student from both teachers."""
+"""Trains each teacher by REINFORCE, and distils one student from both.
+
+Distillation uses the discounted estimator of the reverse KL's gradient (Eq. 3).
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +10,44 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from opd_jax.studies.toy import estimator
-from opd_jax.studies.toy.policy import Policy, initial_policy
+from opd_jax.objectives.returns import discounted_sums
+from opd_jax.studies.toy.policy import (
+    Policy,
+    Walks,
+    final_distances,
+    initial_policy,
+    log_densities,
+    sample_walks,
+)
 from opd_jax.studies.toy.settings import TASKS, Settings
-from opd_jax.studies.toy.walks import final_distances, log_densities, sample_walks
 
 # (key, policy, iteration) to the gradient and a number to record.
 _Estimate = Callable[[jax.Array, Policy, jax.Array], tuple[Policy, jax.Array]]
+
+
+def microbatch_gradients(
+    student: Policy, teacher: Policy, walks: Walks, gamma: float | jax.Array, settings: Settings
+) -> Policy:
+    """For each micro-batch, the mean over walks of `sum_t (sum_{u>=t} gamma^(u-t) r_u) s_t`.
+
+    `r` is the log-ratio of student to teacher, and `s` the student's score. There is no baseline.
+    """
+
+    def surrogate(student: Policy, microbatch: Walks) -> jax.Array:
+        student_NT = log_densities(student, microbatch, settings)
+        ratios_NT = jax.lax.stop_gradient(student_NT) - log_densities(teacher, microbatch, settings)
+        return (discounted_sums(ratios_NT, gamma) * student_NT).sum(axis=1).mean()
+
+    microbatches = jax.tree.map(
+        lambda rows: rows.reshape(-1, settings.microbatch, *rows.shape[1:]), walks
+    )
+    return jax.vmap(jax.grad(surrogate), in_axes=(None, 0))(student, microbatches)
+
+
+def output_variance(gradients: Policy) -> jax.Array:
+    """The sample variance across micro-batches, summed over the output layer's parameters."""
+    weight, bias = gradients.output
+    return jnp.var(weight, axis=0, ddof=1).sum() + jnp.var(bias, axis=0, ddof=1).sum()
 
 
 def _descend(
@@ -61,8 +95,8 @@ def distil(
         task = iteration % len(TASKS)
         teacher = jax.tree.map(lambda *weights: jnp.stack(weights)[task], *teachers)
         walks = sample_walks(key, student, task, settings.batch, settings)
-        gradients = estimator.microbatch_gradients(student, teacher, walks, gamma, settings)
+        gradients = microbatch_gradients(student, teacher, walks, gamma, settings)
         gradient = jax.tree.map(lambda rows: rows.mean(axis=0), gradients)
-        return gradient, estimator.output_variance(gradients)
+        return gradient, output_variance(gradients)
 
     return _descend(key, student, estimate, settings.iterations, settings)
