@@ -19,7 +19,7 @@ from pathlib import Path
 import math_verify
 import pyarrow.parquet
 
-from opd_jax.grading import Attempt, GraderPool, extraction, notation, parsing, quantities
+from opd_jax.grading import Attempt, GraderPool, equivalence, extraction, notation, quantities
 
 FILES = (
     "math500.json",
@@ -97,7 +97,9 @@ def kind(answer: str) -> str:
 def is_read(attempt: Attempt) -> bool:
     """A grader that takes no shortcut: both sides are parsed, and math-verify must agree."""
     sides = extraction.reference_answer(attempt.answer), extraction.final_answer(attempt)
-    parsed = [parsing.parse(quantities.split(notation.bare(s)).scaled, real=True) for s in sides]
+    parsed = [
+        equivalence.parse(quantities.split(notation.bare(s)).scaled, real=True) for s in sides
+    ]
     return all(p is not None for p in parsed) and math_verify.verify(*parsed)
 
 

@@ -1,4 +1,4 @@
-"""A Python process that answers messages over a pipe, and ends with the one that started it."""
+"""Runs a Python process that answers over a pipe, and ends with the one that started it."""
 
 import contextlib
 import ctypes
@@ -67,7 +67,7 @@ class ChildProcess:
 
 
 def run_child(serve: Callable[[Connection], None]) -> None:
-    """The child's side: calls `serve` with its end of the pipe."""
+    """Runs in the child, and calls `serve` with its end of the pipe."""
     global _is_child
     _is_child = True
     descriptor, parent = map(int, sys.argv[1:])
@@ -95,7 +95,7 @@ def refuse_command_on_import() -> None:
 
 
 def pickled(value: object) -> bytes:
-    """Also takes functions and classes of a script, a config file or a notebook."""
+    """Pickles a value, which may be a function or a class of a script, a config or a notebook."""
     # In a process that multiprocessing spawned, the user's script has a name that children lack.
     if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(script)

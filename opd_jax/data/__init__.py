@@ -1,1 +1,1 @@
-"""Where problems come from, the order in which a run sees them, grading and environments."""
+"""Reads problems, tokenises them, and decides the order in which a run sees them."""

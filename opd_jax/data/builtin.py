@@ -1,4 +1,4 @@
-"""Rows that the package generates, so that a first run needs no data."""
+"""Generates rows, so that a first run needs no data."""
 
 import itertools
 

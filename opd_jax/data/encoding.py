@@ -1,4 +1,4 @@
-"""A problem's prompt and response, as one model reads and writes them."""
+"""Encodes a problem's prompt and response, as one model reads and writes them."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Problems with their tokens, and the seeded orders in which they are drawn."""
+"""Gives problems their tokens, and shuffles them from a seed."""
 
 import dataclasses
 import functools
@@ -63,7 +63,7 @@ def tokenise(
     teacher: ChatFormat,
     channel: hosts.Channel | None = None,
 ) -> list[Example]:
-    """With a `channel`, all hosts call this at once, and each tokenises only its share."""
+    """Tokenises problems. With a `channel`, all hosts call this at once, and each does a share."""
     if not problems:
         return []
     own = list(channel.share(problems)) if channel else problems

@@ -1,4 +1,4 @@
-"""The instructions that data sets put around their problems."""
+"""Removes the instructions that data sets put around their problems."""
 
 from collections.abc import Sequence
 

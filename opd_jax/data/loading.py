@@ -1,21 +1,32 @@
-"""Turns `data.source` into problems."""
+"""Turns `data.source` into problems, and says which rows it left out."""
 
 import collections
 import itertools
+import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from opd_jax.config import schema
-from opd_jax.data import builtin, problem_table
+from opd_jax.data import builtin, instructions, problem_table
 from opd_jax.data.problem import Problem
-from opd_jax.data.reading import files, hub, locations, names, tfds
-from opd_jax.data.reading.layout import Layout
-from opd_jax.data.reading.rows import PlacedRow
-from opd_jax.data.selection import Selection
+from opd_jax.data.problem_table import ProblemTable, ProblemTuple
+from opd_jax.data.reading import conversations, files, hub, locations, rows, splits, tfds
+from opd_jax.data.reading.row_parser import RowParser
+from opd_jax.data.reading.rows import BadRow, PlacedRow
 from opd_jax.errors import UserError
 
 _SCHEME = re.compile(r"\s*(gs://|hf:|tfds:|builtin:)")
+
+_log = logging.getLogger(__name__)
+
+# Cyrillic to Khmer, then Chinese, Japanese and Korean. Greek is left out: it is mathematics too.
+_OTHER_SCRIPTS = re.compile("[\u0400-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
+_MANY_DUPLICATES = 0.1
+_PROBLEMS_SAMPLED = 100
 
 
 def load(
@@ -26,18 +37,18 @@ def load(
     skipped: collections.Counter[str] | None = None,
     responses: bool = False,
 ) -> Sequence[Problem]:
-    """The source's problems, each inside the template: a list, unless there are very many.
+    """Returns the source's problems, each inside the template: a list, unless there are very many.
 
     Messages call the source `setting`, and take other keys to be in the same section.
     `default_split` is read if a source has several and names none.
     `skipped` gains the number of rows that were left out, by cause.
     With `responses`, a row that has no response is broken.
     """
-    layout = Layout(settings, setting, responses)
-    selection = Selection(settings, layout)
+    parser = RowParser(settings, setting, responses)
+    selection = _Selection(settings, parser)
     parts = split(settings.source) or [""]
     for source in parts:
-        found = iter(_rows(source, layout, default_split))
+        found = iter(_rows(source, parser, default_split))
         first = list(itertools.islice(found, 1))
         if not first and len(parts) > 1:
             raise UserError(f"The data in {source} is empty. Remove it from {setting}.")
@@ -72,7 +83,7 @@ def split(sources: str) -> list[str]:
 
 
 def short_name(source: str) -> str:
-    """A name for metrics and files: `gsm8k` for `data/gsm8k.jsonl.gz` and `hf:openai/gsm8k:test`.
+    """Returns a name for metrics and files, such as `gsm8k` for `hf:openai/gsm8k:test`.
 
     Two sources can have the same one.
     """
@@ -81,27 +92,144 @@ def short_name(source: str) -> str:
     elif parts := tfds.SYNTAX.fullmatch(source):
         name = parts["name"]
     else:
-        path = names.SUFFIX.sub("", source.removeprefix("builtin:"))
+        path = splits.SUFFIX.sub("", source.removeprefix("builtin:"))
         # A glob such as `aime/*.json` takes the name of its folder.
         stems = (locations.WILDCARD.split(part)[0] for part in reversed(re.split(r"[/\\]", path)))
         name = next((stem for stem in stems if re.search(r"[^\W_]", stem)), "")
     return re.sub(r"[^\w.-]+", "_", name).strip("._-")[:60] or "data"
 
 
-def _rows(source: str, layout: Layout, default_split: str) -> Iterable[PlacedRow]:
+def _rows(source: str, parser: RowParser, default_split: str) -> Iterable[PlacedRow]:
     fix = (
-        f"Set it to a {names.FORMATS} file or a folder of them (a path, a glob or gs://), "
+        f"Set it to a {splits.FORMATS} file or a folder of them (a path, a glob or gs://), "
         "hf:NAME, tfds:NAME, or builtin:word_problems for a trial."
     )
     if not source:
-        raise UserError(f"{layout.setting} is empty. {fix}")
+        raise UserError(f"{parser.setting} is empty. {fix}")
     if source.startswith("builtin:"):
         made = builtin.generate(source.removeprefix("builtin:"))
         return ((f"{source}, row", row) for row in enumerate(made, 1))
     if not re.match(r"(?!gs://)[a-z0-9]{2,}:", source) or Path(source).exists():
-        return files.read(source, layout, default_split)
+        return files.read(source, parser, default_split)
     if source.startswith("hf:"):
-        return hub.read(source, layout, default_split)
+        return hub.read(source, parser, default_split)
     if source.startswith("tfds:"):
-        return tfds.read(source, layout, default_split)
-    raise UserError(f"{layout.setting} is {source}, a kind of source that is not supported. {fix}")
+        return tfds.read(source, parser, default_split)
+    raise UserError(f"{parser.setting} is {source}, a kind of source that is not supported. {fix}")
+
+
+class _Selection:
+    def __init__(self, settings: schema.Data, parser: RowParser) -> None:
+        self._settings, self._parser = settings, parser
+        self.table = ProblemTable(settings.template)
+        self.skipped: collections.Counter[str] = collections.Counter()
+        self._first_broken = ""
+        self._seen: set[int] | None = set() if settings.drop_duplicates else None
+        self._instructions = instructions.chosen(settings)
+
+    def take(self, placed_rows: Iterable[PlacedRow]) -> None:
+        for place, (number, row) in placed_rows:
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                if not (entries := self._parser.problems(row)):
+                    self.skipped["weight 0"] += 1
+                for entry in entries:
+                    self._add(entry)
+            except BadRow as error:
+                complaint = f"{place} {number}: {error}"
+                if not self._settings.skip_broken_rows:
+                    raise UserError(complaint) from None
+                self.skipped[error.cause] += 1
+                self._first_broken = self._first_broken or f" The first broken one: {complaint}"
+
+    def _add(self, entry: ProblemTuple) -> None:
+        messages = entry.messages
+        if self._instructions:
+            messages = instructions.strip_messages(messages, self._instructions)
+            if not conversations.has_question(messages):
+                raise BadRow("the prompt is an instruction alone. Remove the row.", "no prompt")
+            entry = ProblemTuple(messages, *entry[1:])
+        size = len(entry.privileged or "") + len(entry.response or "")
+        for message in messages:
+            text = message["content"]
+            size += len(text)
+            if self._settings.english_only and not text.isascii() and _OTHER_SCRIPTS.search(text):
+                self.skipped["not English"] += 1
+                return
+        if size > rows.MAX_ROW_CHARACTERS:
+            raise BadRow(f"{rows.TOO_LARGE}. Shorten it or remove it.")
+        try:
+            if not self.table.add(entry, self._seen):
+                self.skipped["duplicate"] += 1
+        except UnicodeEncodeError:
+            raise BadRow("a \\u escape is half of a character. Complete it or remove it.") from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep the prompts in a temporary file: {error.strerror}. "
+                "Set TMPDIR to a folder with room for them."
+            ) from error
+
+    def report(self) -> None:
+        """Refuses a source that gave nothing, and says what was skipped."""
+        source, section = self._settings.source, self._parser.section
+        causes = ", ".join(f"{cause}: {count:,}" for cause, count in self.skipped.most_common())
+        if not self.table and causes:
+            fix = f" Set {section}.english_only=False." * ("not English" in self.skipped)
+            fix = self._first_broken or fix
+            raise UserError(f"Every row of {source} was skipped ({causes}).{fix}")
+        if not self.table:
+            raise UserError(f"The data in {source} is empty. Write rows like {rows.EXAMPLE}")
+        if self._settings.answer_key and not self._parser.answer_column_seen:
+            raise UserError(
+                f"{section}.answer_key is {self._settings.answer_key!r}, but no row of {source} "
+                "has a value there. Set it to the answer's column, or leave it empty."
+            )
+        self._parser.builder.require_filled()
+        self.table.readings = self._parser.answers.settled(source)
+        if causes:
+            _log.warning(
+                "Kept %s problems of %s and skipped %s (%s).%s",
+                f"{len(self.table):,}",
+                source,
+                f"{self.skipped.total():,}",
+                causes,
+                self._first_broken,
+            )
+        self._warn_of_likely_mistakes()
+
+    def _warn_of_likely_mistakes(self) -> None:
+        source, section = self._settings.source, self._parser.section
+        repeats = len(self.table) - len(
+            np.unique(self.table.response_keys or self.table.prompt_keys)
+        )
+        if repeats > _MANY_DUPLICATES * len(self.table):
+            _log.warning(
+                "%s of the %s prompts of %s are duplicates. Set %s.drop_duplicates=True to keep "
+                "one of each.",
+                f"{repeats:,}",
+                f"{len(self.table):,}",
+                source,
+                section,
+            )
+        sample = [problem.text for problem in self.table[:_PROBLEMS_SAMPLED]]
+        if self._settings.template and any(instructions.strip(text) != text for text in sample):
+            _log.warning(
+                "The prompts of %s carry an instruction of their own, and the template adds to "
+                "it. Set %s.strip_instruction=True to remove theirs.",
+                source,
+                section,
+            )
+        if pasted := [text for text in sample if _has_look_alikes(text)]:
+            _log.warning(
+                "The prompt %.60a of %s has no-break spaces between its words, or characters not "
+                "in Unicode's composed form (NFC). The models see them as written: replace them.",
+                pasted[0],
+                source,
+            )
+
+
+def _has_look_alikes(text: str) -> bool:
+    """Tells whether a text, as pasted ones may, looks ordinary and yet gives other tokens."""
+    is_spaced_so = any(part.count("\xa0") > part.count(" ") for part in text.split("\n\n"))
+    return is_spaced_so or not unicodedata.is_normalized("NFC", text)

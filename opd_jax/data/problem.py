@@ -1,4 +1,4 @@
-"""A problem, and the templates that wrap its text."""
+"""Defines a problem, and wraps its text in templates."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -39,12 +39,12 @@ class Problem:
 
     @property
     def text(self) -> str:
-        """The problem's own text: the last user message, without the template."""
+        """Returns the problem's own text: the last user message, without the template."""
         return self.untemplated or self.asked
 
     @property
     def asked(self) -> str:
-        """The last user message, as a model reads it."""
+        """Returns the last user message, as a model reads it."""
         return self.messages[last_user_turn(self.messages)]["content"]
 
     @property

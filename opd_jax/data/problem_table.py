@@ -23,7 +23,7 @@ _encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def text_key(text: str) -> int:
-    """Equal for two problems that differ only in known instructions, spaces and letter case."""
+    """Hashes a problem's text without its known instructions, spaces and letter case."""
     text = instructions.strip(text)
     if not text.isascii():
         text = "".join(unicodedata.normalize("NFC", text).casefold().split())
@@ -40,8 +40,8 @@ def messages_key(messages: Sequence[Message], fields: Mapping[str, str] | None =
     return text_key("\0".join(texts + added))
 
 
-class Entry(NamedTuple):
-    """The fields of a `Problem`, in their order. A tuple is several times as quick to make."""
+class ProblemTuple(NamedTuple):
+    """Holds a `Problem`'s fields, in their order. A tuple is several times as quick to make."""
 
     messages: Sequence[Message]
     # An answer that is the number of an option waits for `ProblemTable.readings`.
@@ -89,11 +89,11 @@ class ProblemTable(Sequence[Problem]):
         table = cls()
         for problem in problems:
             # Its template has been applied, so the fields are in the messages.
-            table.add(Entry(**vars(problem))._replace(fields=None))
+            table.add(ProblemTuple(**vars(problem))._replace(fields=None))
         return table
 
-    def add(self, entry: Entry, unless_in: set[int] | None = None) -> bool:
-        """Whether it was added. `unless_in` holds each prompt and response so far, and grows."""
+    def add(self, entry: ProblemTuple, unless_in: set[int] | None = None) -> bool:
+        """Tells whether it was added. `unless_in` gains each prompt and response that is."""
         messages, _, _, privileged, response, _, _, extras, kwargs, fields, _ = entry
         if len(messages) == 1 and len(messages[0]) == 2:
             text = messages[0]["content"]
@@ -131,7 +131,7 @@ class ProblemTable(Sequence[Problem]):
         return True
 
     def columns_digest(self) -> bytes:
-        """Of all privileged texts and responses. Empty if there are none."""
+        """Returns a hash of all privileged texts and responses, or nothing if there are none."""
         return self._columns_hash.digest() if self._has_columns else b""
 
     def __len__(self) -> int:
@@ -149,7 +149,7 @@ class ProblemTable(Sequence[Problem]):
             self._file.seek(self._offsets[row])
             record = self._file.read(self._offsets[row + 1] - self._offsets[row])
         # Only `add` has written to this file, which has no name.
-        entry = Entry(*pickle.loads(record))
+        entry = ProblemTuple(*pickle.loads(record))
         if isinstance(entry.answer, tuple):
             kind, letters = entry.answer
             letter = letters[self.readings[kind]]

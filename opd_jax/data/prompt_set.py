@@ -1,13 +1,12 @@
-"""Tokenised prompts: which are held out, and which each step trains on."""
+"""Decides which tokenised prompts are held out, and which each step trains on."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from opd_jax.config import schema
-from opd_jax.data import lazy_order, overlap, problem_table
-from opd_jax.data.eager_order import EagerOrder
-from opd_jax.data.examples import Example as Example
+from opd_jax.data import orders, overlap, problem_table
+from opd_jax.data.examples import Example
 from opd_jax.data.problem import Problem
 from opd_jax.text.chat import ChatFormat
 from opd_jax.types import PromptPair, Prompts
@@ -38,17 +37,19 @@ class PromptSet:
     ) -> None:
         lazy = len(problems) > problem_table.SMALL
         if resumed_digest:
-            lazy = resumed_digest.startswith(lazy_order.DIGEST_PREFIX)
+            lazy = resumed_digest.startswith(orders.DIGEST_PREFIX)
         self.is_lazy, self.among = lazy, among
         self.inputs = problems, student, teacher, settings
         self._keys_N2 = overlap.keys(problems)
-        arguments = student, teacher, settings, overlap.among(self._keys_N2, among)
-        self._order: EagerOrder | lazy_order.LazyOrder
+        is_candidate_N = overlap.among(self._keys_N2, among)
+        limit = settings.data.max_prompt_tokens
+        options = {"seed": settings.seed, "holdout": settings.holdout, "max_prompt_tokens": limit}
+        self._order: orders.EagerOrder | orders.LazyOrder
         if lazy:
             table = problem_table.ProblemTable.of(problems)
-            self._order = lazy_order.LazyOrder(table, *arguments)
+            self._order = orders.LazyOrder(table, student, teacher, is_candidate_N, **options)
         else:
-            self._order = EagerOrder(problems, *arguments)
+            self._order = orders.EagerOrder(problems, student, teacher, is_candidate_N, **options)
         self._batch_size = settings.rollout.prompts
         self.heldout, self.longest = self._order.heldout, self._order.longest
         self.heldout_keys = overlap.identifying(self._keys_N2, self._order.heldout_rows)
@@ -77,11 +78,11 @@ class PromptSet:
 
     @property
     def skipped(self) -> int:
-        """How many prompts were longer than `data.max_prompt_tokens` or a model's context."""
+        """Counts the prompts longer than `data.max_prompt_tokens` or a model's context."""
         return self._order.skipped
 
     def for_step(self, step: int) -> list[Example]:
-        """A function of the seed and the step alone. Each epoch sees every prompt once."""
+        """Returns a step's prompts, given by its number and the seed. An epoch has each once."""
         return self._order.at(range((step - 1) * self._batch_size, step * self._batch_size))
 
     def batch(self, examples: Sequence[Example]) -> PromptPair:

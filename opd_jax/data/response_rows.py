@@ -1,4 +1,4 @@
-"""Rows of a data file that `sources.load` reads back as the problem and the response they hold."""
+"""Makes rows of a data file that `loading.load` reads back as their problem and response."""
 
 import logging
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from opd_jax.config import templates
 from opd_jax.config.schema import Data
 from opd_jax.data.problem import Problem
-from opd_jax.data.reading import choices, columns, conversations, parts
+from opd_jax.data.reading import choices, columns, conversations, questions
 from opd_jax.data.reading.columns import column_name
 
 _log = logging.getLogger(__name__)
 
 _PROMPTS = (*columns.PROMPT, *columns.STEM)
 # The written prompt and response take the place of these.
-_REPLACED = {*_PROMPTS, *columns.RESPONSE, *columns.REASONING, *parts.COLUMNS}
+_REPLACED = {*_PROMPTS, *columns.RESPONSE, *columns.REASONING, *questions.PART_COLUMNS}
 
 
 class ResponseRows:
@@ -52,7 +52,7 @@ class ResponseRows:
         for key, name in self._privileged.items():
             row[name] = (problem.privileged_fields or {}).get(key, problem.privileged)
         kwargs = dict(problem.template_kwargs or {})
-        own_arguments = {"tools": kwargs.pop("tools", None), parts.KWARGS: kwargs}
+        own_arguments = {"tools": kwargs.pop("tools", None), questions.KWARGS: kwargs}
         row |= {name: value for name, value in own_arguments.items() if value}
         replaced = self._replaced | set(map(column_name, row))
         if not (spread := set(map(column_name, choices.spread_over(problem.row)))) & self._named:

@@ -1,6 +1,6 @@
-"""Text environments for agents, played in worker processes. Nothing here imports JAX."""
+"""Plays text environments for agents in worker processes. Nothing here imports JAX."""
 
 from opd_jax.environments.pool import EnvironmentPool
-from opd_jax.environments.protocol import Description, Environment, Observation, Situation, Turn
+from opd_jax.environments.protocol import Description, Observation, Situation, Turn
 
-__all__ = ["Description", "Environment", "EnvironmentPool", "Observation", "Situation", "Turn"]
+__all__ = ["Description", "EnvironmentPool", "Observation", "Situation", "Turn"]

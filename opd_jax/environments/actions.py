@@ -4,7 +4,7 @@ _TAIL_CHARACTERS = 30
 
 
 def tagged_action(response: str) -> str | None:
-    """The first `<action>` after the reasoning, or else the first anywhere."""
+    """Returns the first `<action>` after the reasoning, or else the first anywhere."""
     for text in (response.partition("</think>")[2], response):
         before, closed, _ = text.partition("</action>")
         _, opened, action = before.rpartition("<action>")
@@ -14,5 +14,5 @@ def tagged_action(response: str) -> str | None:
 
 
 def tail(response: str) -> str:
-    """What a malformed response is played as: as in the paper's code, its last characters."""
+    """Returns a malformed response's last characters, which are played as in the paper's code."""
     return response.strip()[-_TAIL_CHARACTERS:].strip()

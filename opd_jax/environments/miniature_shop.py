@@ -105,7 +105,7 @@ class WebAgentTextEnv:
         return " [SEP] ".join([*title, "Instruction:", instruction, *self._content()[0]])
 
     def _content(self) -> tuple[list[str], list[str]]:
-        """The page's texts after the instruction, and what can be clicked."""
+        """Returns the page's texts after the instruction, and what can be clicked."""
         state = self.server.user_sessions[self.session]
         if self._page == "start":
             return ["Search"], ["search"]

@@ -31,7 +31,7 @@ def default_prompt(situation: Situation) -> str:
 
 
 class PromptForm:
-    """The paper's form of a prompt.
+    """Writes prompts in the paper's form.
 
     Args:
         template: A format string, for a turn with history.

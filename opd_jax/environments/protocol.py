@@ -1,4 +1,4 @@
-"""What an environment says, and what the pool makes of it."""
+"""Defines what an environment says, and what the pool makes of it."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Protocol
 
 @dataclasses.dataclass(frozen=True)
 class Observation:
-    """An environment's answer to a reset or an action.
+    """Holds an environment's answer to a reset or an action.
 
     Attributes:
         text: What the agent sees.
@@ -41,7 +41,7 @@ class Observation:
             raise ValueError(f"Observation.score must be finite, not {self.score}")
 
 
-class Environment(Protocol):
+class TextEnvironment(Protocol):
     """Plays one episode at a time, deterministically given the seed and the actions.
 
     It may also have any of these:
@@ -59,7 +59,7 @@ class Environment(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Situation:
-    """What a prompt is written from.
+    """Holds what a prompt is written from.
 
     Attributes:
         history: The most recent pairs of an observation and the action that followed, oldest first.
@@ -75,7 +75,7 @@ class Situation:
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """An episode after a reset or a step.
+    """Describes an episode after a reset or a step.
 
     Attributes:
         prompts: The next prompt with its full history, then without the oldest entry, and so on
@@ -98,7 +98,7 @@ class Turn:
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """An environment as its options built it.
+    """Describes an environment as its options built it.
 
     Attributes:
         name: The class's name.

@@ -1,4 +1,4 @@
-"""WebShop's text environment (princeton-nlp/WebShop) behind the environment protocol."""
+"""Puts WebShop's text environment (princeton-nlp/WebShop) behind the environment protocol."""
 
 import functools
 import hashlib

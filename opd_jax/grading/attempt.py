@@ -1,18 +1,18 @@
-"""What a grader is given, and what comes back."""
+"""Defines what a grader is given, and what comes back."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from opd_jax.data.reading import references
 from opd_jax.errors import UserError
+from opd_jax.grading import references
 
 Status = Literal["graded", "no_answer", "unfinished", "timeout", "error"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
-    """One response to one problem.
+    """Holds one response to one problem.
 
     Attributes:
         prompt: The system text, if any, followed by the last user message.
@@ -40,7 +40,7 @@ class Attempt:
 
     @property
     def conclusion(self) -> str | None:
-        """The response after its reasoning, or None if the reasoning never ends."""
+        """Returns the response after its reasoning, or None if the reasoning never ends."""
         _, closed, rest = self.response.rpartition("</think>")
         return None if "<think>" in rest or (self.thinking and not closed) else rest
 

@@ -1,11 +1,13 @@
 """Reads the options of a multiple-choice question, and which of them an answer picks."""
 
+import functools
 import re
 import string
+from collections.abc import Mapping
 
 from opd_jax.grading import notation
 
-Options = dict[str, str]
+Options = Mapping[str, str]
 
 _LABEL = re.compile(r"(?<![^\s$])(?:\(([A-Za-z])\)|([A-Za-z])(?: ?\)|[.:](?=\s)))")
 _LEAD_IN = r"(?i:(?:option|choice|letter|answer)s?:? )?"
@@ -18,6 +20,8 @@ _SEVERAL = re.compile(rf"{_LEAD_IN}((?:\(?[A-Z]\)?(?:,? and |, ?| )?)+)")
 _ANOTHER = re.compile(r"\([A-Z]\)|(?:^|\b(?:or|and) |[,/] ?)[A-J](?:[).,]|$)|^or\b")
 
 
+# Extraction and comparison both ask, for each of a prompt's responses.
+@functools.lru_cache(maxsize=256)
 def options_of(prompt: str) -> Options:
     """Returns the last run of texts labelled A, B and so on, by their capital letters."""
     text = notation.unwrapped(prompt)

@@ -74,7 +74,7 @@ def asks_for_a_form(prompt: str) -> bool:
 
 
 def reference_answer(reference: str) -> str:
-    """The answer that a worked solution marks; any other reference is its own answer."""
+    """Returns the answer that a worked solution marks; any other reference is its own answer."""
     return (
         _best(_found(reference, boxes.side_by_side(reference)), _labelled(_HASHES, reference))
         or _best(None, _labelled(_ANSWER_LABEL, reference))

@@ -17,7 +17,7 @@ class Mention(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """How the answers of one kind are found."""
+    """Says how the answers of one kind are found."""
 
     find: Callable[[str], Iterator[Mention]]
     # They are worked out, by way of other values of the same kind.

@@ -37,7 +37,7 @@ NUMBER_IN_WORDS = re.compile(
 
 
 def bare(answer: str) -> str:
-    """Without math delimiters, currency signs, spacing commands or a closing full stop."""
+    """Removes math delimiters, currency signs, spacing commands and a closing full stop."""
     answer = _SPACED_THOUSANDS.sub("", answer.translate(_TO_ASCII))
     answer = _PERCENT_SIGN.sub(r"\\%", _DECIMAL_COMMA.sub(".", answer))
     answer = _GROUPED.sub(_digits, answer)

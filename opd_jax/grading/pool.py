@@ -1,21 +1,164 @@
 """Grades in the background, in processes that a pathological answer cannot keep."""
 
 import atexit
+import contextlib
 import math
 import os
 import queue
 import threading
-from collections.abc import Iterable
-from concurrent.futures import CancelledError, Future
-from typing import Self
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Any, Literal, Self
 
-from opd_jax.child_process import pickled
+import psutil
+
+from opd_jax.child_process import ChildProcess, pickled
 from opd_jax.errors import UserError, first_line
 from opd_jax.grading import comparison, extraction, notation
 from opd_jax.grading.attempt import Attempt, Grade, Grader, GraderError
-from opd_jax.grading.batch import Batch
-from opd_jax.grading.process import GradingProcess, Verdict
-from opd_jax.grading.verdicts import SharedVerdicts
+
+Verdict = bool | Literal["timeout", "error"]
+
+_START_SECONDS = 300.0
+_POLL_SECONDS = 0.05
+
+Pair = tuple[str, str]
+
+_CAPACITY = 50_000
+# A timeout may be the fault of a busy machine, so it must not mark an answer wrong for good.
+_RETRY_SECONDS = 300.0
+
+
+class _Submission:
+    """Collects the grades of one `submit`, which several threads fill in."""
+
+    def __init__(self, size: int) -> None:
+        self.future: Future[list[Grade]] = Future()
+        self._size = size
+        self._grades: dict[int, Grade] = {}
+        self._cancelled = False
+        self._lock = threading.Lock()
+        if size == 0:
+            self.future.set_result([])
+
+    def record(self, index: int, grade: Grade) -> None:
+        with self._lock:
+            self._grades[index] = grade
+            complete = len(self._grades) == self._size
+        if complete:
+            with contextlib.suppress(InvalidStateError):  # Its owner cancelled it.
+                self.future.set_result([self._grades[i] for i in range(self._size)])
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def cancel(self) -> None:
+        # The second call is what wakes `concurrent.futures.wait`. It raises if made twice.
+        with self._lock:
+            first, self._cancelled = not self._cancelled, True
+        if first and self.future.cancel():
+            self.future.set_running_or_notify_cancel()
+
+
+class GradingProcess:
+    """Starts one grading process on demand, and kills it when it overruns.
+
+    It belongs to one thread: Linux kills the process when the thread that started it ends.
+    """
+
+    def __init__(
+        self, grader: bytes | None, seconds: float, memory_bytes: int, closed: threading.Event
+    ) -> None:
+        self._grader = grader
+        self._seconds = seconds
+        self._memory_bytes = memory_bytes
+        self._closed = closed
+        self._child: ChildProcess | None = None
+
+    def judge(self, job: object) -> Verdict:
+        if self._child is None or not self._child.alive:
+            self._start()
+        reply = self._exchange(job, self._seconds, self._memory_at_start + self._memory_bytes)
+        if isinstance(reply, GraderError):
+            raise reply
+        if not isinstance(reply, bool):
+            self.stop()
+        return reply
+
+    def stop(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+        self._child = None
+
+    def _start(self) -> None:
+        self.stop()
+        self._child = ChildProcess(f"{__package__}.worker")
+        self._connection = self._child.connection
+        reply = self._exchange((self._grader, self._seconds), _START_SECONDS, float("inf"))
+        if reply != "ready":
+            self.stop()
+            if isinstance(reply, GraderError):
+                raise reply
+            fate = "hung" if reply == "timeout" else "died"
+            raise GraderError(f"A grading process {fate} while it loaded the grader.")
+        self._memory_at_start = self._memory()
+
+    def _exchange(self, message: object, seconds: float, memory_bytes: float) -> Any:
+        try:
+            self._connection.send(message)
+            deadline = time.monotonic() + seconds
+            while not self._connection.poll(_POLL_SECONDS):
+                if self._closed.is_set():
+                    raise CancelledError
+                if time.monotonic() > deadline and not self._connection.poll():
+                    return "timeout"
+                if self._memory() > memory_bytes:
+                    return "error"
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return "error"
+
+    def _memory(self) -> int:
+        # Resident memory, since a cap on address space breaks libraries that only reserve it.
+        try:
+            return psutil.Process(self._child.pid).memory_info().rss if self._child else 0
+        except psutil.Error:
+            return 0
+
+
+class SharedVerdicts:
+    """Judges each (answer, reference) pair once, however many responses and threads bring it."""
+
+    def __init__(self) -> None:
+        self._verdicts: OrderedDict[Pair, Future[Verdict]] = OrderedDict()
+        self._retry_at: dict[Pair, float] = {}
+        self._lock = threading.Lock()
+
+    def get(self, pair: Pair, judge: Callable[[Pair], Verdict]) -> Verdict:
+        mine: Future[Verdict] = Future()
+        with self._lock:
+            if pair in self._retry_at and self._retry_at[pair] <= time.monotonic():
+                self._forget(pair)
+            shared = self._verdicts.setdefault(pair, mine)
+            self._verdicts.move_to_end(pair)
+            if len(self._verdicts) > _CAPACITY:
+                self._forget(next(iter(self._verdicts)))
+        if shared is mine:
+            try:
+                mine.set_result(judge(pair))
+            except Exception as error:
+                mine.set_exception(error)
+            if mine.exception() or not isinstance(mine.result(), bool):
+                with self._lock:
+                    self._retry_at[pair] = time.monotonic() + _RETRY_SECONDS
+        return shared.result()
+
+    def _forget(self, pair: Pair) -> None:
+        self._verdicts.pop(pair, None)
+        self._retry_at.pop(pair, None)
 
 
 class GraderPool:
@@ -43,7 +186,9 @@ class GraderPool:
         self._seconds = seconds
         self._memory_bytes = memory_bytes
         self._workers = workers or max(1, min(4, (os.cpu_count() or 1) // 2))
-        self._queue: queue.SimpleQueue[tuple[Batch, int, Attempt] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[_Submission, int, Attempt] | None] = (
+            queue.SimpleQueue()
+        )
         self._verdicts = SharedVerdicts()
         self._threads: list[threading.Thread] = []
         self._closed = threading.Event()
@@ -52,18 +197,18 @@ class GraderPool:
     def submit(self, attempts: Iterable[Attempt]) -> Future[list[Grade]]:
         """Returns at once. The future raises `GraderError` if the grader is at fault."""
         attempts = list(attempts)
-        batch = Batch(len(attempts))
+        submission = _Submission(len(attempts))
         with self._lock:
             if self._closed.is_set():
                 raise RuntimeError("The grader pool is closed.")
             for index, attempt in enumerate(attempts):
-                self._queue.put((batch, index, attempt))
+                self._queue.put((submission, index, attempt))
             if not self._threads:
                 atexit.register(self.close)
                 for _ in range(self._workers):
                     self._threads.append(threading.Thread(target=self._work, daemon=True))
                     self._threads[-1].start()
-        return batch.future
+        return submission.future
 
     def close(self) -> None:
         """Ends the workers now, and cancels the futures that are not done."""
@@ -85,16 +230,16 @@ class GraderPool:
     def _work(self) -> None:
         process = GradingProcess(self._grader, self._seconds, self._memory_bytes, self._closed)
         try:
-            for batch, index, attempt in iter(self._queue.get, None):
+            for submission, index, attempt in iter(self._queue.get, None):
                 try:
                     if self._closed.is_set():
                         raise CancelledError
-                    if not batch.future.done():
-                        batch.record(index, self._grade(attempt, process))
+                    if not submission.future.done():
+                        submission.record(index, self._grade(attempt, process))
                 except CancelledError:
-                    batch.cancel()
+                    submission.cancel()
                 except Exception as error:
-                    batch.fail(error)
+                    submission.fail(error)
         finally:
             process.stop()
 

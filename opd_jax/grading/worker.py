@@ -1,4 +1,4 @@
-"""The program that a grading process runs: one job in, one verdict out."""
+"""Runs inside a grading process: one job comes in, and one verdict goes out."""
 
 import contextlib
 import functools

@@ -50,7 +50,8 @@ def open_pair(
         for member in (student, teacher)
     )
     _compare_thinking(student.chat, teacher.chat)
-    return Pair(student, teacher, *matching.match(ours, theirs, settings))
+    match = matching.match(ours, theirs, settings.vocabulary.match, settings.mask)
+    return Pair(student, teacher, *match)
 
 
 def open_members(

@@ -1,1 +1,1 @@
-"""Chat templates, vocabularies and loss masks."""
+"""Turns text into tokens and back, with chat templates, vocabularies and loss masks."""

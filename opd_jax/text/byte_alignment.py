@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opd_jax.text.spelling import Piece, Speller
-from opd_jax.text.vocabulary import NO_TOKEN, Vocabulary
+from opd_jax.text.vocabulary import NO_TOKEN, Piece, Speller, Vocabulary
 from opd_jax.types import Alignment
 
 # The teacher's positions for each of the student's. Every size in use costs a compilation.

@@ -1,4 +1,4 @@
-"""A model's chat template and stop tokens."""
+"""Applies a model's chat template, and finds its stop tokens."""
 
 import dataclasses
 import datetime
@@ -15,7 +15,6 @@ from opd_jax.config import schema
 from opd_jax.errors import UnusableTemplate, UserError, first_line
 from opd_jax.text import turns
 from opd_jax.text.control_tokens import ControlTokens
-from opd_jax.text.rendered import QUESTION, RenderedPrompts
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -28,9 +27,49 @@ _WORD = re.compile(r"[A-Za-z0-9]{3,}")
 # A template may remove a marker from a message, so any of its first few words will do.
 _CHARACTERS_LOOKED_FOR = 200
 
+_QUESTION = "QUESTION"
+
+_FIRST_ROLE = re.compile(r"(?is).*?(?:system|user|human).")
+_ROLE_CHARACTERS = 40
+
+
+class RenderedPrompts:
+    """Recognises, by `text in`, a prompt that opens as the template's do, with or without a BOS.
+
+    `sample` is the template's prompt for `_QUESTION`.
+    """
+
+    def __init__(self, tokenizer: Any, control: ControlTokens, sample: str) -> None:
+        self._control, self._has_template = control, bool(tokenizer.chat_template)
+        self._bos = tokenizer.bos_token or ""
+        self._writes_bos = self._has_template and sample.startswith(self._bos)
+        lead, _, rest = sample.removeprefix(self._bos).lstrip().partition(_QUESTION)
+        opening = found[0] if (found := _FIRST_ROLE.match(lead)) else lead.rstrip()
+        swapped = opening.replace("system", "user"), opening.replace("user", "system")
+        self._openings, self._ending = tuple(filter(None, {opening, *swapped})), rest.strip()
+
+    def __contains__(self, text: str) -> bool:
+        if not self._has_template:
+            token = self._control.pattern.match(text)
+            return bool(token and _FIRST_ROLE.match(text[: token.end() + _ROLE_CHARACTERS]))
+        body = text.removeprefix(self._bos).lstrip()
+        if body.startswith(self._openings):
+            # "User: " may well open a question about a dialogue.
+            return not text.lstrip()[0].isalnum() or self._ending in body
+        # R1's template puts the system message between the BOS and the first role.
+        has_bos = bool(self._bos) and text.startswith(self._bos)
+        return has_bos and any(opening in text for opening in self._openings)
+
+    def with_one_bos(self, text: str) -> str:
+        """Gives a prompt the BOS that the template writes, or takes that which encoding adds."""
+        if self._writes_bos:
+            return self._bos + text.removeprefix(self._bos)
+        adds_bos = not self._has_template and self._control.ids([""], add_special_tokens=True)[0]
+        return text.removeprefix(self._bos) if adds_bos else text
+
 
 def stop_ids(tokenizer: Any, *configs: Mapping[str, Any]) -> list[int]:
-    """The tokenizer's end token, and those of the first config that names any.
+    """Returns the tokenizer's end token, and those of the first config that names any.
 
     Nothing else is taken from a generation config: sampling follows the run's settings alone.
     """
@@ -106,7 +145,7 @@ class ChatFormat:
 
     @property
     def wrapping(self) -> str:
-        """`teacher.template`. A student has none, so it never reads privileged text."""
+        """Returns `teacher.template`. A student has none, so it never reads privileged text."""
         return self.settings.template if isinstance(self.settings, schema.Teacher) else ""
 
     @functools.cached_property
@@ -114,7 +153,7 @@ class ChatFormat:
         return ControlTokens(self.tokenizer)
 
     def encode(self, conversations: Sequence[Messages], kwargs: Kwargs = None) -> list[list[int]]:
-        """Encodes messages as they are. A problem's prompt comes from `tasks.encoding`."""
+        """Encodes messages as they are. A problem's prompt comes from `data.encoding`."""
         return self.prompt_ids([self.prompt(messages, kwargs) for messages in conversations])
 
     def prompt(self, messages: Messages, kwargs: Kwargs = None) -> str:
@@ -162,7 +201,7 @@ class ChatFormat:
     @functools.cached_property
     def rendered(self) -> RenderedPrompts:
         bare = dataclasses.replace(self.settings, system_prompt="")
-        sample = dataclasses.replace(self, settings=bare).prompt([_asking(QUESTION)])
+        sample = dataclasses.replace(self, settings=bare).prompt([_asking(_QUESTION)])
         return RenderedPrompts(self.tokenizer, self.control, sample)
 
     def without_end(self, text: str) -> str:
@@ -175,14 +214,14 @@ class ChatFormat:
         return text
 
     def encode_responses(self, texts: Sequence[str], stop_ids: Sequence[int]) -> list[list[int]]:
-        """The ids that this model would sample to write each `response_text` and stop."""
+        """Returns the ids that this model would sample to write each `response_text` and stop."""
         if self.opens_think:
             texts = [turns.LEADING_THINK.sub("", text) for text in texts]
         texts = [self.control.quoted(self.without_end(text), is_reply=True) for text in texts]
         return self.encode_turns(texts, stop_ids)
 
     def encode_turns(self, texts: Sequence[str], stop_ids: Sequence[int]) -> list[list[int]]:
-        """The ids that this model would sample to write each `reply` and stop."""
+        """Returns the ids that this model would sample to write each `reply` and stop."""
         stops = [int(stop) for stop in stop_ids]
         (after,) = self.control.ids([self._after_a_reply])
         closing = ([i for i in after if i in stops] or stops)[:1]
@@ -210,7 +249,7 @@ class ChatFormat:
 
     @functools.cached_property
     def _after_a_reply(self) -> str:
-        """What the template writes after an assistant's text, in a conversation that goes on."""
+        """Returns what the template writes after a reply's text, in a conversation that goes on."""
         reply, question = "An answer", _asking("Hello.")
         try:
             text = self._apply([question, {"role": "assistant", "content": reply}, question], True)
@@ -224,7 +263,7 @@ class ChatFormat:
 
     @functools.cached_property
     def opens_think(self) -> bool:
-        """Whether the prompts end in `<think>`, so that a response starts inside its reasoning."""
+        """Tells whether prompts end in `<think>`, so that a response starts inside reasoning."""
         return bool(turns.OPEN_THINK.search(self._hello))
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -86,7 +86,7 @@ class ControlTokens:
 
     @functools.cached_property
     def _plain(self) -> Any:
-        """The tokenizer without its added tokens."""
+        """Returns the tokenizer without its added tokens."""
         import tokenizers
 
         backend = self._tokenizer.backend_tokenizer

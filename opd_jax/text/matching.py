@@ -9,8 +9,7 @@ from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.text import masks, translation, vocabulary
 from opd_jax.text.byte_alignment import ByteAligner
-from opd_jax.text.spelling import Speller
-from opd_jax.text.vocabulary import NO_TOKEN
+from opd_jax.text.vocabulary import NO_TOKEN, Speller
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Match(NamedTuple):
 
 
 class _Overlap:
-    """One side's tokens, set against the other's by their text."""
+    """Sets one side's tokens against the other's by their text."""
 
     def __init__(self, own: Side, other: Side) -> None:
         self.ids = vocabulary.counterparts(own.tokens, other.tokens)
@@ -53,8 +52,8 @@ class _Overlap:
         self.shared_stops = [self.ids[i] for i in self.own_stops if self.ids[i] != NO_TOKEN]
 
 
-def match(student: Side, teacher: Side, settings: schema.Settings) -> Match:
-    method, mask = settings.vocabulary.match, settings.mask
+def match(student: Side, teacher: Side, method: str, mask: schema.Mask) -> Match:
+    """Matches two models' tokens by `method`, which is the setting `vocabulary.match`."""
     if method == "ids" or (method != "bytes" and student.tokens == teacher.tokens):
         vocabulary.require_same(student.tokens, teacher.tokens)
         stop_ids = list(dict.fromkeys([*student.stop_ids, *teacher.stop_ids]))
@@ -100,7 +99,7 @@ def _where_stops_differ(mask: schema.Mask) -> schema.Mask:
 def _settle_stops(
     student: Side, teacher: Side, ours: _Overlap, theirs: _Overlap, mask: schema.Mask
 ) -> tuple[list[int], tuple[list[int], list[int]] | None]:
-    """The student's stop ids, and both models' if they are merged."""
+    """Returns the student's stop ids, and both models' if they are merged."""
     stop_ids = list(dict.fromkeys(ours.own_stops + theirs.shared_stops))
     teacher_stop_ids = list(dict.fromkeys(theirs.own_stops + ours.shared_stops))
     # A stop token that one model lacks would otherwise drop out of the comparison.

@@ -17,7 +17,7 @@ _NO_MATCH = np.iinfo(np.int16).max
 
 
 class Matcher(NamedTuple):
-    """Tables of [state, V]. A state is the longest start of a string that the text ends with."""
+    """Holds tables of [state, V]. A state is the longest start of a string that ends the text."""
 
     next_state: jax.Array
     # Where the earliest match that ends inside the token starts, in bytes from the token's start.
@@ -43,7 +43,7 @@ def build(strings: Sequence[str], vocabulary: Vocabulary) -> Matcher:
 
 
 def _byte_automaton(patterns: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """Transitions [state, byte], and the length of the longest pattern that each state ends."""
+    """Returns transitions [state, byte], and the length of the longest pattern each state ends."""
     states = sorted(
         {p[:end] for p in patterns for end in range(len(p) + 1)}, key=lambda s: (len(s), s)
     )
@@ -59,7 +59,7 @@ def _byte_automaton(patterns: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def overlaps(matcher: Matcher, ids_RT: jax.Array, real_RT: jax.Array) -> jax.Array:
-    """Which tokens hold a byte of an occurrence. Padding, where `real_RT` is false, ends none."""
+    """Marks tokens that hold a byte of a match. Padding, where `real_RT` is false, ends none."""
 
     def read_token(state_R: jax.Array, ids_R: jax.Array) -> tuple[jax.Array, jax.Array]:
         return matcher.next_state[state_R, ids_R], matcher.match_start[state_R, ids_R]

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opd_jax.text.spelling import Speller
-from opd_jax.text.vocabulary import NO_TOKEN, Vocabulary
+from opd_jax.text.vocabulary import NO_TOKEN, Speller, Vocabulary
 from opd_jax.types import Alignment
 
 # Room in a response for the extra tokens that the teacher needs to spell those that it lacks.

@@ -1,4 +1,4 @@
-"""An assistant's turn as the chat template writes it, from where the prompt leaves off."""
+"""Writes an assistant's turn as the chat template does, from where the prompt leaves off."""
 
 import json
 import re

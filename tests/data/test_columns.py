@@ -10,7 +10,7 @@ import pytest
 
 from opd_jax import UserError
 from opd_jax.config import schema
-from opd_jax.data import encoding, examples, loading, problem_table, prompt_lengths
+from opd_jax.data import encoding, examples, loading, orders, problem_table
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.data.response_rows import ResponseRows
@@ -38,7 +38,7 @@ def load(tmp_path):
 def is_lazy(request, monkeypatch):
     if request.param:
         monkeypatch.setattr(problem_table, "SMALL", 1)
-        monkeypatch.setattr(prompt_lengths, "_LARGEST_PROMPTS", 2)
+        monkeypatch.setattr(orders, "_LARGEST_PROMPTS", 2)
     return request.param
 
 

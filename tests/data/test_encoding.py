@@ -132,7 +132,7 @@ def test_tools_that_a_template_ignores_are_pointed_out(load, caplog):
 
 def test_a_large_source_has_room_for_its_tools(load, monkeypatch):
     monkeypatch.setattr(problem_table, "SMALL", 1)
-    monkeypatch.setattr("opd_jax.data.prompt_lengths._LARGEST_PROMPTS", 1)
+    monkeypatch.setattr("opd_jax.data.orders._LARGEST_PROMPTS", 1)
     problems = load({"prompt": "x" * 300}, {"prompt": "q"}, {"prompt": "q", "tools": TOOLS})
     settings = schema.Settings(data=schema.Data(holdout=0))
     prompts = PromptSet(problems, chat("qwen3"), chat("qwen3"), settings)

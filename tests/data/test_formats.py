@@ -22,7 +22,7 @@ from opd_jax.config import schema
 from opd_jax.data import loading
 from opd_jax.data.problem import Problem
 from opd_jax.data.reading import files, json_rows, rows
-from opd_jax.data.reading.layout import Layout
+from opd_jax.data.reading.row_parser import RowParser
 from tests import tiny
 
 PAIRS = [
@@ -114,7 +114,7 @@ def test_numeric_parquet_answers(load, column, answers):
 
 
 def whole_rows(path):
-    layout = Layout(schema.Data(), "data.source")
+    layout = RowParser(schema.Data(), "data.source")
     return [row for _, (_, row) in files.read(str(path), layout, "train")]
 
 

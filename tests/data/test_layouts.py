@@ -8,7 +8,7 @@ from opd_jax import UserError
 from opd_jax.config import schema
 from opd_jax.data import instructions, loading, overlap
 from opd_jax.data.problem import Problem
-from opd_jax.data.problem_table import Entry, ProblemTable
+from opd_jax.data.problem_table import ProblemTable, ProblemTuple
 from tests import tiny
 
 
@@ -114,7 +114,7 @@ def test_overlap_ignores_templates_instructions_spaces_and_case():
     texts = [f"What  is\nÄ + 1? {instructions.KNOWN[2]}", "what is a\u0308+1?", "What is Ä + 2?"]
     table = ProblemTable("Think. {problem}")
     for text in texts:
-        table.add(Entry(said(f"u {text}")))
+        table.add(ProblemTuple(said(f"u {text}")))
     evaluation = [Problem.from_text("What is Ä + 1?").with_template("{problem} Box it.")]
     wanted = overlap.identifying(overlap.keys(evaluation))
     for problems in (table, list(table)):

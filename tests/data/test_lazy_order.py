@@ -7,7 +7,7 @@ import tokenizers
 
 from opd_jax import UserError
 from opd_jax.config import schema
-from opd_jax.data import lazy_order, loading, problem_table, prompt_lengths
+from opd_jax.data import loading, orders, problem_table
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.text.chat import ChatFormat
@@ -21,9 +21,9 @@ USABLE = sorted(text for text in TEXTS if len(text) <= 40)
 @pytest.fixture(autouse=True)
 def _hundreds_are_many(monkeypatch):
     monkeypatch.setattr(problem_table, "SMALL", 10)
-    monkeypatch.setattr(lazy_order, "_ROWS_AT_ONCE", 16)
-    monkeypatch.setattr(lazy_order, "_ROWS_IN_DIGEST", 4)
-    monkeypatch.setattr(prompt_lengths, "_LARGEST_PROMPTS", 4)
+    monkeypatch.setattr(orders, "_ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(orders, "_ROWS_IN_DIGEST", 4)
+    monkeypatch.setattr(orders, "_LARGEST_PROMPTS", 4)
 
 
 def prompt_set(problems=TEXTS, *, seed=0, holdout=0, limit=40, chat=None, resumed=None):

@@ -13,10 +13,10 @@ from alfworld.agents.environment.alfred_tw_env import AlfredDemangler, AlfredTWE
 from opd_jax.environments import EnvironmentPool
 from opd_jax.environments import pool as pool_module
 from opd_jax.environments.alfworld import engine
+from opd_jax.environments.alfworld.engine import GOAL_SLOT, KINDS, SPLITS
 from opd_jax.environments.alfworld.environment import AlfWorld
-from opd_jax.environments.alfworld.game import GOAL_SLOT, KINDS, SPLITS
 from opd_jax.environments.alfworld.generated import GeneratedGames
-from opd_jax.environments.episode import Episode
+from opd_jax.environments.worker import RunningEpisode
 from opd_jax.errors import UserError
 from tests.environments.expert import Expert, Random, admissible, play
 from tests.environments.games import say
@@ -102,7 +102,7 @@ def test_the_prompt_form_and_refusals(pool):
 
 def test_a_template_of_ones_own():
     template = "{task_description}|{current_observation}|{admissible_actions}"
-    (prompt,) = Episode(AlfWorld(data="generated", template=template), 0, 2).reset().prompts
+    (prompt,) = RunningEpisode(AlfWorld(data="generated", template=template), 0, 2).reset().prompts
     assert prompt.startswith("put ") and prompt.endswith("'inventory'\n 'look'")
 
 

@@ -4,9 +4,9 @@ import enum
 
 import pytest
 
-from opd_jax.environments import Observation, Situation, actions, classes, code_outline
-from opd_jax.environments.episode import Episode
+from opd_jax.environments import Observation, Situation, actions, classes
 from opd_jax.environments.prompts import PromptForm, default_prompt
+from opd_jax.environments.worker import RunningEpisode
 from opd_jax.errors import UserError
 from tests.environments import games
 from tests.environments.games import Counter
@@ -36,7 +36,7 @@ def test_hooks_replace_the_prompt_and_the_parser():
         def parse(self, response):
             return response[1:] if response.startswith("+") else None
 
-    episode = Episode(Terse(), 1, history=1)
+    episode = RunningEpisode(Terse(), 1, history=1)
     episode.reset()
     assert episode.step("+2").prompts == ("1 (('total 1', '2'),) total 3", "1 () total 3")
     turn = episode.step("x" * 500 + "y")
@@ -46,7 +46,7 @@ def test_hooks_replace_the_prompt_and_the_parser():
 def test_a_string_named_prompt_is_no_hook():
     environment = Counter()
     environment.prompt = "Count."
-    assert "total 0" in Episode(environment, 0, 2).reset().prompts[0]
+    assert "total 0" in RunningEpisode(environment, 0, 2).reset().prompts[0]
 
 
 def test_the_default_prompt_lists_the_admissible_actions():
@@ -58,7 +58,7 @@ def test_turns_hold_only_plain_types():
         def reset(self, seed):
             return Observation("x", done=1, score=3, kind=enum.StrEnum("Kind", "easy").easy)
 
-    turn = Episode(Sees(), 0, 0).reset()
+    turn = RunningEpisode(Sees(), 0, 0).reset()
     assert [type(value) for value in (turn.done, turn.score, turn.kind)] == [bool, float, str]
 
 
@@ -75,7 +75,7 @@ def test_wrong_answers_are_named(answer, message):
     environment = Counter()
     environment.reset = lambda seed: answer()
     with pytest.raises((TypeError, ValueError), match=message):
-        Episode(environment, 0, 2).reset()
+        RunningEpisode(environment, 0, 2).reset()
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ class Game(Base):
 def test_the_outline_covers_what_the_class_uses(old, new, changes):
     def outline(source):
         exec(source, scope := {"__name__": "notebook"})
-        return code_outline.outline(scope["Game"])
+        return classes.outline(scope["Game"])
 
     assert (outline(_SOURCE.replace(old, new)) != outline(_SOURCE)) == changes
 

@@ -7,7 +7,7 @@ import pytest
 import sympy
 from sympy.parsing import sympy_parser
 
-from opd_jax.grading import parsing
+from opd_jax.grading import equivalence
 from opd_jax.grading.equivalence import equivalent
 from tests.grading.judging import equal
 
@@ -180,7 +180,7 @@ def test_no_answer_is_compiled(monkeypatch):
 
 
 def test_sympy_refuses_code_only_while_grading():
-    with parsing.without_eval():
+    with equivalence.without_eval():
         assert sympy.sympify("2.5") == sympy.Float("2.5")
         with pytest.raises(sympy.SympifyError):
             sympy.sympify("len('abc')")

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from opd_jax.errors import UserError
-from opd_jax.grading import Attempt, Grade, GraderError, GraderPool, verdicts
-from opd_jax.grading.process import GradingProcess
+from opd_jax.grading import Attempt, Grade, GraderError, GraderPool
+from opd_jax.grading.pool import GradingProcess, SharedVerdicts
 
 PATIENCE = 60
 
@@ -98,8 +98,8 @@ def test_hangs_crashes_and_memory_bombs_cost_one_answer_each():
 
 
 def test_a_timeout_is_tried_again_later(monkeypatch):
-    monkeypatch.setattr(verdicts, "_RETRY_SECONDS", 0.0)
-    shared, replies = verdicts.SharedVerdicts(), iter(["timeout", True, False])
+    monkeypatch.setattr("opd_jax.grading.pool._RETRY_SECONDS", 0.0)
+    shared, replies = SharedVerdicts(), iter(["timeout", True, False])
     got = [shared.get(("a", "b"), lambda _: next(replies)) for _ in range(3)]
     assert got == ["timeout", True, True]
 

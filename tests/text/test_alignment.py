@@ -21,8 +21,7 @@ def side(tokenizer):
 
 
 def match(student, teacher, method="auto", **mask):
-    settings = schema.Settings(vocabulary=schema.Vocabulary(method), mask=schema.Mask(**mask))
-    return matching.match(student, teacher, settings)
+    return matching.match(student, teacher, method, schema.Mask(**mask))
 
 
 @pytest.mark.parametrize("method", ["ids", "bytes"])

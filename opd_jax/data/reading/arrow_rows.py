@@ -1,4 +1,4 @@
-"""Rows of parquet and Arrow files, a batch at a time, with the values that JSON would give."""
+"""Reads parquet and Arrow files a batch at a time, with the values that JSON would give."""
 
 import itertools
 import json
@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from opd_jax.data.reading import labels, rows
-from opd_jax.data.reading.layout import Layout
+from opd_jax.data.reading import rows
+from opd_jax.data.reading.row_parser import RowParser
 from opd_jax.data.reading.rows import BadRow, Row
 
 _BATCH_ROWS = 256
@@ -21,17 +21,17 @@ _BYTES = pa.binary(), pa.large_binary(), pa.binary_view()
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 
-def read(file: IO[bytes], kind: str, layout: Layout) -> Iterator[Row]:
+def read(file: IO[bytes], kind: str, parser: RowParser) -> Iterator[Row]:
     """Reads a `parquet`, `arrow` or `arrow stream` file. Raises OSError if it is damaged."""
     try:
         schema, batches = _parquet(file) if kind == "parquet" else _arrow(file, kind)
-        if not layout.has_prompt(schema.names):
-            yield 1, BadRow(layout.no_prompt(schema.names))
+        if not parser.has_prompt(schema.names):
+            yield 1, BadRow(parser.no_prompt(schema.names))
             return
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        names = labels.in_features(described.get("info", {}).get("features") or {})
+        names = rows.class_names_in(described.get("info", {}).get("features") or {})
         found = itertools.chain.from_iterable(map(_rows, batches))
-        yield from labels.named(enumerate(found, 1), names)
+        yield from rows.with_class_names(enumerate(found, 1), names)
     except (pa.ArrowException, UnicodeError, json.JSONDecodeError) as error:
         raise OSError(str(error)) from error
 
@@ -42,7 +42,7 @@ def _parquet(file: IO[bytes]) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     first = 1
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         if group.total_byte_size > _MAX_CELL_BYTES * max(group.num_rows, 1):
-            raise rows.Unreadable(first, f"{rows.TOO_LARGE}. Shorten it or remove it.", "row")
+            raise rows.UnreadableFile(first, f"{rows.TOO_LARGE}. Shorten it or remove it.", "row")
         first += group.num_rows
     return parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
@@ -102,7 +102,7 @@ def _values(array: Any) -> list[Any] | None:
 
 
 def _is_as_in_json(array: Any) -> bool:
-    """Most columns need no change, and Arrow converts them faster by itself."""
+    """Tells whether a column needs no change, so that Arrow can convert it faster by itself."""
     kind = array.type
     if isinstance(kind, pa.StructType):
         return all(not field.null_count and _is_as_in_json(field) for field in array.flatten())

@@ -1,9 +1,11 @@
-"""Lists and objects that were saved in a table's cell, as JSON or as pandas prints them."""
+"""Converts between a cell's text and the list or object that JSON or pandas saved in it."""
 
 import ast
 import json
 import re
 from typing import Any
+
+from opd_jax.grading.references import spelled
 
 # A string that is not closed matches too, or each later quote would start another search.
 _STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
@@ -15,7 +17,7 @@ _STRINGS = re.compile(_STRING)
 
 
 def unpacked(text: str) -> Any:
-    """The value that the text spells, or else the text itself. Nothing in it is run."""
+    """Returns the value that the text spells, or else the text itself. Nothing in it is run."""
     for parse in (json.loads, _printed):
         try:
             return parse(text)
@@ -24,8 +26,14 @@ def unpacked(text: str) -> Any:
     return text
 
 
+def unpacked_collection(value: Any) -> Any:
+    """Unpacks a text that starts as a list or an object, and returns any other value as it is."""
+    is_packed = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return unpacked(value) if is_packed else value
+
+
 def texts(cell: str) -> list[str] | None:
-    """A list of texts, if spelled just as pandas saves one. `[1, 2]` may be a typed interval."""
+    """Returns a list of texts, if spelled just as pandas saves one. `[1, 2]` may be an interval."""
     if not cell.startswith(("['", '["')):
         return None
     items = unpacked(cell)
@@ -33,6 +41,17 @@ def texts(cell: str) -> list[str] | None:
         return None
     # Typed text fails this: in '\frac', Python would read a form feed.
     return items if _STRINGS.findall(cell) == list(map(repr, items)) else None
+
+
+def whole_text(value: Any) -> str:
+    """Returns a value as text, which is empty if there is none. A list has a line for each item."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(whole_text, value)))
+    if isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str):
+        return value["content"]
+    return spelled(value) or ""
 
 
 def _printed(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice question as lettered lines, and its answer as a letter."""
+"""Writes a multiple-choice question's options as lettered lines, and its answer as a letter."""
 
 import collections
 import logging
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from opd_jax.data.reading import cells, columns
-from opd_jax.data.reading.replies import whole_text
+from opd_jax.data.reading.cells import whole_text
 from opd_jax.data.reading.rows import BadRow
 from opd_jax.errors import UserError
 
@@ -64,7 +64,7 @@ class Options(NamedTuple):
 
 
 class Numbered(NamedTuple):
-    """An answer that is a number: its letter by each reading that the row allows."""
+    """Holds the letter of an answer that is a number, by each reading that the row allows."""
 
     kind: Kind
     letters: dict[str, str]
@@ -78,8 +78,7 @@ def letter(position: int) -> str:
 
 def options_in(value: Any, key: str) -> Options | None:
     """Reads a list, a dictionary by letter, `text` beside `label`, or a list of such pairs."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = cells.unpacked(value)
+    value = cells.unpacked_collection(value)
     if isinstance(value, dict):
         fields = {columns.column_name(str(name)): inner for name, inner in value.items()}
         if isinstance(fields.get("text"), list):
@@ -169,8 +168,11 @@ def _shuffled(values: Sequence[Any], right: list[int]) -> Options | None:
     return Options([texts[n] for n in order], right=[p for p, n in enumerate(order) if n in right])
 
 
-class Answers:
-    """Whether 1 means A or B shows only over a whole source, so numbers wait for `settled`."""
+class AnswerLetters:
+    """Turns answers into the letters of their options.
+
+    Whether 1 means A or B shows only over a whole source, so numbers wait for `settled`.
+    """
 
     def __init__(self) -> None:
         # By kind of row: the readings that fit all so far, and a row on which two of them differ.

@@ -1,4 +1,4 @@
-"""The names that data sets give their columns, and how a name finds its value in a row."""
+"""Lists the names that data sets give their columns, and finds a name's value in a row."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

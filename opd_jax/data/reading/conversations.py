@@ -1,12 +1,16 @@
-"""Turns a row's prompt into chat messages, from text, `role`/`content` or ShareGPT's form."""
+"""Turns a row's prompt and responses into chat messages.
+
+Each may be text, a list of `role` and `content`, or in ShareGPT's form.
+"""
 
 import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from opd_jax.data.problem import Message
-from opd_jax.data.reading.cells import unpacked
-from opd_jax.data.reading.columns import CONVERSATION
+from opd_jax.data.reading.cells import unpacked, whole_text
+from opd_jax.data.reading.columns import CONVERSATION, Place
 from opd_jax.data.reading.rows import BadRow
 
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
@@ -30,7 +34,7 @@ _BROKEN_OFF = re.compile(r"(?:[:,=({\[]|<\w+>|```\w+|\b(?:is|are|be|equals))\s*\
 
 
 def plain_question(prompt: Any) -> str:
-    """The text of a prompt that is one user message and no more, as most are. Else empty."""
+    """Returns the text of a prompt that is just one user message, as most are, or nothing."""
     if type(prompt) is list and len(prompt) == 1:
         message = prompt[0]
         if type(message) is not dict or len(message) != 2 or message.get("role") != "user":
@@ -58,7 +62,7 @@ def is_reply(message: Message) -> bool:
 
 
 def without_reply(messages: list[Message]) -> tuple[list[Message], Message | None]:
-    """The prompt, and the reply that ends the conversation, which may be several messages.
+    """Returns the prompt, and the reply that ends the conversation, which may be several messages.
 
     A system message or an empty user turn asks nothing, so a reply before it is still the end.
     """
@@ -75,7 +79,7 @@ def without_reply(messages: list[Message]) -> tuple[list[Message], Message | Non
 
 
 def reply_to(prompt: list[Message], messages: list[Message]) -> Message | None:
-    """The assistant's turn that starts `messages`, or that follows their copy of the prompt."""
+    """Returns the assistant's turn that starts `messages`, or follows their copy of the prompt."""
     asked, rest = ([m for m in part if _role(m) != "system"] for part in (prompt, messages))
     if _turns(rest[: len(asked)]) == _turns(asked):
         rest = rest[len(asked) :]
@@ -152,7 +156,7 @@ def has_question(messages: list[Message]) -> bool:
 
 
 def starts_as_objects(text: str) -> bool:
-    """Other text is never taken for messages."""
+    """Tells whether a text opens a list of objects. Other text is never taken for messages."""
     return bool(_OBJECTS.match(text))
 
 
@@ -178,7 +182,7 @@ def list_or_text(text: str, key: str) -> Any:
 
 
 def _asks_about_a_list(text: str) -> bool:
-    """Whether a whole list comes first, and then words that are no further message."""
+    """Tells whether a whole list comes first, and then words that are no further message."""
     if not (end := _LIST_END.search(text)):
         return False
     first, rest = text[: end.end()], text[end.end() :]
@@ -268,3 +272,54 @@ def _tool_calls(value: Any) -> list[dict[str, Any]] | None:
 
 def _not_messages(key: str) -> BadRow:
     return BadRow(f'"{key}" must be text, or a list of messages with "role" and "content" text.')
+
+
+def responses_of(
+    row: Mapping[str, Any],
+    places: list[Place],
+    own_key: str,
+    prompt: list[Message],
+    reply: Message | None,
+) -> list[Message]:
+    """Returns the responses in the first column that has any, or else the prompt's own `reply`."""
+    for place in places:
+        value = place.value(row)
+        if place.key in CONVERSATION and place.key != own_key:
+            if reply:
+                break
+            if plain_question(value) or not isinstance(value, list | str):
+                continue
+        if found := _responses(value, place.key, prompt):
+            return found
+    return [reply] if reply and not own_key else []
+
+
+def no_response(own_key: str, section: str) -> BadRow:
+    complaint = (
+        f'"{own_key}" holds no response to the prompt. Fill it in, or set '
+        f"{section}.response_key to the right column."
+        if own_key
+        else "there is no response. Name it response, end the conversation with the assistant's "
+        f"reply, or set {section}.response_key to its column, such as solution."
+    )
+    skip = f"To leave such rows out, set {section}.skip_broken_rows=True."
+    return BadRow(f"{complaint} {skip}", "no response")
+
+
+def _responses(value: Any, key: str, prompt: list[Message]) -> list[Message]:
+    """Reads text, a list of texts (a response each), or messages that may repeat the prompt."""
+    # A response may well be JSON, so only a list that names a speaker is taken for messages.
+    if isinstance(value, str) and names_a_speaker(value):
+        value = list_or_text(value, key)
+    if isinstance(value, dict) and not value.keys().isdisjoint(("content", "tool_calls")):
+        value = [{"role": "assistant"} | value]
+    if _is_conversation(value):
+        found = [reply_to(prompt, messages_of(value, key))]
+    else:
+        items = value if isinstance(value, list) else [value]
+        found = [{"role": "assistant", "content": whole_text(item)} for item in items]
+    return [reply for reply in found if reply and says(reply)]
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)

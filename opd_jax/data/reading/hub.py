@@ -1,12 +1,12 @@
-"""Rows of a data set on the Hugging Face hub. Only its card and one split's files are fetched."""
+"""Reads a data set on the Hugging Face hub. Only its card and one split's files are fetched."""
 
 import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from opd_jax.data.reading import cards, files, names
-from opd_jax.data.reading.layout import Layout
+from opd_jax.data.reading import files, splits
+from opd_jax.data.reading.row_parser import RowParser
 from opd_jax.data.reading.rows import PlacedRow
 from opd_jax.errors import UserError
 from opd_jax.models import hub
@@ -17,19 +17,19 @@ SYNTAX = re.compile(
 _FIX = "Write hf:OWNER/NAME[@REVISION][:CONFIG][:SPLIT], such as hf:openai/gsm8k:main:test."
 
 
-def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]:
+def read(source: str, parser: RowParser, default_split: str) -> Iterator[PlacedRow]:
     import huggingface_hub
 
     parts = SYNTAX.fullmatch(source)
     if not parts:
-        raise UserError(f"{layout.setting} is {source}. {_FIX}")
+        raise UserError(f"{parser.setting} is {source}. {_FIX}")
     complaint = f"The Hugging Face hub did not give {source}"
     snapshot, listing = hub.ask(partial(_snapshot, parts["name"], parts["revision"]), complaint)
     card = snapshot / "README.md"
-    chosen, classes = cards.choose(
+    chosen, classes = splits.files_by_card(
         source,
         card.read_text("utf-8-sig", "replace") if card.exists() else "",
-        list(filter(names.holds_data, listing)),
+        list(filter(splits.holds_data, listing)),
         parts["choices"].split(":")[1:],
         default_split,
         _FIX,
@@ -40,7 +40,7 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
     )
     for file in chosen:
         path = hub.ask(partial(fetch, file), f"{complaint} ({file})")
-        yield from files.read_file(path, layout, default_split, classes)
+        yield from files.read_file(path, parser, default_split, classes)
 
 
 def _snapshot(name: str, revision: str | None) -> tuple[Path, list[str]]:

@@ -1,7 +1,7 @@
-"""What every reader yields, and the limits that they share."""
+"""Defines the rows that every reader yields, with the limits and the steps that they share."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO, cast
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -12,6 +12,9 @@ MAX_BLANK_LINES = 2_000_000
 EXAMPLE = '{"prompt": "What is 2 + 3?", "answer": "5"}'
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 
+# The names of each column's classes.
+ClassNames = Mapping[str, Sequence[str]]
+
 
 class BadRow(Exception):
     """Says what is wrong with a row. Whoever catches it adds the place."""
@@ -21,7 +24,7 @@ class BadRow(Exception):
         self.cause = cause
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     """Says why a file cannot be read from this line on, so that skipping a row is no remedy."""
 
     def __init__(self, line: int, complaint: str, unit: str = "line") -> None:
@@ -36,11 +39,11 @@ PlacedRow = tuple[str, Row]
 
 
 def bounded_lines(file: TextIO, first: int = 1) -> Iterator[str]:
-    """The file's lines. One that is too long is refused before it is read whole."""
+    """Yields the file's lines. One that is too long is refused before it is read whole."""
     number, last_filled = first, first - 1
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise Unreadable(number, f"{TOO_LARGE}. Shorten it or remove it.")
+            raise UnreadableFile(number, f"{TOO_LARGE}. Shorten it or remove it.")
         if line.isspace():
             require_few_blank_lines(number, last_filled)
         else:
@@ -53,7 +56,7 @@ def bounded_lines(file: TextIO, first: int = 1) -> Iterator[str]:
 def require_few_blank_lines(number: int, last_filled: int) -> None:
     if number - last_filled > MAX_BLANK_LINES:
         complaint = f"blank lines from here on are over the limit of {MAX_BLANK_LINES:,}"
-        raise Unreadable(last_filled + 1, f"{complaint}. Remove them.")
+        raise UnreadableFile(last_filled + 1, f"{complaint}. Remove them.")
 
 
 def as_file(lines: Iterator[str]) -> TextIO:
@@ -69,3 +72,40 @@ def undecodable(text: str) -> BadRow | None:
         except UnicodeEncodeError:
             return BadRow('this is not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in Excel).')
     return None
+
+
+def class_names_in(features: Mapping[str, Any]) -> ClassNames:
+    """Finds the `ClassLabel` columns among the features of `datasets`, in their JSON form."""
+    found = {}
+    for column, feature in features.items():
+        label = feature.get("feature", feature) if isinstance(feature, dict) else feature[0]
+        if isinstance(label, dict) and label.get("_type") == "ClassLabel":
+            found[column] = label.get("names") or ()
+    return found
+
+
+def with_class_names(found: Iterable[Row], names: ClassNames) -> Iterator[Row]:
+    # Classes that are called 0, 1, 2 have no names, and may be positions in a list of choices.
+    names = {c: own for c, own in names.items() if list(own) != list(map(str, range(len(own))))}
+    if not names:
+        return iter(found)
+    return ((number, _named_row(row, names)) for number, row in found)
+
+
+def _named_row(row: dict[str, Any] | BadRow, names: ClassNames) -> dict[str, Any] | BadRow:
+    if isinstance(row, BadRow):
+        return row
+    return row | {
+        column: _class_name(row[column], names[column]) for column in names if column in row
+    }
+
+
+def _class_name(label: Any, names: Sequence[str]) -> Any:
+    if isinstance(label, list):
+        return [_class_name(item, names) for item in label]
+    if isinstance(label, str) and label not in names and label.removeprefix("-").isdecimal():
+        label = int(label)  # A table's cells are text.
+    if type(label) is not int or label >= len(names):
+        return label
+    # A test split whose labels are withheld has -1.
+    return names[label] if label >= 0 else None

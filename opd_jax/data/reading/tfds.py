@@ -1,4 +1,4 @@
-"""Rows of a TensorFlow Datasets data set, which is built first if need be."""
+"""Reads a TensorFlow Datasets data set, which is built first if need be."""
 
 import contextlib
 import itertools
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.data.reading import cards, labels
-from opd_jax.data.reading.layout import Layout
+from opd_jax.data.reading import rows, splits
+from opd_jax.data.reading.row_parser import RowParser
 from opd_jax.data.reading.rows import PlacedRow
 from opd_jax.errors import Outage, UserError, first_line, retried
 
@@ -19,11 +19,11 @@ SYNTAX = re.compile(
 )
 
 
-def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]:
+def read(source: str, parser: RowParser, default_split: str) -> Iterator[PlacedRow]:
     parts = SYNTAX.fullmatch(source)
     if not parts:
         raise UserError(
-            f"{layout.setting} is {source}. Write tfds:NAME[/CONFIG][:VERSION][:SPLIT], such as "
+            f"{parser.setting} is {source}. Write tfds:NAME[/CONFIG][:VERSION][:SPLIT], such as "
             "tfds:gsm8k:test."
         )
     try:
@@ -33,8 +33,8 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
         with _without_cloud_look_ups(tfds):
             builder = tfds.builder(parts["name"] + (parts["version"] or ""))
             names = list(builder.info.features)
-            if not layout.has_prompt(names):
-                raise UserError(f"{source}: {layout.no_prompt(names)}")
+            if not parser.has_prompt(names):
+                raise UserError(f"{source}: {parser.no_prompt(names)}")
             if not builder.is_prepared():
                 config = tfds.download.DownloadConfig(try_download_gcs=False)
                 retried(
@@ -42,7 +42,7 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
                     _may_pass,
                     f"TensorFlow Datasets could not download {source}",
                 )
-            split = parts["split"] or cards.choose_split(
+            split = parts["split"] or splits.choose_split(
                 source, builder.info.splits, "", default_split, f"Write {source}:SPLIT."
             )
             examples = _examples(tfds, builder, split)
@@ -56,7 +56,7 @@ def read(source: str, layout: Layout, default_split: str) -> Iterator[PlacedRow]
         }
         found = ({name: _plain(example[name]) for name in kept} for example in examples)
         yield from zip(
-            itertools.repeat(f"{source}, row"), labels.named(enumerate(found, 1), classes)
+            itertools.repeat(f"{source}, row"), rows.with_class_names(enumerate(found, 1), classes)
         )
     except (UserError, Outage):
         raise

@@ -1,1 +1,1 @@
-"""ALFWorld's household games: the published ones, or generated ones, in the same engine."""
+"""Plays ALFWorld's household games, the published ones or generated ones, in one engine."""

@@ -6,6 +6,7 @@ changes no text.
 """
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
-from opd_jax.environments.alfworld.game import GOAL_SLOT, Game
 from opd_jax.errors import UserError, first_line
 
 _INSTALL = "Install the extra: pip install '.[alfworld]' in opd_jax's folder."
@@ -32,8 +32,33 @@ if not hasattr(textgen, "CSGExpressionError"):
     raise UserError(f"This version of textworld would run code from game files. {_INSTALL}")
 
 
+KINDS = (
+    "pick_and_place_simple",
+    "look_at_obj_in_light",
+    "pick_clean_then_place_in_recep",
+    "pick_heat_then_place_in_recep",
+    "pick_cool_then_place_in_recep",
+    "pick_two_obj_and_place",
+)
+SPLITS = ("train", "valid_seen", "valid_unseen")
+# Where the grammar in ALFWorld's package leaves room for the goal.
+GOAL_SLOT = "UNKNOWN GOAL"
+
+
+@dataclasses.dataclass(frozen=True)
+class Game:
+    """Its grammar keeps `GOAL_SLOT`, so that all games share one and it is parsed once."""
+
+    origin: str
+    kind: str
+    goal: str
+    problem: str
+    domain: str
+    grammar: str
+
+
 class Play:
-    """One playing of a game."""
+    """Plays a game once."""
 
     # The planner's library holds one game's state, and all plays in a process share it.
     _loaded: ClassVar["Play | None"] = None
@@ -72,7 +97,7 @@ class Play:
 
 @functools.cache
 def packaged_rules() -> tuple[str, str]:
-    """The domain and the grammar that ALFWorld's package ships."""
+    """Returns the domain and the grammar that ALFWorld's package ships."""
     domain, grammar = Path(alfworld.ALFRED_PDDL_PATH), Path(alfworld.ALFRED_TWL2_PATH)
     return domain.read_text(encoding="utf-8"), grammar.read_text(encoding="utf-8")
 
@@ -116,5 +141,5 @@ def _translate(domain: str, problem: str, verbose: bool, optimize: bool = False)
 
 
 def _copy_context(context: dict[str, Any]) -> dict[str, Any]:
-    """The original copies the entities too, which nothing changes."""
+    """Copies a context but for its entities, which nothing changes. The original copies all."""
     return context | {"variables": dict(context["variables"]), "mapping": dict(context["mapping"])}

@@ -1,4 +1,4 @@
-"""ALFWorld behind the environment protocol."""
+"""Puts ALFWorld behind the environment protocol."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opd_jax.environments import actions
 from opd_jax.environments.alfworld import engine, published
-from opd_jax.environments.alfworld.game import KINDS, SPLITS
+from opd_jax.environments.alfworld.engine import KINDS, SPLITS
 from opd_jax.environments.alfworld.generated import GeneratedGames
 from opd_jax.environments.prompts import PromptForm
 from opd_jax.environments.protocol import Observation

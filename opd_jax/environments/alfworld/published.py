@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from opd_jax.environments.alfworld.game import GOAL_SLOT, KINDS, Game
+from opd_jax.environments.alfworld.engine import GOAL_SLOT, KINDS, Game
 from opd_jax.errors import UserError, first_line
 
 _GAME_FILE = "game.tw-pddl"
@@ -18,7 +18,7 @@ _FIX = 'Run alfworld-download, or set the option data to its folder or to "gener
 
 
 def default_folder() -> Path | None:
-    """Where `alfworld-download` puts the games, if the user named it or it has any."""
+    """Returns where `alfworld-download` puts the games, if the user named it or it has any."""
     usual = Path("~/.cache/alfworld").expanduser()
     # Importing alfworld creates the usual folder and sets the variable to it.
     named = Path(os.environ.get("ALFWORLD_DATA") or usual).expanduser()
@@ -26,7 +26,7 @@ def default_folder() -> Path | None:
 
 
 class PublishedGames:
-    """The solvable games of a split, in a shuffled order that depends only on their content."""
+    """Lists a split's solvable games, in a shuffled order that only their content decides."""
 
     def __init__(self, folder: Path, split: str, kinds: tuple[str, ...]) -> None:
         root = _split_folder(folder, split)
@@ -46,7 +46,7 @@ class PublishedGames:
 
 
 def read_game(path: Path) -> Game | None:
-    """None for a game that ALFWorld itself leaves out."""
+    """Reads a game, or returns None for one that ALFWorld itself leaves out."""
     # Its engine supports neither sliced objects nor movable receptacles.
     if re.search("movable|Sliced", path.parent.parent.name):
         return None
@@ -80,7 +80,7 @@ def _split_folder(folder: Path, split: str) -> Path:
 
 @functools.cache
 def _catalogue(root: Path) -> list[tuple[bytes, str, Path]]:
-    """Each game's hash, kind and file. All instances in a process share one reading."""
+    """Returns each game's hash, kind and file. All instances in a process share one reading."""
     entries = []
     for folder, _, files in os.walk(root, followlinks=True):
         if _GAME_FILE in files and (game := read_game(path := Path(folder, _GAME_FILE))):

@@ -1,4 +1,4 @@
-"""Which of a row's columns hold the prompt, the answer and the rest, and the problems they make."""
+"""Finds the columns that hold a row's prompt, its answer and the rest, and makes its problems."""
 
 import dataclasses
 import functools
@@ -8,12 +8,12 @@ from typing import Any
 from opd_jax.config import templates
 from opd_jax.config.schema import Data
 from opd_jax.data.problem import Message
-from opd_jax.data.problem_table import Entry
-from opd_jax.data.reading import choices, columns, conversations, parts, replies
+from opd_jax.data.problem_table import ProblemTuple
+from opd_jax.data.reading import cells, choices, columns, conversations, questions
 from opd_jax.data.reading.columns import Place, column_name
-from opd_jax.data.reading.questions import Question, Questions
-from opd_jax.data.reading.references import final_answer
+from opd_jax.data.reading.questions import QuestionBuilder, WholeQuestion
 from opd_jax.data.reading.rows import EXAMPLE, BadRow
+from opd_jax.grading.references import final_answer
 
 Row = Mapping[str, Any]
 # A final answer, and the reference that it came from.
@@ -29,7 +29,7 @@ _WORKED = ("solution", *columns.RESPONSE)
 
 @dataclasses.dataclass
 class _Plan:
-    """Where to look in the rows that have the same columns, as nearly all of a file's do."""
+    """Says where to look in the rows that have the same columns, as nearly all of a file's do."""
 
     prompt: list[Place]
     answer: list[Place]
@@ -43,16 +43,22 @@ class _Plan:
     others: list[str]
     is_plain: bool
     # By the prompt's column, or "" for none: the parts among the others.
-    parts_by_prompt: dict[str, parts.Parts]
+    parts_by_prompt: dict[str, questions.Parts]
     searches_left: int = _ROWS_SEARCHED
 
 
-class Layout:
-    """`setting` is the key that named the source. Messages name it, and the keys beside it."""
+class RowParser:
+    """Turns the rows of one source into problems.
+
+    `setting` is the key that named the source. Messages name it, and the keys beside it.
+    """
 
     def __init__(self, settings: Data, setting: str, responses: bool = False) -> None:
         self.setting, self.section = setting, setting.rpartition(".")[0]
-        self.questions, self.answers = Questions(settings, self.section), choices.Answers()
+        self.builder, self.answers = (
+            QuestionBuilder(settings, self.section),
+            choices.AnswerLetters(),
+        )
         prompt_key, answer_key = column_name(settings.prompt_key), column_name(settings.answer_key)
         ignored = set(map(column_name, settings.ignore_columns))
         usual = tuple(key for key in _PROMPT_KEYS if key not in ignored)
@@ -68,11 +74,9 @@ class Layout:
         self._set_aside = {*ignored, *privileged, answer_key, self._response_key}
         self._plan = functools.lru_cache(self._new_plan)
         self._every_turn = settings.every_turn
-        self._prompt_columns = columns.outermost(
-            [*self._prompt_keys, *self.questions.template_keys]
-        )
+        self._prompt_columns = columns.outermost([*self._prompt_keys, *self.builder.template_keys])
         self.answer_columns = columns.outermost(self._answer_keys)
-        known = (*self._response_keys * responses, *parts.COLUMNS, *self._set_aside - {""})
+        known = (*self._response_keys * responses, *questions.PART_COLUMNS, *self._set_aside - {""})
         known += tuple(map(column_name, templates.places(settings.template)))
         self._columns = self._prompt_columns | self.answer_columns | columns.outermost(known)
         self.answer_column_seen = False
@@ -92,34 +96,29 @@ class Layout:
         found = ", ".join(names)[:300] or "none"
         return f"there is no prompt (keys with a value: {found}). {self.prompt_fix}"
 
-    def problems(self, row: Row) -> list[Entry]:
-        """No prompt holds its own reference reply. A reply of weight 0 gives no response."""
-        plan = self._plan(tuple(row))
-        if plan.is_plain and not (plan.searches_left or self._responses):
-            # A million rows make each of the short cuts in this file worth seconds.
-            _, column, path = place = plan.prompt[0]
-            if text := conversations.plain_question(place.value(row) if path else row[column]):
-                answer, reference = self._answer(row, plan.answer)
-                messages = [{"role": "user", "content": text}]
-                return [Entry(messages, answer, None, None, None, reference, row)]
+    def problems(self, row: Row) -> list[ProblemTuple]:
+        """Returns a row's problems.
+
+        No prompt holds its own reference reply. A reply of weight 0 gives no response.
+        """
         # The raw files of ARC and CommonsenseQA keep the options inside `question`.
         if isinstance(inner := row.get("question"), dict) and "stem" in inner:
             flat = {**row, "question": inner["stem"], "choices": inner.get("choices")}
             return [entry._replace(row=row) for entry in self.problems(flat)]
-        return self._entries(row, plan)
+        return self._entries(row, self._plan(tuple(row)))
 
     def _new_plan(self, names: tuple[str, ...]) -> _Plan:
-        prompt, named = columns.find(self._prompt_keys, names), self.questions.named_in(names)
-        if placed := [place for place in prompt if place.key in self.questions.template_keys]:
+        prompt, named = columns.find(self._prompt_keys, names), self.builder.named_in(names)
+        if placed := [place for place in prompt if place.key in self.builder.template_keys]:
             prompt = placed
         others = [name for name in names if column_name(name) not in self._set_aside]
         by_prompt = {
-            column: parts.Parts.among([n for n in others if n != column], key)
+            column: questions.Parts.among([n for n in others if n != column], key)
             for key, column, _ in (*prompt, Place("", "", ()))
         }
         is_plain = bool(prompt) and not by_prompt[prompt[0].column]
         is_plain &= not self._privileged_keys
-        is_plain &= not self.questions.has_template_columns
+        is_plain &= not self.builder.has_template_columns
         return _Plan(
             prompt,
             columns.find(self._answer_keys, names),
@@ -135,7 +134,7 @@ class Layout:
             by_prompt,
         )
 
-    def _entries(self, row: Row, plan: _Plan) -> list[Entry]:
+    def _entries(self, row: Row, plan: _Plan) -> list[ProblemTuple]:
         key, question, reply = self._question(row, plan)
         answer = self._reference(row, plan, key, question)
         messages = question.messages
@@ -146,7 +145,7 @@ class Layout:
 
         fields = self._privileged(row, plan) if plan.privileged else {}
         kwargs = None if plan.is_plain else plan.parts_by_prompt[""].template_kwargs(row)
-        shared = Entry(
+        shared = ProblemTuple(
             messages,
             answer[0],
             privileged="\n\n".join(fields.values()) or None,
@@ -159,7 +158,7 @@ class Layout:
         earlier = self._earlier_turns(shared, question.messages) if self._every_turn else []
         if not self._responses:
             return [*(entry for entry, _ in earlier), shared]
-        last = replies.of_row(row, plan.response, self._response_key, messages, reply)
+        last = conversations.responses_of(row, plan.response, self._response_key, messages, reply)
         thought = plan.reasoning and columns.first_value(row, plan.reasoning)
         # One word, such as Nemotron's "on" and "off", only says how the response was made.
         if (
@@ -171,28 +170,29 @@ class Layout:
         turns = [*earlier, *((shared, response) for response in last)]
         turns = [(entry, response) for entry, response in turns if conversations.says(response)]
         if not turns or (self._response_key and not last):
-            raise replies.missing(self._response_key, self.section)
+            raise conversations.no_response(self._response_key, self.section)
         return [
             entry._replace(response=said["content"], response_extras=conversations.extras(said))
             for entry, said in turns
             if conversations.is_trained(said)
         ]
 
-    def _question(self, row: Row, plan: _Plan) -> tuple[str, Question, Message | None]:
+    def _question(self, row: Row, plan: _Plan) -> tuple[str, WholeQuestion, Message | None]:
         """Returns the prompt's key, the whole question, and the reply that ends a conversation."""
         if plan.is_plain and not plan.searches_left:
+            # Most rows are plain, and over a million of them this short cut saves seconds.
             key, prompt = plan.prompt[0].key, plan.prompt[0].value(row)
             if text := conversations.plain_question(prompt):
-                return key, Question([{"role": "user", "content": text}], {}), None
+                return key, WholeQuestion([{"role": "user", "content": text}], {}), None
             if isinstance(prompt, list) and prompt:
                 messages, reply = _asked(prompt, key)
-                return key, Question(messages, {}), reply
+                return key, WholeQuestion(messages, {}), reply
         key = column = ""
         if filled := [place for place in plan.prompt if not columns.is_empty(place.value(row))]:
             key, column, _ = filled[0]
             prompt, found = filled[0].value(row), plan.parts_by_prompt[column]
-        elif self.questions.template_keys and plan.named:
-            fields = self.questions.fields(row, plan.named)
+        elif self.builder.template_keys and plan.named:
+            fields = self.builder.fields(row, plan.named)
             prompt = [{"role": "user", "content": "\n\n".join(filter(None, fields.values()))}]
             found = plan.parts_by_prompt[""]
         elif empty := [place for place in plan.prompt if place.value(row) is not None]:
@@ -201,18 +201,18 @@ class Layout:
             names = (column_name(name) for name, value in row.items() if value is not None)
             raise BadRow(self.no_prompt(names), "no prompt")
         messages, reply = _asked(prompt, key)
-        question = self.questions.whole(row, messages, column, found, plan.named)
+        question = self.builder.whole(row, messages, column, found, plan.named)
         if plan.searches_left:
             plan.searches_left -= 1
             read = {column, *(place.column for named in plan.named.values() for place in named)}
             read |= {*question.option_columns, *(p.column for p in found.tools + found.history)}
             others = {name: row[name] for name in plan.others if name not in read}
-            self.questions.point_out(others, question.messages)
+            self.builder.point_out(others, question.messages)
         return key, question, reply
 
     def _answer(self, row: Row, places: list[Place]) -> _Answer:
         for place in places:
-            if (reference := place.value(row) if place.path else row[place.column]) is not None:
+            if (reference := place.value(row)) is not None:
                 self.answer_column_seen = True
                 if place.key == "answers.text" and isinstance(reference, list):
                     reference = reference[:1]  # SQuAD lists what each of several people marked.
@@ -222,7 +222,7 @@ class Layout:
                     return answer, reference if isinstance(reference, str) else answer
         return None, None
 
-    def _reference(self, row: Row, plan: _Plan, key: str, question: Question) -> _Answer:
+    def _reference(self, row: Row, plan: _Plan, key: str, question: WholeQuestion) -> _Answer:
         """Returns what the columns give. Beside options that is a letter, if it names one."""
         places, options = plan.answer, question.options
         has_options = options or plan.parts_by_prompt[""].option_lists
@@ -250,7 +250,9 @@ class Layout:
         own = [place for place in plan.response if place.key not in columns.CONVERSATION]
         return None if columns.first_value(row, own) is None else ""
 
-    def _earlier_turns(self, last: Entry, messages: list[Message]) -> list[tuple[Entry, Message]]:
+    def _earlier_turns(
+        self, last: ProblemTuple, messages: list[Message]
+    ) -> list[tuple[ProblemTuple, Message]]:
         # The last turn's text, where the template has taken parts of it, is not an earlier one's.
         fields = {k: v for k, v in (last.fields or {}).items() if k not in templates.PROBLEM}
         turns = []
@@ -263,7 +265,7 @@ class Layout:
 
     def _privileged(self, row: Row, plan: _Plan) -> dict[str, str]:
         texts = {
-            key: replies.whole_text(columns.first_value(row, places))
+            key: cells.whole_text(columns.first_value(row, places))
             for key, places in plan.privileged.items()
         }
         if empty := [key for key, text in texts.items() if not text.strip()]:

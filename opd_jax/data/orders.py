@@ -1,22 +1,28 @@
-"""The order of a large data set, whose prompts are tokenised shortly before their step."""
+"""Decides the order in which a run draws its prompts, and which of them it holds out.
+
+A small data set is tokenised at the start (`EagerOrder`). The prompts of a large one are tokenised
+shortly before their step (`LazyOrder`).
+"""
 
 import bisect
+import collections
+import dataclasses
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from opd_jax import hosts
-from opd_jax.config import schema
+from opd_jax.config import templates
 from opd_jax.data import examples as tokenised
 from opd_jax.data.examples import Example
+from opd_jax.data.problem import Problem
 from opd_jax.data.problem_table import ProblemTable
-from opd_jax.data.prompt_lengths import PromptLengths, Tokenise
 from opd_jax.errors import UserError
 from opd_jax.text.chat import ChatFormat
 
@@ -26,6 +32,78 @@ DIGEST_PREFIX = "lazy:"
 
 _ROWS_AT_ONCE = 1024
 _ROWS_IN_DIGEST = 64
+
+Tokenise = Callable[[Sequence[Problem]], list[Example]]
+
+# The largest prompts are tokenised at the start, so that outliers do not set the padding.
+_LARGEST_PROMPTS, _LARGEST_BYTES = 1024, 2**20
+# Tokens that a prompt's edges may gain: a leading space, or a template's merge that is undone.
+_EDGE_TOKENS = 4
+
+
+class EagerOrder:
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        student: ChatFormat,
+        teacher: ChatFormat,
+        is_candidate_N: np.ndarray,
+        *,
+        seed: int,
+        holdout: int,
+        max_prompt_tokens: int,
+    ) -> None:
+        self._seed = seed
+        self._examples = tokenised.tokenise(
+            list(problems), student, teacher, hosts.Channel("prompts")
+        )
+        limits = tokenised.Limits.of(max_prompt_tokens, student, teacher)
+        rows = _within_limits(self._examples, limits)
+        self.skipped = len(problems) - len(rows)
+        self.longest = (
+            max(len(self._examples[row].student_ids) for row in rows),
+            max(len(self._examples[row].teacher_ids) for row in rows),
+        )
+        distinct = np.array([*{self._examples[row].student_ids: row for row in rows}.values()])
+        if holdout >= len(distinct):
+            raise tokenised.nothing_to_train_on(holdout, len(distinct))
+        shuffled = tokenised.holdout_candidates(self._seed, distinct, is_candidate_N)
+        self.heldout_rows = shuffled[:holdout]
+        self.heldout = [self._examples[row] for row in self.heldout_rows]
+        # A repeated prompt is never in both.
+        held = {example.student_ids for example in self.heldout}
+        self.train_on(np.array([r for r in rows if self._examples[r].student_ids not in held]))
+        self.copies = len(rows) - len(self.rows) - len(self.heldout)
+
+    def train_on(self, rows: np.ndarray) -> None:
+        self.rows, self.training = rows, [self._examples[row] for row in rows]
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        return rows  # It has no others.
+
+    def at(self, places: range) -> list[Example]:
+        size = len(self.training)
+        return [
+            self.training[tokenised.epoch_order(self._seed, place // size, size)[place % size]]
+            for place in places
+        ]
+
+    def digest(self) -> str:
+        return tokenised.digest(self.training)
+
+
+def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[int]:
+    kept = [row for row, example in enumerate(examples) if example.fits(limits)]
+    if not kept:
+        raise UserError(
+            f"Every prompt is longer than {limits.name}: the shortest has "
+            f"{min(max(example.lengths) for example in examples)} tokens. {limits.fix}"
+        )
+    if skipped := len(examples) - len(kept):
+        _log.warning(
+            "Skipped %d of %d prompts that are longer than %s.", skipped, len(examples), limits.name
+        )
+    return kept
 
 
 class LazyOrder:
@@ -40,22 +118,25 @@ class LazyOrder:
         table: ProblemTable,
         student: ChatFormat,
         teacher: ChatFormat,
-        settings: schema.Settings,
         is_candidate_N: np.ndarray,
+        *,
+        seed: int,
+        holdout: int,
+        max_prompt_tokens: int,
     ) -> None:
-        self._table, self._seed, limit = table, settings.seed, settings.data.max_prompt_tokens
-        self._limits = tokenised.Limits.of(limit, student, teacher)
+        self._table, self._seed = table, seed
+        self._limits = tokenised.Limits.of(max_prompt_tokens, student, teacher)
         self._alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
         # Every host walks the same rows in the same order, so they can share the tokenising.
         self._tokenise = functools.partial(self._alone, channel=hosts.Channel.new("prompts"))
-        self._lengths = PromptLengths(table, self._tokenise, limit, teacher.wrapping)
+        self._lengths = _PromptLengths(table, self._tokenise, max_prompt_tokens, teacher.wrapping)
         self.longest = self._lengths.longest()
         # What else decides the order, where it does: the digest has it.
         self._marks: list[Any] = []
         if self._lengths.narrow(self._limits.student, self._limits.teacher):
             self.longest = self._lengths.longest()
             self._marks.append([self._limits.student, self._limits.teacher])
-        self.heldout_rows, self.heldout, rows = self._hold_out(settings.holdout, is_candidate_N)
+        self.heldout_rows, self.heldout, rows = self._hold_out(holdout, is_candidate_N)
         self.copies = len(table) - len(rows) - len(self.heldout)
         self._check_first_stretch(self._start(rows))
         # Once steps begin, this one thread does all their walking and tokenising.
@@ -87,7 +168,7 @@ class LazyOrder:
 
     @property
     def skipped(self) -> int:
-        """Prompts found too long up to the furthest step so far, however far the worker is."""
+        """Counts the prompts found too long up to the furthest step, however far the worker is."""
         return self._too_long_after[bisect.bisect(self._kept_before, self._furthest_place) - 1]
 
     def at(self, places: range) -> list[Example]:
@@ -103,7 +184,7 @@ class LazyOrder:
         return list(examples)
 
     def digest(self) -> str:
-        """Of every prompt's text, and of some prompts' tokens to tell tokenizers apart."""
+        """Hashes every prompt's text, and some prompts' tokens to tell tokenizers apart."""
         hashed = hashlib.sha256(np.asarray(self._table.prompt_keys, "<u8").tobytes())
         hashed.update(self._table.columns_digest())
         sample = tokenised.digest([*self.heldout, *self.training[:_ROWS_IN_DIGEST]])
@@ -117,7 +198,7 @@ class LazyOrder:
         return [self._within_padding(*pair) for pair in zip(examples, places, strict=True)]
 
     def _within_padding(self, example: Example, place: int) -> Example:
-        """A normaliser can make more tokens than bytes. The next prompt then stands in."""
+        """Returns the example, or the next if a normaliser gave it more tokens than bytes."""
         for later in range(place + 1, place + _ROWS_AT_ONCE):
             if np.less_equal(example.lengths, self.longest).all():
                 return example
@@ -210,3 +291,78 @@ class _TokenisedRows(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         examples = self._tokenise([self._table[row] for row in np.atleast_1d(self._rows[index])])
         return examples if isinstance(index, slice) else examples[0]
+
+
+class _PromptLengths:
+    """Knows which of a large table's prompts fit the limit, and tokenises few of them to find out.
+
+    A token covers at least one byte, so a prompt's size bounds its length.
+    """
+
+    def __init__(
+        self, table: ProblemTable, tokenise: Tokenise, limit: int, teacher_template: str = ""
+    ) -> None:
+        self._table, self._tokenise, self._limits_2 = table, tokenise, np.array([limit, limit])
+        sizes_N = np.asarray(table.prompt_bytes).astype(np.int64)
+        frame = Problem.from_text("?").with_template(table.template)
+        # A template may write the problem, or a column, more than once.
+        places = collections.Counter(templates.places(table.template))
+        copies = max(1, sum(places[name] for name in templates.PROBLEM), *places.values())
+        if table.privileged_bytes:
+            frame = dataclasses.replace(frame, privileged="?")
+        # For the student and the teacher.
+        self._bounds_N2 = sizes_N[:, None] * copies + tokenise([frame])[0].lengths + _EDGE_TOKENS
+        if teacher_template:
+            places = collections.Counter(templates.places(teacher_template))
+            repeats = sum(places[name] for name in templates.PROBLEM) - 1
+            hints = sum(places[name] for name in templates.names(teacher_template)) - repeats - 1
+            hint_sizes_N = np.asarray(table.privileged_bytes or [0]).astype(np.int64)
+            added_N = sizes_N * copies * repeats + hint_sizes_N * hints
+            self._bounds_N2[:, 1] += added_N + _EDGE_TOKENS * (repeats + hints)
+            sizes_N = sizes_N + added_N
+        self._bounds_N2[np.asarray(table.with_kwargs, np.int64)] = limit + 1
+        self._measured_N = np.zeros(len(table), bool)
+
+        largest = np.argsort(-sizes_N, kind="stable")[:_LARGEST_PROMPTS]
+        largest = largest[np.cumsum(sizes_N[largest]) - sizes_N[largest] < _LARGEST_BYTES]
+        expected = self._bounds_N2[largest]
+        self._measure(largest)
+        if (self._bounds_N2[largest] > expected).any():
+            # This tokenizer or chat template adds text of its own, so sizes prove nothing.
+            self._bounds_N2[~self._measured_N] = limit + 1
+
+    def narrow(self, student: int, teacher: int) -> bool:
+        """Lowers the two models' limits if that rules out a further prompt, and says if it does."""
+        limits_2 = np.array([student, teacher])
+        if (limits_2 == self._limits_2).all():
+            return False
+        doubtful = np.flatnonzero((self._bounds_N2 > limits_2).any(1) & ~self._measured_N)
+        for start in range(0, len(doubtful), _LARGEST_PROMPTS):
+            self._measure(doubtful[start : start + _LARGEST_PROMPTS])
+        if is_narrower := ((self._bounds_N2 > limits_2).any(1) & ~self._over(slice(None))).any():
+            self._limits_2 = limits_2
+        return bool(is_narrower)
+
+    def fit(self, rows: np.ndarray) -> np.ndarray:
+        """Tells whether each row is within the limit for both models."""
+        self._measure(rows[~self._measured_N[rows] & self._over(rows)])
+        return ~self._over(rows)
+
+    def too_long(self) -> int:
+        """Counts the prompts that have been found to be over the limit."""
+        return int(self._over(np.flatnonzero(self._measured_N)).sum())
+
+    def longest(self) -> tuple[int, int]:
+        """Returns lengths that no prompt within the limit exceeds."""
+        possible_N = ~self._measured_N | ~self._over(slice(None))
+        student, teacher = self._bounds_N2[possible_N].max(0, initial=0).clip(max=self._limits_2)
+        return int(student), int(teacher)
+
+    def _over(self, rows: np.ndarray | slice) -> np.ndarray:
+        return (self._bounds_N2[rows] > self._limits_2).max(1)
+
+    def _measure(self, rows: np.ndarray) -> None:
+        if len(rows):
+            examples = self._tokenise([self._table[row] for row in rows])
+            self._bounds_N2[rows] = [example.lengths for example in examples]
+            self._measured_N[rows] = True

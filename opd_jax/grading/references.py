@@ -1,4 +1,4 @@
-"""The final answer in a row's reference, as text."""
+"""Finds the final answer in a row's reference, as text."""
 
 import json
 import math
@@ -11,20 +11,20 @@ _LAST_LINE = re.compile(r"(?:(?<!#)####(?!#)|^(?:Final )?Answer:)\s*(\S.*)", re.
 
 
 class TypedNumber(float):
-    """A JSON number that remembers its spelling, such as 2.50."""
+    """Remembers the spelling of a JSON number, such as 2.50."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
 class DecimalComma(str):
-    """A cell such as `2,5`, from a table in which the comma is the decimal sign."""
+    """Marks a cell such as `2,5`, from a table in which the comma is the decimal sign."""
 
     __slots__ = ()
 
 
 def final_answer(reference: Any, *, worked: bool = False) -> str | None:
-    """What `####`, `Answer:` or a box marks, or else the whole reference. None if it is empty.
+    """Returns what `####`, `Answer:` or a box marks, or else the whole reference, if there is any.
 
     A `worked` solution may box steps on its way, so its last box counts, with any that stand side
     by side with it. An answer with several boxes stays whole.
