@@ -1,4 +1,4 @@
-"""Files that survive a crash, on a disk or in Cloud Storage. Of several hosts, only host 0 writes.
+"""This keeps files whole through a crash, on a disk or in Cloud Storage. Only host 0 writes.
 
 A `gs://` path is an `etils.epath.Path`, which reads like a `pathlib.Path`. The functions here cover
 what differs: a bucket has no folders, no append and no rename, but each of its writes is atomic.
@@ -12,7 +12,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,8 +46,30 @@ def locate(path: str | Path) -> Path:
     return cast(Path, epath.Path(path))
 
 
+def on_disk(path: Path) -> Path | None:
+    """Returns the path for the system's own calls and for libraries that know no buckets."""
+    return None if is_remote(path) else path
+
+
+def absolute(path: Path) -> Path:
+    """Returns the path from the root, with its links followed."""
+    return path if is_remote(path) else path.resolve()
+
+
+def is_folder(path: str | Path) -> bool:
+    """Makes no request, since a bucket has no folders and any of its paths can serve as one."""
+    return is_remote(path) or Path(path).is_dir()
+
+
 def is_link(path: Path) -> bool:
     return not is_remote(path) and path.is_symlink()
+
+
+def may_create(folder: Path) -> bool:
+    """Returns False if this user cannot write there. A bucket tells only when it is written to."""
+    with explaining_access(folder):
+        nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)
+    return is_remote(folder) or (nearest.is_dir() and os.access(nearest, os.W_OK))
 
 
 def size(path: Path) -> int:
@@ -93,8 +116,8 @@ def files_in(folder: Path) -> list[str]:
     """Names the files of a folder and of its own folders, relative to it."""
     names = []
     for path in sorted(folder.iterdir()):
-        is_folder = path.is_dir()
-        names += [f"{path.name}/{inner}" for inner in files_in(path)] if is_folder else [path.name]
+        is_inner = path.is_dir()
+        names += [f"{path.name}/{name}" for name in files_in(path)] if is_inner else [path.name]
     return names
 
 
@@ -119,6 +142,67 @@ def write_whole(path: Path, text: str | bytes) -> None:
     draft.replace(path)
 
 
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a place on a disk for a file too large for memory, which then becomes `path` whole."""
+    if is_remote(path):
+        import fsspec
+
+        with tempfile.TemporaryDirectory() as folder:
+            yield (draft := Path(folder, path.name))
+            fsspec.filesystem("gcs").put_file(str(draft), str(path))
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield (draft := draft_of(path))
+        draft.replace(path)
+    finally:
+        draft_of(path).unlink(missing_ok=True)
+
+
+@hosts.first_only
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    """Writes a safetensors file. A bucket's goes through memory, since the disk may be small."""
+    import safetensors.numpy
+
+    metadata = {"format": "pt"}
+    if is_remote(path):
+        write_whole(path, safetensors.numpy.save(tensors, metadata))
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.numpy.save_file(tensors, path, metadata)
+
+
+class Mirror:
+    """This stands in for `folder` with a `local` one, for libraries that know only disks.
+
+    On a disk the two are the same. A bucket's is temporary, and lasts as long as this object.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._copy = tempfile.TemporaryDirectory(prefix="opd_jax-") if is_remote(folder) else None
+        self.local = Path(self._copy.name) if self._copy else folder
+
+    def download(self, choose: Callable[[Path], Iterable[str]]) -> None:
+        """Brings over the files that `choose` names in the folder."""
+        with explaining_access(self.folder):
+            for name in choose(self.folder) if self._copy else ():
+                (self.local / name).parent.mkdir(exist_ok=True)
+                (self.local / name).write_bytes((self.folder / name).read_bytes())
+
+    def upload(self, flush: Callable[[], None]) -> None:
+        """Calls `flush` first, if there is anything to upload."""
+        if self._copy:
+            flush()
+            for path in self.local.iterdir():
+                write_whole(self.folder / path.name, path.read_bytes())
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.cleanup()
+
+
 @hosts.first_only
 def append(path: Path, text: str) -> None:
     if is_remote(path):
@@ -137,7 +221,7 @@ def _write_through(path: Path, mode: str, content: bytes) -> None:
 
 @hosts.first_only
 def remove(path: Path) -> None:
-    """A file or a folder, if it is there."""
+    """Removes a file or a folder, if it is there."""
     if is_link(path) or not path.is_dir():
         path.unlink(missing_ok=True)
     elif is_remote(path):
@@ -170,8 +254,42 @@ def move(path: Path, target: Path) -> None:
     remove(path)
 
 
+def link_or_copy(path: Path, target: Path) -> None:
+    """Makes a hard link where there are such, so that the two take the room of one."""
+    if not is_remote(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # Not every file system has links.
+            return os.link(path, target)
+    copy(path, target)
+
+
+def free_copies(paths: Iterable[Path]) -> None:
+    """Removes, in order, the originals that `link_or_copy` had to store twice in a bucket."""
+    for path in filter(is_remote, paths):
+        remove(path)
+
+
+def is_committed(folder: Path, mark: str) -> bool:
+    """Returns whether a folder is whole: a disk's is named last, and a bucket's gets `mark`."""
+    return not is_remote(folder) or (folder / mark).exists()
+
+
+@hosts.first_only
+def remove_committed(folder: Path, mark: str, interim: Path) -> None:
+    """Removes a folder so that no crash leaves a part of it that `is_committed`.
+
+    A disk's is first renamed to `interim`.
+    """
+    if is_remote(folder):
+        remove(folder / mark)
+    elif folder.exists():
+        remove(interim)
+        folder = folder.rename(interim)
+    remove(folder)
+
+
 def is_full(error: BaseException) -> bool:
-    """By its text, since TensorStore and safetensors have exceptions of their own."""
+    """Knows a full disk by the text, since TensorStore and safetensors have their own errors."""
     cause = error.__cause__
     return any(text in str(error) for text in _FULL) or bool(cause and is_full(cause))
 
@@ -193,7 +311,7 @@ def explaining_full_disk(workdir: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_access(path: Path) -> Iterator[None]:
-    """For the first use of a bucket. A later failure is an outage, which a restart may mend."""
+    """Wraps the first use of a bucket. A later failure is an outage, which a restart may mend."""
     try:
         yield
     except Exception as error:  # The client and its credentials raise many kinds.
@@ -206,7 +324,7 @@ def explaining_access(path: Path) -> Iterator[None]:
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replaces NaN and infinity, which JSON does not have, by null."""
     if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -231,7 +349,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """The rows of a file that may be missing, without any line that a crash cut short."""
+    """Returns the rows of a file that may be missing, without any line that a crash cut short."""
     rows = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         try:

@@ -30,6 +30,7 @@ from opd_jax.setup.task import make_mesh, warn_past_context
 from opd_jax.step import precision
 from opd_jax.tracking import console
 from opd_jax.tracking.metrics import of_task
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 from opd_jax.workdir import record as records
 
@@ -87,7 +88,7 @@ def evaluate(
         record = tasks[""].record if "" in tasks else {"digest": evaluator.digest(digests)}
         records.require_hosts_agree(record)
         record = record | {"model": redacted(settings.student.model), "date": date.isoformat()}
-        stack.enter_context(workdirs.locked(workdir))
+        stack.enter_context(lock.held(workdir))
         path = workdir / "eval" / hosts.from_first(lambda: _folder(workdir, record).name)
 
         _log.info("Evaluating %s into %s", settings.student.model, path)

@@ -13,7 +13,6 @@ from opd_jax.doctoring.findings import Finding
 from opd_jax.models import pair
 from opd_jax.setup import task
 from opd_jax.setup.task_set import TaskSet
-from opd_jax.training.stages import outputs
 from opd_jax.workdir import ledger as ledgers
 
 # What these modules log in a set-up, the static checks say as findings.
@@ -25,7 +24,7 @@ def open_all(settings: schema.Settings, workdir: Path) -> tuple[list[Case], list
     if not settings.stages:
         return _of_run(settings, ""), []
     stages, ledger = staging.resolve(settings), ledgers.read(workdir)
-    made = {n: outputs.find(ledger, ledger.begun[n]) for n in ledger.finished} if ledger else {}
+    made = {n: ledger.output(ledger.begun[n]) for n in ledger.finished} if ledger else {}
     cases, left = [], []
     for name, stage in stages.items():
         missing = sorted({other for other in stage.references().values() if not made.get(other)})

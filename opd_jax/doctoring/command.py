@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -148,9 +147,7 @@ def _show(text: str) -> None:
 @hosts.first_only
 def _require_writable(workdir: Path) -> None:
     """Now, and not after the rollouts."""
-    with storage.explaining_access(workdir):
-        nearest = next((path for path in (workdir, *workdir.parents) if path.exists()), workdir)
-    if not storage.is_remote(workdir) and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    if not storage.may_create(workdir):
         raise UserError(f"Cannot use {workdir} as a workdir. Give a folder that you can write to.")
 
 

@@ -13,8 +13,7 @@ from opd_jax.hosts.exchange import (
     interleave,
     share,
 )
-from opd_jax.hosts.job import count, end, index, is_failing
-from opd_jax.hosts.waiting import in_background, interruptible, wait_for
+from opd_jax.hosts.job import count, end, in_background, index, interruptible, is_failing, wait_for
 
 __all__ = [
     "Channel",

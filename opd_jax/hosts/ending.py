@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from opd_jax import errors
 from opd_jax.errors import Stopped, UserError
-from opd_jax.hosts import exchange, waiting
+from opd_jax.hosts import exchange
 from opd_jax.hosts import job as jobs
 
 _WATCH_SECONDS = 0.5
@@ -26,7 +26,7 @@ def together() -> Iterator[None]:
     """Joins the cluster, if there is one. Every host then returns, or every host raises."""
     from opd_jax.hosts import cluster
 
-    job = jobs.Job(*cluster.join(), folder=f"opd_jax/{next(_numbers)}")
+    job = jobs.JobState(*cluster.join(), folder=f"opd_jax/{next(_numbers)}")
     with jobs.running(job):
         try:
             with _watching(job):
@@ -72,7 +72,7 @@ def _stopped(place: str = "from what was last saved") -> Stopped:
 
 
 @contextlib.contextmanager
-def _watching(job: jobs.Job) -> Iterator[None]:
+def _watching(job: jobs.JobState) -> Iterator[None]:
     """Raises `Ended` in the main thread when the job ends, wherever in Python that thread is."""
     closed, handled_outside = threading.Event(), sys.exception()
     is_main = threading.current_thread() is threading.main_thread()
@@ -121,5 +121,5 @@ def _leave() -> bool:
     """If host 0 just exited, JAX would abort the others, and their exit codes would be lost."""
     import jax
 
-    concurrent.futures.wait([waiting.in_background(jax.distributed.shutdown)], _LEAVING_SECONDS)
+    concurrent.futures.wait([jobs.in_background(jax.distributed.shutdown)], _LEAVING_SECONDS)
     return True

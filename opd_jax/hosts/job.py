@@ -1,16 +1,30 @@
-"""This process's place in the running job, and whether that job can go on."""
+"""This holds the process's place in the running job, and the waits that end when the job does.
+
+A thread inside XLA runs no signal handler, and stays there for ever if another host has left. So
+such calls get a thread of their own, and the caller watches both it and the job.
+"""
 
 import collections
+import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
 import json
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+from opd_jax import errors
 from opd_jax.errors import Outage, Stopped, UserError, first_line, is_outage, redacted
 
+Value = TypeVar("Value")
+
+_POLL_SECONDS = 0.1
+_unfinished: set[Future[Any]] = set()
+errors.exit_blockers.append(lambda: bool(_unfinished))
 _KINDS = {kind.__name__: kind for kind in (UserError, Outage, Stopped, KeyboardInterrupt)}
 
 
@@ -19,7 +33,7 @@ class Ended(BaseException):
 
 
 @dataclasses.dataclass
-class Job:
+class JobState:
     index: int = 0
     count: int = 1
     # The coordinator's key-value store, and this job's folder in it.
@@ -60,12 +74,12 @@ class Job:
 
 
 # Threads can each run a job of one host. A job of several is the whole process's.
-_of_thread: contextvars.ContextVar[Job] = contextvars.ContextVar("job")
-_of_process: list[Job] = []
+_of_thread: contextvars.ContextVar[JobState] = contextvars.ContextVar("job")
+_of_process: list[JobState] = []
 
 
 @contextlib.contextmanager
-def running(job: Job) -> Iterator[None]:
+def running(job: JobState) -> Iterator[None]:
     token = _of_thread.set(job)
     if job.count > 1:
         _of_process.append(job)
@@ -77,8 +91,8 @@ def running(job: Job) -> Iterator[None]:
         _of_thread.reset(token)
 
 
-def current() -> Job:
-    return _of_thread.get(None) or next(iter(_of_process), None) or Job()
+def current() -> JobState:
+    return _of_thread.get(None) or next(iter(_of_process), None) or JobState()
 
 
 def end(reason: BaseException) -> None:
@@ -99,3 +113,46 @@ def index() -> int:
 
 def count() -> int:
     return current().count
+
+
+def in_background(function: Callable[..., Value], *arguments: Any) -> Future[Value]:
+    future: Future[Value] = Future()
+
+    def run() -> None:
+        try:
+            value = function(*arguments)
+        except BaseException as error:
+            _unfinished.discard(future)
+            future.set_exception(error)
+        else:
+            _unfinished.discard(future)
+            future.set_result(value)
+
+    _unfinished.add(future)
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future
+
+
+def wait_for(future: Future[Value]) -> Value:
+    """The result, unless the job ends first. The grace time does not cut this short."""
+    while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+        current().check()
+    return future.result()
+
+
+def interruptible(function: Callable[..., Value], *arguments: Any) -> Value:
+    """Calls `function`, but leaves it running if the job ends or its grace time runs out.
+
+    Contexts that JAX keeps by thread, such as `jax.set_mesh`, must be entered inside `function`.
+    """
+    job, future = current(), in_background(function, *arguments)
+    while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+        if job.deadline is not None and time.monotonic() > job.deadline:
+            job.end(
+                errors.Stopped(
+                    "Stopped by SIGTERM. The step did not end within checkpoint.grace_seconds = "
+                    f"{job.grace_seconds:g}, so the same command resumes from the last checkpoint."
+                )
+            )
+        job.check()
+    return future.result()

@@ -1,4 +1,4 @@
-"""Asks the Hugging Face hub for files, and tells a user's mistake from an outage."""
+"""This asks the Hugging Face hub for files, and tells a user's mistake from an outage."""
 
 import contextlib
 import shutil
@@ -19,7 +19,7 @@ def ask(request: Callable[[], _Result], complaint: str) -> _Result:
     `complaint` opens the message of the `UserError` or the `Outage`.
     """
     try:
-        return retried(request, may_pass, complaint)
+        return retried(request, _may_pass, complaint)
     except (UserError, Outage):
         raise
     except Exception as error:
@@ -27,7 +27,7 @@ def ask(request: Callable[[], _Result], complaint: str) -> _Result:
         raise UserError(f"{complaint}: {first_line(error)}. {_remedy(error)}.") from None
 
 
-def may_pass(error: Exception) -> bool:
+def _may_pass(error: Exception) -> bool:
     """Returns True for all but the known mistakes, since Xet reports an outage as RuntimeError."""
     return not _remedy(error)
 

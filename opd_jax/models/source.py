@@ -1,9 +1,8 @@
-"""Finds a model's files in a folder, a bucket or the hub. Weights are read only when asked for."""
+"""This finds a model's files in a folder, a bucket or the hub. Weights are read on demand."""
 
 import dataclasses
 import fnmatch
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +34,22 @@ class ModelSource:
     folder: Path
     # The hub's commit, or None for a local folder.
     commit: str | None
-    # For a model in a bucket: its weights stay there, and `folder` is a copy of its small files.
-    remote: Path | None = None
-    _copy: Any = dataclasses.field(default=None, repr=False, compare=False)
+    # The weights stay in its folder, and `folder` may be only a copy of the small files.
+    _mirror: storage.Mirror | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def weights_folder(self) -> Path:
+        return self._mirror.folder if self._mirror else self.folder
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """The file's object, or an empty one if there is no such file."""
+        """Returns the file's object, or an empty one if there is no such file."""
         return storage.read_object(self.folder / file_name)
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, which are downloaded now if need be."""
+        """Lists the safetensors files, which are downloaded now if need be."""
         shards = self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()
         # Saving one file over shards can leave their index behind. transformers ignores it too.
-        folder = self.remote or self.folder
+        folder = self.weights_folder
         names = [WEIGHTS] if (folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
         if self.commit:
             hub.download(self.name, self.commit, names)
@@ -81,10 +83,10 @@ def _small_files(folder: Path) -> list[str]:
 def open_model(name: str, revision: str | None = None) -> ModelSource:
     """Opens a folder, or downloads a hub model's config and tokenizer, at `revision` if given."""
     path = storage.locate(name)
-    if storage.is_remote(path):
-        source = _copy_small_files(name, path)
-    elif path.is_dir():
-        source = ModelSource(name, path, None)
+    if storage.is_folder(path):
+        mirror = storage.Mirror(path)  # transformers reads tokenizers only from a disk.
+        mirror.download(_small_files)
+        source = ModelSource(name, mirror.local, None, mirror)
     elif path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(
             f"The model {name} is not a folder. Give the folder that holds its config.json, "
@@ -96,13 +98,3 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
     if not (source.folder / "config.json").is_file():
         raise UserError(f"{name} has no config.json. Give a model in Hugging Face's format.")
     return source
-
-
-def _copy_small_files(name: str, remote: Path) -> ModelSource:
-    """transformers reads tokenizers only from a disk. The copy lasts as long as the source."""
-    copy = tempfile.TemporaryDirectory(prefix="opd_jax-model-")
-    with storage.explaining_access(remote):
-        for file in _small_files(remote):
-            (local := Path(copy.name, file)).parent.mkdir(exist_ok=True)
-            local.write_bytes((remote / file).read_bytes())
-    return ModelSource(name, Path(copy.name), None, remote, copy)

@@ -1,18 +1,24 @@
-"""A decoder's weights by name, and their place on the mesh."""
+"""This names a decoder's weights, places them on the mesh, and tells broken ones by size."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from opd_jax import sharding
+from opd_jax import hosts, sharding
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 
 Tree = TypeVar("Tree")
+
+# Trained models stay far below this, and near it a layer overflows float32.
+LARGEST_SOUND = 1e6
 
 
 def _is_param(node: Any) -> bool:
@@ -24,7 +30,7 @@ def name_of(path: Any) -> str:
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    """The leaves of any tree that holds decoders, under names like `layers.mlp.up_proj.weight`."""
+    """Returns the leaves of a tree of decoders, under names like `layers.mlp.up_proj.weight`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_param)
     return {name_of(path): jax.tree.leaves(node)[0] for path, node in nodes}
 
@@ -45,7 +51,7 @@ def map_with_axes(function: Callable[[Any, sharding.Axes], Any], tree: Tree) -> 
 
 
 def abstract(architecture: Architecture, mesh: Mesh, dtype: Any = jnp.float32) -> Decoder:
-    """A decoder of shapes, each with its training sharding."""
+    """Returns a decoder of shapes, each with its training sharding."""
     return placed(Decoder(architecture), mesh, dtype)
 
 
@@ -65,7 +71,33 @@ def free(tree: Any) -> None:
 
 
 def hugging_face_names(name: str, layers: int) -> list[str]:
-    """The tensors that make up one of our weights: one for each layer, if it is stacked."""
+    """Names the tensors that make up one of our weights: one for each layer, if it is stacked."""
     if name.startswith("layers."):
         return [f"model.layers.{index}.{name.removeprefix('layers.')}" for index in range(layers)]
     return [name if name.startswith("lm_head.") else f"model.{name}"]
+
+
+def largest_values(tree: Any) -> dict[str, float]:
+    """Returns the largest absolute value in each array, or infinity if one is not finite."""
+    sizes = hosts.interruptible(lambda: jax.device_get(_largest(by_name(tree), False)))
+    return {name: float(size) for name, size in sizes.items()}
+
+
+def unsound_tensor(name: str, weight: jax.Array) -> str:
+    """Names the stored tensor of this weight that no sound model has, if there is one."""
+    is_stacked = name.startswith("layers.")
+    size_L = hosts.interruptible(lambda: np.asarray(_largest(weight, is_stacked)))
+    if (size := float(size_L.max())) <= LARGEST_SOUND:
+        return ""
+    tensor = hugging_face_names(name, len(weight))[size_L.argmax()]
+    return f"{tensor} holds " + (f"{size:.3g}" if math.isfinite(size) else "NaN or infinity")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _largest(tree: Any, by_layer: bool) -> Any:
+    def largest(array: jax.Array) -> jax.Array:
+        # Not every device's maximum passes a NaN on.
+        sizes = jnp.where(jnp.isnan(array), jnp.inf, jnp.abs(array))
+        return sizes.max(tuple(range(by_layer, array.ndim))).astype(jnp.float32)
+
+    return jax.tree.map(largest, tree)

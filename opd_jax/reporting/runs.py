@@ -173,7 +173,7 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 def _names(workdirs: Sequence[Path]) -> list[str]:
     """As few of each path's last folders as tell them all apart."""
-    paths = [(path if storage.is_remote(path) else path.resolve()).parts for path in workdirs]
+    paths = [storage.absolute(path).parts for path in workdirs]
     for depth in range(1, max(map(len, paths)) + 1):
         names = ["/".join(parts[-depth:]).lstrip(os.sep) for parts in paths]
         if len(set(names)) == len(names):

@@ -15,7 +15,7 @@ from opd_jax.data.response_rows import ResponseRows
 from opd_jax.evaluation import attempts
 from opd_jax.evaluation.shared_grading import SharedGrades
 from opd_jax.grading import GraderPool
-from opd_jax.teacher_data.write_folder import Rows
+from opd_jax.teacher_data.write_folder import JsonRows
 from opd_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class _Candidate:
 
 
 class Sorted(NamedTuple):
-    kept: Rows
-    dropped: Rows
+    kept: JsonRows
+    dropped: JsonRows
 
 
 class Filters:
@@ -80,7 +80,7 @@ class Filters:
             "columns": [data.prompt_key, data.answer_key, data.privileged_key],
         }
 
-    def __call__(self, batches: Iterable[Rows], graders: GraderPool) -> Iterator[Sorted]:
+    def __call__(self, batches: Iterable[JsonRows], graders: GraderPool) -> Iterator[Sorted]:
         """One batch is graded while the next is sampled."""
         own = self._settings
         if own.write.drop_wrong and own.eval.grade is None and self._coverage == "none":
@@ -97,7 +97,7 @@ class Filters:
             yield self._finish(*pending)
 
     def _begin(
-        self, batch: Rows, graders: GraderPool
+        self, batch: JsonRows, graders: GraderPool
     ) -> tuple[list[_Candidate], list[_Candidate], SharedGrades]:
         write, candidates, graded, submitted = self._settings.write, [], [], []
         for sample in batch:

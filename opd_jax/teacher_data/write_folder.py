@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +12,7 @@ from opd_jax.errors import UserError
 from opd_jax.workdir import migrations
 from opd_jax.workdir.paths import ELSEWHERE, has_content
 
-Rows = list[dict[str, Any]]
+JsonRows = list[dict[str, Any]]
 # The key of its revision among the inputs.
 TEACHER = "the teacher's weights"
 
@@ -75,7 +74,7 @@ class WriteFolder:
         self.record = record
         keeping.write(self._record_path, json.dumps(record, indent=2) + "\n")
 
-    def saved_batches(self, samples: int) -> Iterator[Rows]:
+    def saved_batches(self, samples: int) -> Iterator[JsonRows]:
         """Up to the first that is missing or damaged. Sampling goes on from there."""
         first = 0
         while _batch_name(first) in self._batches:
@@ -85,7 +84,7 @@ class WriteFolder:
             yield rows
             first += len(rows) // samples
 
-    def save_batch(self, first: int, rows: Rows) -> None:
+    def save_batch(self, first: int, rows: JsonRows) -> None:
         """`first` counts the problems of the batches before."""
         path = self._samples / _batch_name(first)
         keeping.set_aside([path], "sampling goes on from there")
@@ -96,7 +95,7 @@ def _batch_name(first: int) -> str:
     return f"{first:09d}.jsonl"
 
 
-def _read_batch(path: Path) -> Rows:
+def _read_batch(path: Path) -> JsonRows:
     try:
         return [json.loads(line) for line in path.read_bytes().splitlines()]
     except ValueError:
@@ -110,27 +109,14 @@ def add_rows(file: IO[bytes], rows: Iterable[Mapping[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Like `keeping.write`, for a file that may be larger than memory."""
+    """Does what `keeping.write` does, for a file that may be larger than memory."""
     if hosts.index():
         with Path(os.devnull).open("wb") as nowhere:
             yield nowhere
-    elif storage.is_remote(path):
-        import fsspec
-
-        with tempfile.NamedTemporaryFile() as copy:
-            yield copy
-            copy.flush()
-            keeping.remove(path)
-            fsspec.filesystem("gcs").put_file(copy.name, str(path))
-    else:
-        draft = storage.draft_of(path)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            keeping.remove(path)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        return
+    with storage.drafting(path) as draft, draft.open("wb") as file:
+        yield file
+        file.flush()  # So that a full disk shows before the earlier file goes.
+        os.fsync(file.fileno())
+        keeping.remove(path)
     keeping.note(path)

@@ -32,9 +32,10 @@ from opd_jax.setup.session import session
 from opd_jax.step import precision
 from opd_jax.teacher_data import write_folder
 from opd_jax.teacher_data.filters import REASONS, Filters
-from opd_jax.teacher_data.write_folder import Rows, WriteFolder
+from opd_jax.teacher_data.write_folder import JsonRows, WriteFolder
 from opd_jax.tracking import console
 from opd_jax.training import author
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 from opd_jax.workdir import record as records
 
@@ -71,7 +72,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
     with session(workdir), GraderPool(settings.eval.grader, settings.eval.grade_seconds) as graders:
         records.require_hosts_settings_agree(settings)
         problems = loading.load(settings.data)
-        with workdirs.locked(workdir):
+        with lock.held(workdir):
             folder = WriteFolder(workdir)
             reserved = reserved or _reserved_by_training(settings, len(problems), folder)
             teacher = _open_teacher(settings.teacher, folder.record)
@@ -209,7 +210,7 @@ class _Samples:
             "the prompts' tokens": evaluator.digest([example.student_ids for example in first]),
         }
 
-    def batches(self) -> Generator[Rows, None, None]:
+    def batches(self) -> Generator[JsonRows, None, None]:
         samples, sampled, start = self.settings.rollout.group_size, 0, 0
         for rows in self.folder.saved_batches(samples):
             if wanted := [row for row in rows if row["index"] < self.count]:
@@ -219,7 +220,7 @@ class _Samples:
                 return
         yield from self._new_batches(start, sampled)
 
-    def _new_batches(self, start: int, sampled: int) -> Iterator[Rows]:
+    def _new_batches(self, start: int, sampled: int) -> Iterator[JsonRows]:
         """`sampled` numbers the problems for their randomness, whatever the batches' size."""
         size = chunks.even_size(self.count, self.settings.rollout.prompts)
         rollout = dataclasses.replace(self.settings.rollout, prompts=size)

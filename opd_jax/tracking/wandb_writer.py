@@ -51,13 +51,13 @@ class WandbWriter(metric_writers.MetricWriter):
     def __init__(self, workdir: Path, settings: schema.Log, run_id: str) -> None:
         self._run: Any = None
         self._has_warned = False
-        is_elsewhere = storage.is_remote(workdir) or os.environ.get("WANDB_DIR")
+        folder = None if os.environ.get("WANDB_DIR") else storage.on_disk(workdir)
         options: dict[str, Any] = {
             "project": settings.wandb_project,
             "entity": settings.wandb_entity or None,
             "id": run_id,
             "name": os.environ.get("WANDB_NAME") or workdir.name,
-            "dir": None if is_elsewhere else str(workdir),
+            "dir": folder and str(folder),
             # A notebook may have a run of its own going.
             "reinit": "create_new",
         }

@@ -21,8 +21,8 @@ from opd_jax.tracking.logs import Logs
 from opd_jax.tracking.metrics import in_task, of_task
 from opd_jax.training import teacher_scores
 from opd_jax.training.trainer import Trainer
-from opd_jax.workdir.best import BestCheckpoint
 from opd_jax.workdir.checkpoint_folder import read_checksums
+from opd_jax.workdir.checkpoints import BestCheckpoint
 
 _log = logging.getLogger(__name__)
 

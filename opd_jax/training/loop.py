@@ -30,10 +30,9 @@ from opd_jax.training.reporter import Reporter
 from opd_jax.training.soundness import Soundness, require_usable_temperatures
 from opd_jax.training.trainer import Finished, Trainer
 from opd_jax.training.watch import Watch
-from opd_jax.workdir import exports, record
+from opd_jax.workdir import exports, lock, record
 from opd_jax.workdir import paths as workdirs
-from opd_jax.workdir.best import BestCheckpoint
-from opd_jax.workdir.checkpoints import Checkpoints
+from opd_jax.workdir.checkpoints import BestCheckpoint, Checkpoints
 
 _log = logging.getLogger(__name__)
 
@@ -86,7 +85,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
 
         this_run = tasks.record()
         record.require_hosts_agree({k: v for k, v in vars(this_run).items() if k != "settings"})
-        stack.enter_context(workdirs.locked(workdir))
+        stack.enter_context(lock.held(workdir))
         if saved := record.read(workdir):  # Again: another run may have started meanwhile.
             record.require_same_run(workdir, saved, this_run)
         this_run = wandb_run.with_run_id(this_run, saved)
@@ -185,7 +184,7 @@ def _run_steps(
             require_no(soundness.of_weights(trainer.state.student), done)
             # A checkpoint is never ahead of the logs, or a resumed run would have a gap in them.
             reporter.wait()
-            checkpoints.save(done, trainer.state)
+            checkpoints.save(done, trainer.state.without_base())
 
     def save_and_wait() -> int:
         save()

@@ -7,7 +7,7 @@ import numpy as np
 from opd_jax.config import schema
 from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
-from opd_jax.models import lora, magnitudes
+from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.setup.task import Setup
 from opd_jax.step import writing
@@ -56,7 +56,7 @@ class Soundness:
     def __init__(self, state: TrainState, last_step: int) -> None:
         self._most = _MOST_GROWTH * max(_largest(state.student)[1], 1)
         self._has_updated = bool(state.adam.count)
-        self._has_gradient = any(magnitudes.by_name(state.adam.nu).values())
+        self._has_gradient = any(weights.largest_values(state.adam.nu).values())
         self._last_step = last_step
         self._useless: dict[str, int] = {}
 
@@ -105,5 +105,5 @@ def _why_useless(settings: schema.Settings, finished: Finished) -> str:
 
 
 def _largest(student: Decoder) -> tuple[str, float]:
-    sizes = magnitudes.by_name(lora.trainable(student))
+    sizes = weights.largest_values(lora.trainable(student))
     return max(sizes.items(), key=lambda item: item[1])

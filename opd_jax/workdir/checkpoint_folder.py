@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from etils import epath
 
 from opd_jax import hosts, keeping, storage
 from opd_jax.errors import first_line
+from opd_jax.models import weights
+
+Tree = TypeVar("Tree")
 
 # In a bucket, Orbax writes this file last. On a disk, it renames the folder.
 _COMMITTED = "commit_success.txt"
@@ -34,12 +37,12 @@ _DAMAGE = re.compile(
 _FAILING_SECONDS = 5.0
 
 
-class Unreadable(Exception):
-    """A checkpoint that some host could not read as it was written."""
+class Damaged(Exception):
+    """Some host could not read a checkpoint as it was written."""
 
 
 def read_checksums(arrays: Any) -> Any:
-    """The sum of each 32-bit array's bits. Being an integer, it is the same on any mesh."""
+    """Returns the sum of each 32-bit array's bits, an integer that is the same on any mesh."""
     return jax.tree.map(int, jax.device_get(_checksums(arrays)))
 
 
@@ -49,26 +52,25 @@ def _checksums(arrays: Any) -> Any:
 
 
 class CheckpointFolder:
-    """Every host makes the same calls, and writes and reads its own shards. Needs the lock."""
+    """Every host makes the same calls under the lock, and writes and reads its own shards.
 
-    def __init__(self, directory: Path, tidy: bool = True) -> None:
-        """Without `tidy` it can only restore, and leaves another writer's drafts alone."""
-        if not storage.is_remote(directory):
-            # The folder itself may be a link to another disk, and still belongs to its workdir.
-            directory = directory.parent.resolve() / directory.name
-        self.directory = directory
+    Arrays have flat names, so the format does not depend on any library's classes.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        # The folder itself may be a link to another disk, and still belongs to its workdir.
+        self.directory = storage.absolute(directory.parent) / directory.name
         # Those that are complete, or being written, in rising order.
-        self.steps: list[int] = hosts.from_first(self._tidy) if tidy else []
+        self.steps: list[int] = hosts.from_first(self._tidy)
         self._writing: Future[None] | None = None
 
-    def save(
-        self, step: int, arrays: Mapping[str, Any], keep: Collection[int], **metadata: Any
-    ) -> None:
+    def save(self, step: int, tree: Any, keep: Collection[int], **metadata: Any) -> None:
         """Returns once the arrays are copied. When they are written, all but `keep` are removed."""
         self.wait()
         if step in self.steps:
             self._remove(step)
         hosts.barrier()
+        arrays = weights.by_name(tree)
         metadata["checksums"] = hosts.wait_for(hosts.in_background(read_checksums, arrays))
         outdated = [old for old in self.steps if old != step and old not in keep]
         self.steps = sorted({*self.steps, step} - {*outdated})
@@ -94,15 +96,18 @@ class CheckpointFolder:
     def metadata(self, step: int) -> dict[str, Any]:
         return hosts.from_first(self._metadata, step)
 
-    def restore(self, step: int, args: Any) -> dict[str, Any]:
-        """Raises `Unreadable` on every host if it fails on any."""
+    def restore(self, step: int, shapes: Tree) -> Tree:
+        """Fills `shapes`, which may be a part. Raises `Damaged` on every host if one fails."""
+        wanted = weights.by_name(shapes)
+        places = ocp.checkpoint_utils.construct_restore_args(wanted)
+        args = ocp.args.PyTreeRestore(wanted, places, partial_restore=True)
         arrays, problem = {}, ""
         try:
             # Unlike a checkpointer, a handler does not wait for hosts that have failed.
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
                 path = epath.Path(self.directory) / str(step) / "default"
                 arrays = hosts.interruptible(lambda: handler.restore(path, args=args))
-            if missing := [name for name in args.item if not isinstance(arrays[name], jax.Array)]:
+            if missing := [name for name in wanted if not isinstance(arrays[name], jax.Array)]:
                 problem = f"{missing[0]} is missing"
         except Exception as error:
             # Any other error may pass, as when a bucket is out of reach.
@@ -110,13 +115,13 @@ class CheckpointFolder:
                 raise
             problem = first_line(error)
         if problems := [text for text in hosts.all_gather(problem) if text]:
-            raise Unreadable(problems[0])
+            raise Damaged(problems[0])
         # Orbax notices files that are missing or cut short, but not bytes that have changed.
         if saved := self.metadata(step).get("checksums"):
             for name, total in hosts.interruptible(read_checksums, arrays).items():
                 if saved.get(name) != total:
-                    raise Unreadable(f"{name} differs from what was saved")
-        return arrays
+                    raise Damaged(f"{name} differs from what was saved")
+        return weights.map_named(lambda name, _: arrays[name], shapes)
 
     def set_aside(self, step: int) -> None:
         self.steps.remove(step)
@@ -177,16 +182,12 @@ class CheckpointFolder:
 
     def _tidy(self) -> list[int]:
         self._remove_leftovers()
-        return sorted(
-            int(path.name)
-            for path in self.directory.glob("*")
-            if path.name.isdigit() and path.is_dir()
-        )
+        return sorted(int(path.name) for path in self.directory.glob("*") if _is_step(path))
 
     def _remove_leftovers(self) -> None:
         for path in list(self.directory.glob("*")):
-            in_bucket = storage.is_remote(path) and path.name.isdigit() and path.is_dir()
-            if _LEFTOVER.fullmatch(path.name) or (in_bucket and not (path / _COMMITTED).exists()):
+            is_unfinished = _is_step(path) and not storage.is_committed(path, _COMMITTED)
+            if is_unfinished or _LEFTOVER.fullmatch(path.name):
                 _spare_strangers(path)
                 storage.remove(path)
 
@@ -195,12 +196,11 @@ class CheckpointFolder:
         """It stops being a checkpoint in one operation, so a crash leaves no half of one."""
         path = self.directory / str(step)
         _spare_strangers(path)
-        if storage.is_remote(path):
-            storage.remove(path / _COMMITTED)
-        elif path.exists():
-            storage.remove(renamed := path.with_name(f"{step}.removed"))
-            path = path.rename(renamed)
-        storage.remove(path)
+        storage.remove_committed(path, _COMMITTED, interim=path.with_name(f"{step}.removed"))
+
+
+def _is_step(path: Path) -> bool:
+    return path.name.isdigit() and path.is_dir()
 
 
 def _spare_strangers(checkpoint: Path) -> None:

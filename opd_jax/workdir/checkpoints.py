@@ -1,18 +1,19 @@
-"""Orbax checkpoints of the student and its optimiser. Frozen weights are never in them."""
+"""This keeps a run's latest checkpoints and its best one. Frozen weights are never in them."""
 
 import logging
+import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orbax.checkpoint as ocp
-
-from opd_jax import hosts, storage
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import weights
-from opd_jax.step.optimizer import TrainState
-from opd_jax.workdir.checkpoint_folder import CheckpointFolder, Unreadable
+from opd_jax.evaluation import scores
+from opd_jax.models import lora
+from opd_jax.models.decoder import Decoder
+from opd_jax.workdir.checkpoint_folder import CheckpointFolder, Damaged
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ Tree = TypeVar("Tree")
 
 
 class Checkpoints:
-    """Arrays have flat names, so the format does not depend on any library's classes."""
+    """These are the student and its optimiser at the last `checkpoint.keep` saves."""
 
     def __init__(self, workdir: Path, settings: schema.Checkpoint) -> None:
         self._settings = settings
@@ -32,31 +33,26 @@ class Checkpoints:
         return max(self._folder.steps, default=0)
 
     def due(self, step: int) -> bool:
-        """The same on every host: host 0's clock decides. Raises if the last write has failed."""
+        """Decides by host 0's clock, so that hosts agree. Raises if the last write has failed."""
         self._folder.check()
         every, minutes = self._settings.every, self._settings.every_minutes
         return bool(every and step % every == 0) or hosts.from_first(
             lambda: 0 < 60 * minutes <= time.monotonic() - self._last_save
         )
 
-    def save(self, step: int, state: TrainState | dict[str, Any]) -> None:
+    def save(self, step: int, arrays: Any) -> None:
         """Returns once the arrays are copied. They are written in the background."""
         kept = [*self._folder.steps, step][-self._settings.keep :]
-        arrays = state.without_base() if isinstance(state, TrainState) else state
-        self._folder.save(step, weights.by_name(arrays), kept)
+        self._folder.save(step, arrays, kept)
         self._last_save = time.monotonic()
 
-    def restore(self, step: int, shapes: Tree) -> Tree:
-        """Fills `shapes`, which is an abstract `TrainState` or a dict of some of its fields."""
-        return restore(self._folder, step, shapes)
-
     def restore_latest(self, shapes: Tree) -> tuple[int, Tree]:
-        """The latest checkpoint that can be read, and its step."""
+        """Returns the step and the arrays of the latest checkpoint that can be read."""
         problems = []
         for step in reversed(self._folder.steps):
             try:
-                restored = _read(self._folder, step, shapes)
-            except Unreadable as error:
+                restored = self._folder.restore(step, shapes)
+            except Damaged as error:
                 problems.append(f"{self._folder.directory / str(step)}: {error}")
                 continue
             for problem in problems:
@@ -68,7 +64,7 @@ class Checkpoints:
         )
 
     def set_aside_after(self, step: int) -> None:
-        """The run is about to write those steps again."""
+        """Makes way for the later steps, which the run is about to write again."""
         for later in [later for later in self._folder.steps if later > step]:
             self._folder.set_aside(later)
 
@@ -79,23 +75,61 @@ class Checkpoints:
         self._folder.close()
 
 
-def restore(manager: CheckpointFolder | ocp.CheckpointManager, step: int, shapes: Tree) -> Tree:
-    """Orbax's own manager is accepted for callers outside opd_jax."""
-    if not isinstance(manager, CheckpointFolder):
-        manager = CheckpointFolder(storage.locate(str(manager.directory)), tidy=False)
-    try:
-        return _read(manager, step, shapes)
-    except Unreadable as error:
-        raise UserError(
-            f"Cannot read the checkpoint {manager.directory / str(step)}: {error}. "
-            "Move that folder away to go on without it."
-        ) from error
+class BestCheckpoint:
+    """This keeps the student from the evaluation with the best value of `checkpoint.best`.
 
+    A checkpoint carries its own score, so the two cannot part in a crash.
+    """
 
-def _read(folder: CheckpointFolder, step: int, shapes: Tree) -> Tree:
-    wanted: Any = weights.by_name(shapes)
-    arguments = ocp.args.PyTreeRestore(
-        wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
-    )
-    arrays = folder.restore(step, arguments)
-    return weights.map_named(lambda name, _: arrays[name], shapes)
+    def __init__(self, workdir: Path, resumed_step: int = 0) -> None:
+        self._resumed_step = resumed_step
+        self._folder = CheckpointFolder(workdir / "checkpoints_best")
+        saved = {step: own for step in self._folder.steps if (own := self._folder.metadata(step))}
+        # A crash can leave the one before too.
+        self.step = max(saved, key=lambda step: saved[step]["number"], default=None)
+        self._kept: Any = {"number": 0} if self.step is None else saved[self.step]
+
+    def _is_by(self, metric: str, basis: str) -> bool:
+        return (self._kept.get("metric"), self._kept.get("basis")) == (metric, basis)
+
+    def offer(
+        self, step: int, student: Decoder, metrics: Mapping[str, float], metric: str, basis: str
+    ) -> None:
+        """Values are compared only if they have the same `basis`: problems, sampling, grading."""
+        value, sign = metrics[metric], 1 if scores.is_accuracy(metric) else -1
+        if not math.isfinite(value):
+            return
+        if self._is_by(metric, basis):
+            if step == self.step or sign * value <= sign * self._kept["value"]:
+                return
+        elif self.step is not None:
+            if step <= self._resumed_step:  # A new search needs new weights to choose among.
+                return
+            self._folder.set_all_aside(
+                "checkpoint.best or its evaluation has changed, and the search starts anew"
+            )
+        kept = {
+            "metric": metric,
+            "basis": basis,
+            "value": value,
+            "number": self._kept["number"] + 1,
+        }
+        self._folder.save(step, {"student": lora.trainable(student)}, keep=(), **kept)
+        self._folder.wait()
+        self.step, self._kept = step, kept
+
+    def restore(self, shapes: lora.Trainable) -> lora.Trainable:
+        assert self.step is not None
+        _log.info(
+            "The best %s is %.4g, at step %d.", self._kept["metric"], self._kept["value"], self.step
+        )
+        try:
+            return self._folder.restore(self.step, {"student": shapes})["student"]
+        except Damaged as error:
+            raise UserError(
+                f"Cannot read the checkpoint {self._folder.directory / str(self.step)}: {error}. "
+                "Move that folder away to go on without it."
+            ) from error
+
+    def close(self) -> None:
+        self._folder.close()

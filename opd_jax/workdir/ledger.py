@@ -1,6 +1,12 @@
-"""A staged workdir's config.json: which stages have begun, with what settings, and which ended."""
+"""This keeps a staged workdir: which stages have begun or ended, and where their outputs are.
+
+The ledger is the workdir's config.json. The last student becomes the workdir's `export/`. On a disk
+the two exports are hard links to the same files. A bucket has no links, so there the files move,
+and move back if the run goes on.
+"""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +15,8 @@ from opd_jax import hosts, keeping, storage
 from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, plain
 from opd_jax.errors import UserError
-from opd_jax.workdir import record
+from opd_jax.models.exporting import CONFIG
+from opd_jax.workdir import exports, lock, record
 from opd_jax.workdir.migrations import FORMAT_VERSION
 from opd_jax.workdir.paths import ELSEWHERE, has_content
 
@@ -34,7 +41,7 @@ class Ledger:
         return folder_of(self.workdir, name)
 
     def takers(self, name: str) -> list[str]:
-        """The stages that have begun on this one's output."""
+        """Lists the stages that have begun on this one's output."""
         return [other for other, stage in self.begun.items() if name in stage.references().values()]
 
     def write(self) -> None:
@@ -57,6 +64,53 @@ class Ledger:
         if self.exported not in self.begun:
             self.exported = ""
 
+    def place(self, stage: Stage) -> Path:
+        """Returns where the stage puts its output."""
+        name = "export" if stage.command == "train" else "responses.jsonl"
+        return self.folder(stage.name) / name
+
+    def output(self, stage: Stage) -> Path | None:
+        """Returns the output that the stage has made, wherever it is now."""
+        places = [self.place(stage)] + [self.workdir / "export"] * (stage.name == self.exported)
+        are_whole = hosts.from_first(lambda: [_mark(path).exists() for path in places])
+        return next(itertools.compress(places, are_whole), None)
+
+    def finished_output(self, name: str) -> str:
+        """Returns the path of a finished stage's output, or else an empty string."""
+        return str((name in self.finished and self.output(self.begun[name])) or "")
+
+    def wait_for_output(self, stage: Stage) -> None:
+        """Waits until this host sees what host 0 has written."""
+        if hosts.index():
+            lock.wait_until_visible(_mark(self.place(stage)))
+
+    def publish(self, name: str) -> Path:
+        """Makes the stage's export the workdir's. What users have added to that folder stays."""
+        source, target = self.folder(name) / "export", self.workdir / "export"
+        if self.exported == name and hosts.from_first(_mark(target).exists):
+            return target
+        self.take_back()
+        files, stale = hosts.from_first(storage.files_in, source), self.exported_files
+        # Listed first, so that a crash leaves no file that nobody knows of.
+        self.exported, self.exported_files = "", sorted({*files, *stale})
+        self.write()
+        rivals = {*stale, *exports.weight_files(target)} - {keeping.LISTING}
+        keeping.install(source, target, mark=CONFIG, rivals=rivals, by=_share)
+        self.exported, self.exported_files = name, files
+        self.write()
+        storage.free_copies(source / file for file in (CONFIG, *files))
+        return target
+
+    def take_back(self) -> None:
+        """Gives the published export back to its stage, if the stage has none."""
+        if not self.exported or hosts.index():
+            return
+        source, target = self.workdir / "export", self.folder(self.exported) / "export"
+        if _mark(source).exists() and not _mark(target).exists():
+            for name in sorted(self.exported_files, key=lambda name: name == CONFIG):
+                if (source / name).exists():
+                    _share(source / name, target / name)
+
     def _is_empty(self, name: str) -> bool:
         if name == self.exported and has_content(self.workdir / "export"):
             return False
@@ -69,8 +123,18 @@ def folder_of(workdir: Path, name: str) -> Path:
     return workdir / "stages" / name
 
 
+def _mark(output: Path) -> Path:
+    """Returns the file that exists only if the output is whole."""
+    return output / CONFIG if output.name == "export" else output
+
+
+def _share(source: Path, target: Path) -> None:
+    # An edit to a small file, such as the chat template, must stay in its own folder.
+    (storage.link_or_copy if source.suffix == ".safetensors" else storage.copy)(source, target)
+
+
 def read(workdir: Path) -> Ledger | None:
-    """None unless the workdir is a staged run's."""
+    """Returns None unless the workdir is a staged run's."""
     saved = hosts.from_first(_look, workdir)
     if "stages" not in saved:
         return None
@@ -88,7 +152,7 @@ def read(workdir: Path) -> Ledger | None:
 
 
 def open_for_stages(workdir: Path) -> Ledger:
-    """The workdir's ledger, or a new one if the workdir holds no results."""
+    """Returns the workdir's ledger, or a new one if the workdir holds no results."""
     if ledger := read(workdir):
         return ledger
     if record.read(workdir):

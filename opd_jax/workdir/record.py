@@ -245,7 +245,7 @@ def _changed_keys(saved: schema.Settings, wanted: schema.Settings) -> list[Chang
 
 
 def _is_path(name: str) -> bool:
-    return storage.is_remote(name) or locations.exists(name.partition(",")[0])
+    return storage.is_folder(name) or locations.exists(name.partition(",")[0])
 
 
 def require_same_run(workdir: Path, saved: RunRecord, wanted: RunRecord) -> None:

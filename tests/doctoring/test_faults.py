@@ -11,7 +11,7 @@ import torch
 
 import opd_jax
 from opd_jax import main
-from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import lock
 from tests import reference, tiny
 from tests.doctoring.patients import END, OTHER_END, faults, notes, saved
 
@@ -20,7 +20,7 @@ QUICK = {"doctor.prefixes": False}
 
 def test_a_healthy_pair_gets_no_warning_and_disturbs_no_running_job(ward):
     workdir = ward.folder / "workdir"
-    with workdirs.locked(workdir):
+    with lock.held(workdir):
         (workdir / "metrics.jsonl").write_text("a job's")
         before = set(map(id, jax.live_arrays()))
         result = ward.examine()

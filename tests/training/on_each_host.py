@@ -10,10 +10,10 @@ from pathlib import Path
 import opd_jax
 from opd_jax.data import encoding
 from opd_jax.grading import GraderPool
-from opd_jax.models.tensor_files import Tensor
+from opd_jax.models.importing import Tensor
 from opd_jax.training import trainer
 from opd_jax.training.trainer import Trainer
-from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import lock
 
 HOST = int(os.environ["JAX_PROCESS_ID"])
 PART, FOLDER, OVERRIDES = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
@@ -79,5 +79,5 @@ else:
     train("no_data", "new", {"data.source": "missing.jsonl"} if HOST else {})
     train("other_data", "new", {"data.source": "builtin:sums"} if HOST else {})
     train("other_seed", "new", {"seed": HOST})
-    workdirs.SHARING_SECONDS = 0.2
+    lock.SHARING_SECONDS = 0.2
     train("unshared", f"disk{HOST}")

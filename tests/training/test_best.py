@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from opd_jax.workdir.best import BestCheckpoint
+from opd_jax.workdir.checkpoints import BestCheckpoint
 from tests import tiny
 
 

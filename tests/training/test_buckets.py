@@ -11,7 +11,8 @@ from etils.epath import backend, gpath
 
 import opd_jax
 from opd_jax import hosts, storage
-from opd_jax.workdir import exports, lease
+from opd_jax.commands.export import export_checkpoint
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 from tests import fake_bucket, tiny
 from tests.training import clusters, test_checkpoints
@@ -25,7 +26,7 @@ def bucket(monkeypatch):
         monkeypatch.setenv(name, value)
     # A new address makes fsspec build a new client.
     monkeypatch.setitem(fsspec.config.conf, "gcs", {"endpoint_url": server.url})
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.1)
     caches = gpath._is_tf_installed, backend.fsspec_backend._get_filesystem
     for cache in caches:
         cache.cache_clear()
@@ -38,8 +39,8 @@ def bucket(monkeypatch):
 def test_a_live_lease_is_refused_and_a_dead_one_is_taken(bucket):
     workdir = workdirs.locate("gs://bucket/run", "")
     bucket.put("run/.lock", b"a run that was killed")
-    with workdirs.locked(workdir):  # noqa: SIM117
-        with pytest.raises(opd_jax.UserError, match="still working"), workdirs.locked(workdir):
+    with lock.held(workdir):  # noqa: SIM117
+        with pytest.raises(opd_jax.UserError, match="still working"), lock.held(workdir):
             pass
     assert not bucket.objects
 
@@ -49,7 +50,7 @@ def test_a_run_that_has_lost_its_lease_stops(bucket):
     with (
         pytest.raises(opd_jax.UserError, match="taken over"),
         hosts.together(),
-        workdirs.locked(workdir),
+        lock.held(workdir),
     ):
         for _ in range(500):
             bucket.put("run/.lock", b"another run")
@@ -120,7 +121,7 @@ def test_two_hosts_train_and_resume_with_everything_in_a_bucket(
     uploaded = contents(copy, "export*/*")
     for name in ("export", "export_best"):
         storage.remove(copy / name)
-    exports.export_checkpoint(copy)
+    export_checkpoint(copy)
     assert contents(copy, "export*/*") == uploaded
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["4", "5"]
     assert len(list(copy.glob("events.out.tfevents.*"))) == 2

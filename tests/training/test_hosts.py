@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import opd_jax
-from opd_jax.workdir import exports
+from opd_jax.commands.export import export_checkpoint
 from tests import tiny
 from tests.training import clusters
 from tests.training.test_resume import contents
@@ -107,7 +107,7 @@ def test_one_hosts_mistake_is_told_on_both(folder, name, message):
 def test_a_checkpoint_of_two_hosts_restores_on_one_device(pair, run, folder, tmp_path):
     workdir = shutil.copytree(folder / "unbroken", tmp_path / "run")
     shutil.rmtree(workdir / "export")
-    exports.export_checkpoint(workdir)
+    export_checkpoint(workdir)
     assert contents(workdir, "export/*") == contents(folder / "unbroken", "export/*")
 
     shutil.rmtree(workdir / "checkpoints/5")

@@ -15,6 +15,7 @@ import safetensors.torch
 
 import opd_jax
 from opd_jax import keeping, main, storage
+from opd_jax.commands.export import export_checkpoint
 from opd_jax.config import schema
 from opd_jax.models.source import WEIGHTS
 from opd_jax.planning import shapes
@@ -65,10 +66,10 @@ def test_another_evaluation_does_not_cost_the_best_weights(pair, run, original, 
 def test_an_export_does_not_give_way_to_an_earlier_step(original, workdir):
     shutil.rmtree(workdir / "checkpoints/2/default")
     with pytest.raises(opd_jax.UserError, match=r"Step 1 is the latest .* move that folder away"):
-        exports.export_checkpoint(workdir)
+        export_checkpoint(workdir)
     assert contents(workdir, "export/*") == contents(original, "export/*")
     shutil.rmtree(workdir / "export")
-    assert (exports.export_checkpoint(workdir) / "model.safetensors").exists()
+    assert (export_checkpoint(workdir) / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -81,7 +82,7 @@ def test_an_export_needs_the_base_only_for_adapters(pair, tmp_path, monkeypatch,
 
     def exported():
         shutil.rmtree(workdir / "export", ignore_errors=True)
-        return contents(exports.export_checkpoint(workdir).parent, "export/*")
+        return contents(export_checkpoint(workdir).parent, "export/*")
 
     assert exported() == expected
     tiny.edit_json(
@@ -268,7 +269,7 @@ def test_no_sequence_of_commands_loses_anything(pair, run, workdir, seed):
     commands = [
         *[lambda: opd_jax.train(pair.config(run | changes), workdir)] * 3,
         lambda: opd_jax.evaluate(pair.config(run | changes), workdir),
-        lambda: exports.export_checkpoint(workdir, changes.get("export.dtype")),
+        lambda: export_checkpoint(workdir, changes.get("export.dtype")),
         lambda: main.main(["report", str(workdir)]),
     ]
     for turn in range(6):

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import opd_jax
-from opd_jax.workdir import exports
+from opd_jax.commands.export import export_checkpoint
 from tests import reference, tiny
 
 
@@ -54,7 +54,7 @@ def test_an_update_with_every_position_masked_is_skipped(pair, tmp_path, capsys)
     assert not (tmp_path / "export").exists()
     before, after = (
         reference.load(pair.student),
-        reference.load(exports.export_checkpoint(tmp_path)),
+        reference.load(export_checkpoint(tmp_path)),
     )
     assert all(map(lambda a, b: a.equal(b), before.parameters(), after.parameters()))
 

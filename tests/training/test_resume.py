@@ -8,11 +8,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import opd_jax
+from opd_jax.commands.export import export_checkpoint
 from opd_jax.config import validation
 from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
-from opd_jax.workdir import exports, record
-from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import lock, record
 from tests import tiny
 
 RUN = {"steps": 5, "eval.every": 2, "checkpoint.every": 2, "optimizer.warmup_steps": 3}
@@ -168,7 +168,7 @@ def test_export_needs_no_teacher_and_keeps_what_users_added(unbroken, finished):
     (finished / "export/model.safetensors").unlink()
     (finished / "export/README.md").write_text("mine")
 
-    exports.export_checkpoint(finished)
+    export_checkpoint(finished)
 
     expected = contents(unbroken, "export/*") | {Path("export/README.md"): b"mine"}
     assert contents(finished, "export/*") == expected
@@ -184,7 +184,7 @@ def test_someone_elses_files_are_never_overwritten(pair, tmp_path, name):
 
 
 def test_a_live_workdir_is_refused(pair, tmp_path):
-    with workdirs.locked(tmp_path), pytest.raises(opd_jax.UserError, match="still working"):
+    with lock.held(tmp_path), pytest.raises(opd_jax.UserError, match="still working"):
         opd_jax.train(pair.config(), tmp_path)
 
 

@@ -8,11 +8,11 @@ import torch
 
 import opd_jax
 from opd_jax import sharding
+from opd_jax.commands.export import export_checkpoint
 from opd_jax.config import schema, validation
 from opd_jax.models import lora, weights
 from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
-from opd_jax.workdir import exports
 from tests import reference, reference_methods, tiny
 
 HINTED = {
@@ -140,7 +140,7 @@ def test_the_adapter_on_the_untouched_base_is_the_merged_export(internalised, ob
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
 
     written = (result.export_path / "model.safetensors").read_bytes()
-    exports.export_checkpoint(workdir)
+    export_checkpoint(workdir)
     assert (result.export_path / "model.safetensors").read_bytes() == written
     names = (workdir / "checkpoints/60/default/_METADATA").read_text()
     assert "lora_A" in names and "embed_tokens" not in names and "base.weight" not in names

@@ -13,10 +13,9 @@ import pytest
 import opd_jax
 from opd_jax import main, storage
 from opd_jax.training import loop
-from opd_jax.training.stages import commands, outputs
+from opd_jax.training.stages import commands
 from opd_jax.training.trainer import Trainer
-from opd_jax.workdir import ledger
-from opd_jax.workdir import paths as workdirs
+from opd_jax.workdir import ledger, lock
 from tests import tiny
 from tests.planning.test_plan import needs_compiler
 from tests.training import clusters
@@ -110,7 +109,7 @@ def test_finished_stages_are_skipped_wherever_their_files_have_moved(
 
 def test_an_export_that_was_cut_short_is_completed(pair, resumed, finished, monkeypatch):
     shutil.rmtree(finished / "export")
-    copy_file = outputs._link_or_copy
+    copy_file = storage.copy
 
     def crash_at_the_tokenizer(source, target):
         if source.name == "tokenizer.json":
@@ -118,7 +117,7 @@ def test_an_export_that_was_cut_short_is_completed(pair, resumed, finished, monk
         return copy_file(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(outputs, "_link_or_copy", crash_at_the_tokenizer)
+        patch.setattr(storage, "copy", crash_at_the_tokenizer)
         opd_jax.train(pair.config(STAGES), finished)
     assert not (finished / "export/config.json").exists()
     opd_jax.train(pair.config(STAGES), finished)
@@ -152,7 +151,7 @@ def test_a_workdir_is_staged_or_plain_and_has_one_run(pair, by_hand, finished):
         opd_jax.train(pair.config(), finished)
     with pytest.raises(opd_jax.UserError, match="holds a run without stages"):
         opd_jax.train(pair.config(STAGES), by_hand.export_path.parent)
-    with workdirs.locked(finished), pytest.raises(opd_jax.UserError, match="still working"):
+    with lock.held(finished), pytest.raises(opd_jax.UserError, match="still working"):
         opd_jax.train(pair.config(STAGES), finished)
 
 
@@ -197,7 +196,7 @@ def test_in_a_bucket_an_export_moves_and_moves_back(bucket):  # noqa: F811
     bucket.put("run/export/README.md", b"a user's")
     before, book = files(), ledger.Ledger(storage.locate("gs://bucket/run"))
     for stage in ("a", "b"):
-        outputs.publish(book, stage)
+        book.publish(stage)
         assert files() == {
             name.replace(f"stages/{stage}/", ""): content for name, content in before.items()
         }

@@ -9,6 +9,7 @@ from opd_jax import storage
 from opd_jax.errors import UserError, exit_code, suggestion
 from opd_jax.studies.lab import arms, site
 from opd_jax.studies.lab.protocol import FULL, QUICK, QUICK_ARMS, Protocol
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 
 
@@ -39,7 +40,7 @@ def _chosen(options: argparse.Namespace) -> list[str]:
 def _run(options: argparse.Namespace, protocol: Protocol) -> None:
     names = _chosen(options)
     folder = workdirs.locate(options.workdir or f"runs/lab{'-quick' * options.quick}", "")
-    if storage.is_remote(folder):
+    if not storage.on_disk(folder):
         raise UserError("The lab writes thousands of small files. Give it a local --workdir.")
     # Imported late, so a bad flag is told at once.
     from opd_jax.studies.lab import grid, report
@@ -48,7 +49,7 @@ def _run(options: argparse.Namespace, protocol: Protocol) -> None:
     workers = min(cores, 8) if options.workers is None else options.workers
     if not 1 <= workers <= cores:
         raise UserError(f"--workers is {workers}. Each takes a core, so give 1 to {cores}.")
-    with workdirs.locked(folder), storage.explaining_full_disk(folder):
+    with lock.held(folder), storage.explaining_full_disk(folder):
         lab = site.Site(folder, protocol)
         lab.prepare()
         print(f"Each model's and arm's progress is in {folder / 'logs'}", file=sys.stderr)

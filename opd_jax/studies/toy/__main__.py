@@ -8,6 +8,7 @@ from pathlib import Path
 from opd_jax import storage
 from opd_jax.errors import UserError, exit_code
 from opd_jax.studies.toy.settings import Settings
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 
 
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None, settings: Settings | None = Non
 
     def command() -> None:
         workdir = workdirs.locate(options.workdir, origin="")
-        with workdirs.locked(workdir):
+        with lock.held(workdir):
             _run(workdir, settings or Settings())
 
     return exit_code(command, "Interrupted.")

@@ -15,7 +15,6 @@ from opd_jax.data.response_rows import ResponseRows
 from opd_jax.errors import UserError, redacted
 from opd_jax.models import pair
 from opd_jax.setup.task_set import TaskSet
-from opd_jax.training.stages import outputs
 from opd_jax.workdir import record
 from opd_jax.workdir.ledger import Ledger
 from opd_jax.workdir.paths import ELSEWHERE, has_content
@@ -37,7 +36,7 @@ def left_to_run(stages: Stages, ledger: Ledger) -> list[Stage]:
         with about_stage(name):
             record.require_hosts_settings_agree(_as_written(stage))
             goes_on = name in ledger.begun and _goes_on(stage, ledger)
-        is_missing = name in needed and not outputs.find(ledger, stage)
+        is_missing = name in needed and not ledger.output(stage)
         if name not in ledger.finished or goes_on or is_missing:
             due.insert(0, name)
             needed |= set(stage.references().values())
@@ -131,7 +130,7 @@ def _has_moved(before: Stage, now: Stage) -> bool:
 
 def _set_up(stage: Stage, stages: Stages, ledger: Ledger, due: Collection[str]) -> None:
     found = {
-        name: None if name in due else outputs.find(ledger, stages[name])
+        name: None if name in due else ledger.output(stages[name])
         for name in stage.references().values()
     }
     with tempfile.TemporaryDirectory(prefix="opd_jax-stage-") as scratch:

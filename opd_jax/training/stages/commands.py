@@ -10,14 +10,15 @@ from ml_collections import ConfigDict
 
 from opd_jax import hosts
 from opd_jax.commands import evaluate as standalone
+from opd_jax.commands import export
 from opd_jax.config import stages as staging
 from opd_jax.config import validation
 from opd_jax.config.stages import OUTPUT_OF
 from opd_jax.errors import UserError, suggestion
 from opd_jax.setup.session import session
-from opd_jax.training.stages import checks, outputs
-from opd_jax.workdir import exports
+from opd_jax.training.stages import checks
 from opd_jax.workdir import ledger as ledgers
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 
 _log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def evaluate(config: Config, workdir: str | Path | None = None) -> standalone.Ev
     ledger, model = ledgers.read(workdir), settings.student.model
     stages = staging.merge(settings)
     # A teacher that is yet to be trained gives no KL.
-    values = staging.last_trained(stages).config(lambda name: _made(ledger, name) or "")
+    values = staging.last_trained(stages).config(lambda name: _made(ledger, name))
     if model.startswith(OUTPUT_OF):
         name = model.removeprefix(OUTPUT_OF)
         trained = [other for other, stage in stages.items() if stage.command == "train"]
@@ -82,10 +83,10 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
     """With stages, exports the last training stage's latest checkpoint as the workdir's own."""
     workdir = workdirs.locate(workdir, "")
     if not ledgers.read(workdir):
-        return exports.export_checkpoint(workdir, dtype)
-    with ExitStack() as lock:
+        return export.export_checkpoint(workdir, dtype)
+    with ExitStack() as stack:
         with session(workdir):
-            lock.enter_context(workdirs.locked(workdir))
+            stack.enter_context(lock.held(workdir))
             ledger = ledgers.open_for_stages(workdir)
             name, folder = ledger.last_trained, ledger.folder(ledger.last_trained)
             if not hosts.from_first(workdirs.has_content, folder / "checkpoints"):
@@ -96,17 +97,15 @@ def export_checkpoint(workdir: str | Path, dtype: str | None = None) -> Path:
             if dtype and dtype != ledger.begun[name].values["export"]["dtype"]:
                 with staging.about_stage(name):
                     checks.require_not_taken(name, ledger, f"export.dtype is now {dtype}")
-            outputs.take_back(ledger)
+            ledger.take_back()
             ledger.exported = ""
             ledger.write()
-        exports.export_checkpoint(folder, dtype)
+        export.export_checkpoint(folder, dtype)
         with session(workdir):
-            path = outputs.publish(ledger, name)
+            path = ledger.publish(name)
             _log.info("The student of the stage %s is in %s", name, path)
             return path
 
 
 def _made(ledger: ledgers.Ledger | None, name: str) -> str:
-    if not ledger or name not in ledger.finished:
-        return ""
-    return str(outputs.find(ledger, ledger.begun[name]) or "")
+    return ledger.finished_output(name) if ledger else ""

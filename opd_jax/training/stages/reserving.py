@@ -12,7 +12,6 @@ from opd_jax.data import examples, loading, overlap
 from opd_jax.data.overlap import Keys, Reserved
 from opd_jax.evaluation import games
 from opd_jax.setup import separation
-from opd_jax.training.stages import outputs
 from opd_jax.workdir import record
 from opd_jax.workdir.ledger import Ledger
 
@@ -70,7 +69,7 @@ class Reservations:
         return Reserved(self._by_stage.get(stage.name, Reserved()).heldout).keys
 
     def _made(self, name: str) -> str:
-        found = name not in self._due and outputs.find(self._ledger, self._stages[name])
+        found = name not in self._due and self._ledger.output(self._stages[name])
         return str(found or "")
 
     def _settings(self, stage: Stage) -> schema.Settings:

@@ -16,11 +16,10 @@ from opd_jax.data.overlap import Reserved
 from opd_jax.setup.session import session
 from opd_jax.teacher_data import writing
 from opd_jax.training import loop
-from opd_jax.training.stages import checks, outputs
+from opd_jax.training.stages import checks
 from opd_jax.training.stages.reserving import Reservations
 from opd_jax.workdir import ledger as ledgers
-from opd_jax.workdir import paths as workdirs
-from opd_jax.workdir import record
+from opd_jax.workdir import lock, record
 from opd_jax.workdir.ledger import Ledger
 
 _log = logging.getLogger(__name__)
@@ -37,11 +36,11 @@ def train(settings: schema.Settings, workdir: Path) -> StagedResult:
     stages = staging.resolve(settings)
     last = staging.last_trained(stages).name
     # A stage has a session of its own, and sessions do not nest. The lock outlasts them all.
-    with ExitStack() as lock:
+    with ExitStack() as stack:
         with session(workdir):
             record.require_hosts_agree({"stages": {n: s.command for n, s in stages.items()}})
             ledgers.open_for_stages(workdir)  # Before the lock leaves a file in another's folder.
-            lock.enter_context(workdirs.locked(workdir))
+            stack.enter_context(lock.held(workdir))
             ledger = ledgers.open_for_stages(workdir)
             ledger.forget_the_removed()
             due = checks.left_to_run(stages, ledger)
@@ -60,7 +59,7 @@ def train(settings: schema.Settings, workdir: Path) -> StagedResult:
                 with session(workdir):
                     reservations.update()
         with session(workdir):
-            _log.info("The student of the stage %s is in %s", last, outputs.publish(ledger, last))
+            _log.info("The student of the stage %s is in %s", last, ledger.publish(last))
             results = {name: _result(stage, ledger) for name, stage in stages.items()}
     return StagedResult(**vars(results[last]), stages=results)
 
@@ -70,7 +69,7 @@ def _run(stage: Stage, stages: Stages, ledger: Ledger, reserved: Reserved) -> No
     with session(workdir):
         number = ledger.order.index(stage.name) + 1
         _log.info("\nStage %d of %d: %s, in %s", number, len(stages), stage.name, folder)
-        outputs.take_back(ledger)
+        ledger.take_back()
         if ledger.exported == stage.name:
             ledger.exported = ""
         ledger.begun[stage.name] = stage
@@ -78,8 +77,8 @@ def _run(stage: Stage, stages: Stages, ledger: Ledger, reserved: Reserved) -> No
         ledger.write()
         hosts.barrier()
         for name in stage.references().values():
-            outputs.wait_until_visible(outputs.place(workdir, stages[name]))
-    config = stage.config(lambda name: outputs.place(workdir, stages[name]))
+            ledger.wait_for_output(stages[name])
+    config = stage.config(lambda name: ledger.place(stages[name]))
     command = loop.run if stage.command == "train" else writing.run
     with staging.about_stage(stage.name):
         settings = validation.resolve(config, needs_teacher=stage.command == "train")
