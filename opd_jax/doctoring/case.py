@@ -83,7 +83,7 @@ class Case:
     @property
     def shares_weights(self) -> bool:
         source = self.student.source
-        return self.setup.teacher_place == str(source.remote or source.folder.resolve())
+        return self.setup.teacher_place == source.place
 
     @property
     def scored_writer(self) -> str:

@@ -66,11 +66,10 @@ def export_adapter(
     }
     if hosts.index():
         return
-    base = source.name if source.commit else str(storage.absolute(source.weights_folder))
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": source.name if source.commit else source.place,
         "revision": source.commit,
         "r": settings.rank,
         "lora_alpha": settings.alpha,

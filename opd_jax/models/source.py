@@ -41,6 +41,11 @@ class ModelSource:
     def weights_folder(self) -> Path:
         return self._mirror.folder if self._mirror else self.folder
 
+    @property
+    def place(self) -> str:
+        """Names where the weights are, the same under any name that leads there."""
+        return str(storage.absolute(self.weights_folder))
+
     def read_json(self, file_name: str) -> dict[str, Any]:
         """Returns the file's object, or an empty one if there is no such file."""
         return storage.read_object(self.folder / file_name)

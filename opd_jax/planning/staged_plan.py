@@ -63,6 +63,6 @@ def _with_stand_ins(stage: Stage, stages: Stages) -> schema.Settings:
             return origin
         # Models of one name are held once, so these other weights get another spelling of it.
         files = source.open_model(origin)
-        return f"{files.remote or files.folder}{'/' * (taken.index(name) + 2)}"
+        return f"{files.weights_folder}{'/' * (taken.index(name) + 2)}"
 
     return validation.resolve(stage.config(stand_in))

@@ -100,7 +100,7 @@ class Setup:
     def teacher_place(self) -> str:
         """The same for tasks that share a teacher, however they spell its name."""
         source = self.pair.teacher.source
-        return str(source.remote or source.folder.resolve())
+        return source.place
 
     def logged_metrics(self) -> list[str]:
         """Lists the metrics that every evaluation gives."""

@@ -16,7 +16,7 @@ from opd_jax.reporting import curves, figures, rollouts, runs, verdict
 from opd_jax.workdir import paths as locations
 from tests import tiny
 from tests.reporting import workdirs
-from tests.training.test_buckets import bucket  # noqa: F401
+from tests.workdir.test_buckets import bucket  # noqa: F401
 
 
 def sampled(folder, rows=None):

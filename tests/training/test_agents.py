@@ -10,8 +10,8 @@ import opd_jax
 from opd_jax.sampling.episodes import Player
 from opd_jax.step import turns
 from tests import corridor, reference, tiny
+from tests.hosts import clusters
 from tests.step.test_equivalence import assert_same_run, train_on_eight_devices
-from tests.training import clusters
 
 AGENT = {
     "environment.name": f"{Path(corridor.__file__)}:Corridor",

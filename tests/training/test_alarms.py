@@ -10,8 +10,8 @@ import opd_jax
 from opd_jax import main
 from opd_jax.training import loop
 from tests import tiny
-from tests.training import clusters
-from tests.training.test_hosts import without_timings
+from tests.hosts import clusters
+from tests.hosts.test_hosts import without_timings
 
 HEALTHY = {
     "steps": 30,

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from tests import tiny
-from tests.training import clusters
-from tests.training.test_hosts import without_timings
+from tests.hosts import clusters
+from tests.hosts.test_hosts import without_timings
 from tests.training.test_resume import contents
 
 pytestmark = pytest.mark.slow

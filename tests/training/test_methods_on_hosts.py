@@ -4,8 +4,8 @@ import pytest
 
 import opd_jax
 from tests import reference, tiny
+from tests.hosts import clusters
 from tests.step.test_equivalence import assert_same_run
-from tests.training import clusters
 
 CONFIG = """
 import opd_jax

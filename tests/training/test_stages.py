@@ -17,12 +17,12 @@ from opd_jax.training.stages import commands
 from opd_jax.training.trainer import Trainer
 from opd_jax.workdir import ledger, lock
 from tests import tiny
+from tests.hosts import clusters
+from tests.hosts.test_hosts import without_timings
 from tests.planning.test_plan import needs_compiler
-from tests.training import clusters
-from tests.training.test_buckets import bucket  # noqa: F401
-from tests.training.test_hosts import without_timings
 from tests.training.test_kills import wait_until
 from tests.training.test_resume import contents
+from tests.workdir.test_buckets import bucket  # noqa: F401
 
 # Their order is not the alphabet's.
 STAGES = {

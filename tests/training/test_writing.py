@@ -15,8 +15,8 @@ from opd_jax.evaluation.responses import Response
 from opd_jax.teacher_data import filters
 from opd_jax.training import author
 from tests import tiny
-from tests.training import clusters
-from tests.training.test_buckets import bucket as bucket
+from tests.hosts import clusters
+from tests.workdir.test_buckets import bucket as bucket
 
 ROWS = [{"prompt": f"{i} + 1?", "answer": i + 1, "hint": f"count on from {i}"} for i in range(7)]
 HINTED = {

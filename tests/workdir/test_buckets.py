@@ -15,8 +15,9 @@ from opd_jax.commands.export import export_checkpoint
 from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 from tests import fake_bucket, tiny
-from tests.training import clusters, test_checkpoints
+from tests.hosts import clusters
 from tests.training.test_resume import RUN, contents
+from tests.workdir import test_checkpoints
 
 
 @pytest.fixture

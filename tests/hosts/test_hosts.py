@@ -11,7 +11,7 @@ import safetensors.numpy
 import opd_jax
 from opd_jax.commands.export import export_checkpoint
 from tests import tiny
-from tests.training import clusters
+from tests.hosts import clusters
 from tests.training.test_resume import contents
 
 
@@ -26,7 +26,7 @@ def run(tmp_path_factory):
 def folder(pair, run, tmp_path_factory):
     """What on_each_host.py leaves. Its first part ends when host 1 is killed in step 4."""
     folder = tmp_path_factory.mktemp("hosts")
-    script, overrides = ("-m", "tests.training.on_each_host"), json.dumps(pair.overrides(run))
+    script, overrides = ("-m", "tests.hosts.on_each_host"), json.dumps(pair.overrides(run))
     with clusters.started([*script, "first", folder, overrides]) as (_, second):
         second.ends_with(-signal.SIGKILL)
     with clusters.started([*script, "second", folder, overrides]) as hosts:

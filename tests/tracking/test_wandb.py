@@ -13,7 +13,7 @@ from opd_jax.tracking.events import Events
 from opd_jax.training import loop
 from opd_jax.training.trainer import Trainer
 from opd_jax.workdir import paths as workdirs
-from tests.training.test_buckets import bucket  # noqa: F401
+from tests.workdir.test_buckets import bucket  # noqa: F401
 
 SECRET = "hf_not_a_real_token"
 LOG = schema.Log(wandb_project="trial")
