@@ -58,7 +58,7 @@ def absolute(path: Path) -> Path:
 
 def is_folder(path: str | Path) -> bool:
     """Makes no request, since a bucket has no folders and any of its paths can serve as one."""
-    return is_remote(path) or Path(path).is_dir()
+    return is_remote(path) or (path != "" and Path(path).is_dir())
 
 
 def is_link(path: Path) -> bool:
@@ -269,16 +269,11 @@ def free_copies(paths: Iterable[Path]) -> None:
         remove(path)
 
 
-def is_committed(folder: Path, mark: str) -> bool:
-    """Returns whether a folder is whole: a disk's is named last, and a bucket's gets `mark`."""
-    return not is_remote(folder) or (folder / mark).exists()
-
-
 @hosts.first_only
 def remove_committed(folder: Path, mark: str, interim: Path) -> None:
-    """Removes a folder so that no crash leaves a part of it that `is_committed`.
+    """Removes a folder so that no crash leaves a part of it that passes for the whole.
 
-    A disk's is first renamed to `interim`.
+    A bucket's first loses the file `mark`, and a disk's is first renamed to `interim`.
     """
     if is_remote(folder):
         remove(folder / mark)

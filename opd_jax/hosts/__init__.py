@@ -1,4 +1,4 @@
-"""The processes of one job: how they meet, what they tell each other, and how they end together.
+"""This is how the processes of one job meet, tell each other things, and end together.
 
 Outside of `together()` there is one host. Importing this package does not import JAX.
 """

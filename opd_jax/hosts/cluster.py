@@ -1,4 +1,4 @@
-"""Finds out whether this process is one of several, and connects it to the others."""
+"""This finds out whether the process is one of several, and connects it to the others."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def join() -> tuple[int, int, Any]:
 
 
 def detect() -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None if this process is alone."""
+    """Returns the arguments of `jax.distributed.initialize`, or None if this process is alone."""
     given = [name for name in _EXPLICIT if os.environ.get(name)]
     if "JAX_NUM_PROCESSES" in given and _number("JAX_NUM_PROCESSES") == 1:
         return None

@@ -1,4 +1,4 @@
-"""Small values between hosts. They go through the coordinator, and so never wait for a device."""
+"""Hosts exchange small values through the coordinator, and so never wait for a device."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ _POLL_MILLISECONDS = 500
 
 
 class Channel:
-    """A sequence of exchanges, in which every host takes part in the same order.
+    """This is a sequence of exchanges, in which every host takes part in the same order.
 
     Threads that exchange at the same time need a channel each.
     """
@@ -26,13 +26,13 @@ class Channel:
 
     @classmethod
     def new(cls, name: str) -> "Channel":
-        """One that no other object has. Every host must make its channels in the same order."""
+        """Makes one that no other object has. Every host must make its own in the same order."""
         made = jobs.current().rounds
         made[f"{name}#"] += 1
         return cls(f"{name}#{made[f'{name}#']}")
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every host's value, by host. All pass through JSON, so tuples return as lists."""
+        """Returns each host's value. All pass through JSON, so tuples return as lists."""
         job, text = self._job, json.dumps(value).encode()
         if job.count == 1:
             return [json.loads(text)]
@@ -52,7 +52,7 @@ class Channel:
         return json.loads(everything)
 
     def share(self, items: Sequence[Value]) -> Sequence[Value]:
-        """This host's part of `items`. `interleave` puts the parts' results back in order."""
+        """Returns this host's part. `interleave` puts the parts' results back in order."""
         return items[self._job.index :: self._job.count]
 
     def _put(self, key: str, text: bytes) -> None:
@@ -70,7 +70,7 @@ class Channel:
 
 
 def all_gather(value: Any) -> list[Any]:
-    """`Channel.all_gather` on the training loop's own channel."""
+    """Calls `Channel.all_gather` on the training loop's own channel."""
     return Channel("loop").all_gather(value)
 
 
@@ -88,7 +88,7 @@ def interleave(shares: Sequence[Sequence[Value]]) -> list[Value]:
 
 
 def from_first(function: Callable[..., Value], *arguments: Any) -> Value:
-    """Host 0 calls `function`, and every host gets the result. For what may differ by host."""
+    """Host 0 calls `function`, whose result may differ by host, and every host gets that."""
     if jobs.count() == 1:
         return function(*arguments)
     return all_gather(None if jobs.index() else function(*arguments))[0]

@@ -1,4 +1,4 @@
-"""The share of a GPU's memory that JAX takes. By itself it would leave a quarter unused."""
+"""This sets the share of a GPU's memory that JAX takes, or it would leave a quarter unused."""
 
 import os
 

@@ -29,7 +29,7 @@ _KINDS = {kind.__name__: kind for kind in (UserError, Outage, Stopped, KeyboardI
 
 
 class Ended(BaseException):
-    """Unwinds a job whose `ending` is set. No `except Exception` mistakes it for its own fault."""
+    """This unwinds a job whose `ending` is set. No `except Exception` takes it for its own."""
 
 
 @dataclasses.dataclass
@@ -96,18 +96,18 @@ def current() -> JobState:
 
 
 def end(reason: BaseException) -> None:
-    """Makes every host raise `reason`, or an error that quotes it. For background threads."""
+    """Makes every host raise `reason`, or an error that quotes it. Any thread may call it."""
     current().end(reason)
 
 
 def is_failing() -> bool:
-    """While a job unwinds: whether the cause is anything but SIGTERM."""
+    """Returns whether the job is unwinding for any cause but SIGTERM."""
     cause = current().ending or sys.exception()
     return cause is not None and not isinstance(cause, Stopped)
 
 
 def index() -> int:
-    """This host's number. Host 0 runs the coordinator, and writes the logs and the export."""
+    """Returns this host's number. Host 0 runs the coordinator, and writes logs and exports."""
     return current().index
 
 
@@ -134,7 +134,7 @@ def in_background(function: Callable[..., Value], *arguments: Any) -> Future[Val
 
 
 def wait_for(future: Future[Value]) -> Value:
-    """The result, unless the job ends first. The grace time does not cut this short."""
+    """Returns the result, unless the job ends first. The grace time does not cut this short."""
     while not concurrent.futures.wait([future], _POLL_SECONDS).done:
         current().check()
     return future.result()

@@ -147,9 +147,8 @@ def _leave_out_as_before(setup: Setup, reserved: Reserved, before: RunRecord) ->
     prompts.leave_out(overlap.from_text(before.left_out))
     if prompts.digest() != before.prompts_digest:
         # Otherwise the data has changed, and the comparison of the two records says so.
-        migrations.require_prompts_within_context(prompts, before.prompts_digest, TRAIN_ON)
         models = setup.pair.student.source, setup.pair.teacher.source
-        migrations.require_same_tokens(prompts, models, before.prompts_digest, TRAIN_ON)
+        migrations.require_same_prompts(prompts, models, before.prompts_digest, TRAIN_ON)
     elif counts := by_cause(prompts.training_keys(reserved.keys), reserved):
         # What a run holds out cannot change once it has begun.
         raise leak(counts, ways_out(counts, Reserved(benchmarks=reserved.benchmarks)))

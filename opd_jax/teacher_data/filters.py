@@ -1,4 +1,4 @@
-"""Decides which of the teacher's responses are kept, and counts the others by reason."""
+"""This decides which of the teacher's responses are kept, and counts the others by reason."""
 
 import collections
 import dataclasses
@@ -33,7 +33,7 @@ _PROBLEMS_SAMPLED = 10_000
 
 
 def looping_share(ids: Sequence[int]) -> float:
-    """The share of tokens that end a run of 16 which has come at least twice before.
+    """Returns the share of tokens that end a run of 16 which has come at least twice before.
 
     Short runs recur more and more as any text grows, and sound reasoning writes a long one twice:
     it restates the problem, or copies its draft into the answer.
@@ -55,7 +55,7 @@ class Sorted(NamedTuple):
 
 
 class Filters:
-    """For the first `count` of `problems`."""
+    """These sort the responses to the first `count` of `problems`."""
 
     def __init__(
         self, settings: schema.Settings, problems: Sequence[Problem], count: int, chat: ChatFormat
@@ -69,7 +69,7 @@ class Filters:
         self.counts: collections.Counter[str] = collections.Counter()
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the two files, given the samples."""
+        """Returns all that decides the two files, given the samples."""
         data, own = self._settings.data, self._settings.eval
         problems = itertools.islice(self._problems, self._count)
         return dataclasses.asdict(self._settings.write) | {

@@ -1,4 +1,4 @@
-"""What the `write` command keeps in a workdir: every sample, and what they are samples of."""
+"""The `write` command keeps every sample in its workdir, and what they are samples of."""
 
 import contextlib
 import json
@@ -64,7 +64,7 @@ class WriteFolder:
             )
 
     def metrics_for(self, filters: Mapping[str, Any]) -> dict[str, float] | None:
-        """None unless the files are there, as these filters made them."""
+        """Returns None unless the files are there, as these filters made them."""
         is_there = hosts.from_first(lambda: self.kept.exists() and self.dropped.exists())
         return (
             self.record["metrics"] if is_there and self.record.get("filters") == filters else None
@@ -75,7 +75,7 @@ class WriteFolder:
         keeping.write(self._record_path, json.dumps(record, indent=2) + "\n")
 
     def saved_batches(self, samples: int) -> Iterator[JsonRows]:
-        """Up to the first that is missing or damaged. Sampling goes on from there."""
+        """Yields them up to the first that is missing or damaged. Sampling goes on from there."""
         first = 0
         while _batch_name(first) in self._batches:
             rows = hosts.from_first(_read_batch, self._samples / _batch_name(first))

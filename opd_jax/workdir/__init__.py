@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its lock, record, checkpoints and exports."""
+"""A run keeps its lock, record, checkpoints and exports in its workdir."""

@@ -1,7 +1,13 @@
-"""A folder of Orbax checkpoints, one for each step, in `CheckpointManager`'s layout.
+"""This keeps a folder of Orbax checkpoints, one for each step, in `CheckpointManager`'s layout.
 
-That class is not used, because a host whose write has failed waits in it for the others, who wait
-for that host: a full disk would be told after 20 minutes.
+That class is not used, for what it does in Orbax 0.12.13:
+
+- If one host's disk is full, every host waits for the whole of `timeout_secs`, and then reports a
+  barrier's timeout and not the disk. A short limit would also end sound writes of large models.
+- If one host's shard is damaged, that host raises and the others wait in `restore` past that
+  limit, so they cannot agree on the checkpoint before.
+- It deletes a user's files along with an old checkpoint, fails on one that is a link, and leaves
+  the unfinished one on a full disk.
 """
 
 import concurrent.futures
@@ -25,10 +31,13 @@ from opd_jax.models import weights
 
 Tree = TypeVar("Tree")
 
+_ITEM = ocp.checkpoint_manager.DEFAULT_ITEM_NAME
 # In a bucket, Orbax writes this file last. On a disk, it renames the folder.
-_COMMITTED = "commit_success.txt"
-_LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|removed)")
-_ORBAX_FILES = ("default", "_CHECKPOINT_METADATA", _COMMITTED)
+_COMMITTED = ocp.path.atomicity.COMMIT_SUCCESS_FILE
+_LEFTOVER = re.compile(rf"\d+({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*|\.removed)")
+# This has no public name, and Orbax's `get_step_metadata` takes an outage for a missing file.
+_METADATA = "_CHECKPOINT_METADATA"
+_ORBAX_FILES = (_ITEM, _METADATA, _COMMITTED)
 # TensorStore's codes, and Orbax's words, for a part that is missing, cut short or garbled.
 _DAMAGE = re.compile(
     r"NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|FAILED_PRECONDITION|No structure|does not exist|not found"
@@ -105,7 +114,7 @@ class CheckpointFolder:
         try:
             # Unlike a checkpointer, a handler does not wait for hosts that have failed.
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-                path = epath.Path(self.directory) / str(step) / "default"
+                path = epath.Path(self.directory) / str(step) / _ITEM
                 arrays = hosts.interruptible(lambda: handler.restore(path, args=args))
             if missing := [name for name in wanted if not isinstance(arrays[name], jax.Array)]:
                 problem = f"{missing[0]} is missing"
@@ -175,7 +184,7 @@ class CheckpointFolder:
 
     def _metadata(self, step: int) -> dict[str, Any]:
         try:
-            path = self.directory / str(step) / "_CHECKPOINT_METADATA"
+            path = self.directory / str(step) / _METADATA
             return {**json.loads(path.read_bytes())["custom_metadata"]}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return {}
@@ -186,14 +195,13 @@ class CheckpointFolder:
 
     def _remove_leftovers(self) -> None:
         for path in list(self.directory.glob("*")):
-            is_unfinished = _is_step(path) and not storage.is_committed(path, _COMMITTED)
+            is_unfinished = _is_step(path) and not ocp.path.step.is_path_finalized(path)
             if is_unfinished or _LEFTOVER.fullmatch(path.name):
                 _spare_strangers(path)
                 storage.remove(path)
 
     @hosts.first_only
     def _remove(self, step: int) -> None:
-        """It stops being a checkpoint in one operation, so a crash leaves no half of one."""
         path = self.directory / str(step)
         _spare_strangers(path)
         storage.remove_committed(path, _COMMITTED, interim=path.with_name(f"{step}.removed"))

@@ -14,6 +14,7 @@ from opd_jax import storage
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.errors import UserError
 from opd_jax.models import source
+from opd_jax.text.chat import ChatFormat
 
 FORMAT_VERSION = 2
 
@@ -38,28 +39,25 @@ def revision(stored: str, model: str) -> str:
     return files.revision() if stored == _SAMPLED + digest.hexdigest() else stored
 
 
-def require_same_tokens(
+def require_same_prompts(
     prompts: PromptSet, models: Sequence[source.ModelSource], stored_digest: str, way_on: str
 ) -> None:
-    """Names the cause if a run's prompts differ because format 1 split their text otherwise."""
-    import transformers
-
+    """Names the cause if a run's prompts differ only because format 1 made them otherwise."""
     problems, student, teacher, settings = prompts.inputs
-    chats, changed = [], []
-    for chat, model in zip((student, teacher), models, strict=True):
-        try:
-            old = transformers.AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
-        except Exception:
-            return  # Then format 1 cannot have run with these files.
-        old.chat_template = chat.tokenizer.chat_template
-        chats.append(dataclasses.replace(chat, tokenizer=old, context=sys.maxsize))
-        if old.backend_tokenizer.to_str() != chat.tokenizer.backend_tokenizer.to_str():
-            changed.append(model.name)
-    ours, theirs = chats
-    if (
-        changed
-        and PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest
-    ):
+
+    def gives_stored(chats: Sequence[ChatFormat]) -> bool:
+        # Format 1 kept the prompts that are past a model's context.
+        ours, theirs = (dataclasses.replace(chat, context=sys.maxsize) for chat in chats)
+        return PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest
+
+    context = min(student.context, teacher.context)
+    if context < settings.data.max_prompt_tokens and gives_stored([student, teacher]):
+        raise UserError(
+            f"This run has been training on prompts longer than a model's context of {context} "
+            f"tokens. They are now skipped, which would change its order. {way_on}"
+        )
+    chats, changed = _with_rebuilt_tokenizers([student, teacher], models)
+    if changed and gives_stored(chats):
         raise UserError(
             f"This run has been training on other token ids than the tokenizer.json of "
             f"{' or '.join(dict.fromkeys(changed))} gives. That file now decides, which would "
@@ -67,18 +65,23 @@ def require_same_tokens(
         )
 
 
-def require_prompts_within_context(prompts: PromptSet, stored_digest: str, way_on: str) -> None:
-    """Names the cause if a run's prompts differ because format 1 kept those past the context."""
-    problems, student, teacher, settings = prompts.inputs
-    context = min(student.context, teacher.context)
-    if context >= settings.data.max_prompt_tokens:
-        return
-    ours, theirs = (dataclasses.replace(chat, context=sys.maxsize) for chat in (student, teacher))
-    if PromptSet(problems, ours, theirs, settings, stored_digest).digest() == stored_digest:
-        raise UserError(
-            f"This run has been training on prompts longer than a model's context of {context} "
-            f"tokens. They are now skipped, which would change its order. {way_on}"
-        )
+def _with_rebuilt_tokenizers(
+    chats: Sequence[ChatFormat], models: Sequence[source.ModelSource]
+) -> tuple[list[ChatFormat], list[str]]:
+    """Returns the chats as format 1 had them, and the models whose tokenizers differed."""
+    import transformers
+
+    rebuilt, changed = [], []
+    for chat, model in zip(chats, models, strict=True):
+        try:
+            old = transformers.AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        except Exception:
+            return [], []  # Then format 1 cannot have run with these files.
+        old.chat_template = chat.tokenizer.chat_template
+        rebuilt.append(dataclasses.replace(chat, tokenizer=old))
+        if old.backend_tokenizer.to_str() != chat.tokenizer.backend_tokenizer.to_str():
+            changed.append(model.name)
+    return rebuilt, changed
 
 
 def require_same_grading(stored: Mapping[str, str], now: Mapping[str, str], way_on: str) -> None:

@@ -83,22 +83,22 @@ class RunRecord:
 
 
 @dataclasses.dataclass(frozen=True)
-class Change:
-    """One way in which a command differs from the run that its workdir holds."""
+class RunChange:
+    """This is one way in which a command differs from the run that its workdir holds."""
 
     text: str
     # The overrides that take it back. Empty where no setting can.
     undo: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     advice: str = ""
 
-    def placed(self, stage: str = "", task: str = "") -> "Change":
+    def placed(self, stage: str = "", task: str = "") -> "RunChange":
         text = f"in the stage {stage}, " * bool(stage) + _key(task, self.text)
         undo = {overrides.placed(key, stage, task): value for key, value in self.undo.items()}
-        return Change(text, undo, self.advice)
+        return RunChange(text, undo, self.advice)
 
 
 def read(workdir: Path) -> RunRecord | None:
-    """The run that the workdir holds, or None if it holds no results."""
+    """Returns the run that the workdir holds, or None if it holds no results."""
     path = workdir / "config.json"
     outputs, text = hosts.from_first(_look, workdir)
     if text is None:
@@ -127,7 +127,7 @@ def read(workdir: Path) -> RunRecord | None:
 
 
 def _look(workdir: Path) -> tuple[list[str], str | None]:
-    """A run's outputs, and the text of config.json if there is one."""
+    """Returns a run's outputs, and the text of config.json if there is one."""
     path = workdir / "config.json"
     with storage.explaining_access(workdir):
         outputs = _outputs(workdir)
@@ -140,7 +140,7 @@ def _look(workdir: Path) -> tuple[list[str], str | None]:
 
 
 def _outputs(workdir: Path) -> list[str]:
-    """What a training run has written. The `eval` command's results do not reserve the folder."""
+    """Names what training has written. The `eval` command's results do not reserve the folder."""
     names = [name for name in _OUTPUTS if has_content(workdir / name)]
     if "eval" in names and all(map(folders.is_standalone, workdir.glob("eval/*"))):
         own = ("eval", "metrics.jsonl") if folders.is_standalone(workdir / "eval/0") else ("eval",)
@@ -205,15 +205,15 @@ def require_same_settings(workdir: Path, saved: schema.Settings, wanted: schema.
 
 def changed_settings(
     saved: schema.Settings, wanted: schema.Settings, stage: str = ""
-) -> list[Change]:
+) -> list[RunChange]:
     """Lists the differences that would change what is learnt."""
     if (before := _task_weights(saved)) != (now := _task_weights(wanted)):
         text = f"the tasks and their weights were {before} and are now {now}"
-        return [Change(text).placed(stage=stage)]
+        return [RunChange(text).placed(stage=stage)]
     return [
         change.placed(stage, name)
         for name, task in validation.by_task(wanted).items()
-        for change in _changed_keys(validation.by_task(saved)[name], task)
+        for change in _changes_to_training(validation.by_task(saved)[name], task)
     ]
 
 
@@ -225,22 +225,29 @@ def _key(task: str, key: str) -> str:
     return f"in the task {task}, {key}" if task else key
 
 
-def _changed_keys(saved: schema.Settings, wanted: schema.Settings) -> list[Change]:
+def changed_keys(saved: schema.Settings, wanted: schema.Settings) -> dict[str, RunChange]:
+    """Returns every key that differs, whether or not that matters. A stored secret is redacted."""
     before, now = _flatten(saved), _flatten(wanted)
-    keys = [k for k in now if before[k] != now[k] and repr(before[k]) != redacted(repr(now[k]))]
+    return {
+        key: RunChange(
+            f"{key} was {before[key]!r} and is now {now[key]!r}",
+            # Of a user's own function, only the name is stored.
+            {} if str(before[key]).startswith(schema.CUSTOM) else {key: before[key]},
+        )
+        for key in now
+        if before[key] != now[key] and repr(before[key]) != redacted(repr(now[key]))
+    }
 
-    def change(key: str) -> Change:
-        # Of a user's own function, only the name is stored.
-        undo = {} if str(before[key]).startswith(schema.CUSTOM) else {key: before[key]}
-        return Change(f"{key} was {before[key]!r} and is now {now[key]!r}", undo)
 
-    changes = [change(key) for key in keys if not {key, key.partition(".")[0]} & _FREE]
+def _changes_to_training(saved: schema.Settings, wanted: schema.Settings) -> list[RunChange]:
+    keys, before, now = changed_keys(saved, wanted), _flatten(saved), _flatten(wanted)
+    changes = [keys[key] for key in keys if not {key, key.partition(".")[0]} & _FREE]
     if saved.holdout != wanted.holdout:
         text = f"data.holdout in effect was {saved.holdout} and is now {wanted.holdout}"
-        changes.append(Change(text, {k: before[k] for k in keys if k in _HOLDOUT_KEYS}))
+        changes.append(RunChange(text, {k: before[k] for k in keys if k in _HOLDOUT_KEYS}))
     if changes:
         # A file may have moved, but another hub name or built-in source would be refused next.
-        changes += [change(k) for k in keys if k in _INPUTS and not _is_path(now[k])]
+        changes += [keys[k] for k in keys if k in _INPUTS and not _is_path(now[k])]
     return changes
 
 
@@ -258,27 +265,27 @@ def require_same_run(workdir: Path, saved: RunRecord, wanted: RunRecord) -> None
     require_unchanged(workdir, changes)
 
 
-def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> Iterator[Change]:
+def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> Iterator[RunChange]:
     for role, revision in wanted.model_revisions.items():
         if migrations.revision(saved.model_revisions[role], _model(wanted, role)) != revision:
             read = getattr(saved.settings, role).model
-            yield Change(f"{role}.model differs from what it read from {read}")
+            yield RunChange(f"{role}.model differs from what it read from {read}")
     if saved.stop_ids != wanted.stop_ids:
-        yield Change(f"the stop tokens were {saved.stop_ids} and are now {wanted.stop_ids}")
+        yield RunChange(f"the stop tokens were {saved.stop_ids} and are now {wanted.stop_ids}")
     if saved.prompts_digest != wanted.prompts_digest:
         if played := saved.settings.environment.name:
-            yield Change(
+            yield RunChange(
                 f"the environment differs from {played} as it was, in its code or its games"
             )
         else:
             text = f"the prompts differ from those it read from {saved.settings.data.source}"
-            yield Change(text, advice=f"{migrations.ROWS_READ_WHOLE} {TRAIN_ON}")
+            yield RunChange(text, advice=f"{migrations.ROWS_READ_WHOLE} {TRAIN_ON}")
     migrations.require_same_grading(saved.rewards, wanted.rewards, TRAIN_ON)
     for what, before in saved.rewards.items():
         if before != wanted.rewards.get(what):
-            yield Change(f"the rewards would change with {what}")
+            yield RunChange(f"the rewards would change with {what}")
     if _objective_changed(saved.objective_fingerprint, wanted.objective_fingerprint):
-        yield Change("the objective's function, or something that it uses, has been edited")
+        yield RunChange("the objective's function, or something that it uses, has been edited")
 
 
 def _model(run: RunRecord, role: str) -> str:
@@ -303,15 +310,22 @@ def _objective_changed(saved: Mapping[str, str] | None, now: Mapping[str, str] |
     return False
 
 
-def require_unchanged(workdir: Path, changes: Sequence[Change]) -> None:
+def require_unchanged(workdir: Path, changes: Sequence[RunChange]) -> None:
     if not changes:
         return
     lead = f"{workdir} holds another run: {'; '.join(change.text for change in changes)}."
-    if not all(change.undo for change in changes):
+    if not (flags := resuming_flags(changes)):
         advice = dict.fromkeys(change.advice for change in changes if change.advice)
         raise UserError(" ".join([lead, "Undo the change to resume it.", ELSEWHERE, *advice]))
+    raise UserError(f"{lead} {ELSEWHERE} {flags}")
+
+
+def resuming_flags(changes: Sequence[RunChange]) -> str:
+    """Returns a sentence with the flags that take all the changes back, if there are such."""
+    if not changes or not all(change.undo for change in changes):
+        return ""
     flags = overrides.as_flags({k: v for change in changes for k, v in change.undo.items()})
-    raise UserError(f"{lead} {ELSEWHERE} To resume it, add: {flags}")
+    return f"To resume it, add: {flags}"
 
 
 def _flatten(settings: schema.Settings) -> dict[str, Any]:

@@ -69,9 +69,7 @@ def logged(start, name):
 
 
 def writer(workdir):
-    from opd_jax.tracking.wandb_writer import WandbWriter
-
-    return WandbWriter(workdir, LOG, "id")
+    return wandb_run.WandbWriter(workdir, LOG, "id")
 
 
 def test_rows_arrive_in_any_order_and_text_stays_text(tmp_path):
@@ -95,7 +93,6 @@ def test_rows_arrive_in_any_order_and_text_stays_text(tmp_path):
 
 
 def test_an_outage_is_a_warning(wandb, tmp_path, monkeypatch, caplog):
-    from opd_jax.tracking import wandb_writer
 
     start = wandb.init
 
@@ -104,7 +101,7 @@ def test_an_outage_is_a_warning(wandb, tmp_path, monkeypatch, caplog):
             raise wandb.errors.CommError("timed out")
         return start(**options)
 
-    monkeypatch.setattr(wandb_writer, "_is_online", lambda: True)
+    monkeypatch.setattr(wandb_run, "_is_online", lambda: True)
     monkeypatch.setattr(wandb, "init", unreachable)
     own = writer(tmp_path)
     own.write_scalars(1, {"a": 1.0})
@@ -118,10 +115,9 @@ def test_an_outage_is_a_warning(wandb, tmp_path, monkeypatch, caplog):
 
 
 def test_what_is_missing_is_said_before_the_models_are_opened(wandb, pair, tmp_path, monkeypatch):
-    from opd_jax.tracking import wandb_writer
 
     monkeypatch.setattr(loop, "TaskSet", None)
-    monkeypatch.setattr(wandb_writer, "_is_online", lambda: True)
+    monkeypatch.setattr(wandb_run, "_is_online", lambda: True)
     monkeypatch.setattr(wandb, "login", lambda **_: False)
     with pytest.raises(opd_jax.UserError, match="no W&B login"):
         opd_jax.train(pair.config(ON), tmp_path / "run")

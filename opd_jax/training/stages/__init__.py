@@ -1,1 +1,1 @@
-"""Runs a config's stages in turn. Each is an ordinary `train` or `write` in a folder of its own."""
+"""A config's stages run in turn. Each is an ordinary `train` or `write` in a folder of its own."""

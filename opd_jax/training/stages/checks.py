@@ -1,4 +1,4 @@
-"""Which stages are left to run, and every check on them that needs no weights."""
+"""This finds the stages that are left to run, and makes every check that needs no weights."""
 
 import datetime
 import itertools
@@ -8,11 +8,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from opd_jax import hosts, storage
-from opd_jax.config import files, schema, validation
+from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, last_trained
 from opd_jax.data import loading
 from opd_jax.data.response_rows import ResponseRows
-from opd_jax.errors import UserError, redacted
+from opd_jax.errors import UserError
 from opd_jax.models import pair
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.workdir import record
@@ -60,11 +60,12 @@ def left_to_run(stages: Stages, ledger: Ledger) -> list[Stage]:
     return [stages[name] for name in due]
 
 
-def require_not_taken(name: str, ledger: Ledger, change: str) -> None:
+def require_not_taken(name: str, ledger: Ledger, change: str, flags: str = "") -> None:
     if takers := ledger.takers(name):
         raise UserError(
             f"{change}, but the stage {takers[0]} has begun on what this one made. Undo the "
             f"change to resume. To train on from that output, add a stage. {ELSEWHERE}"
+            + f" {flags}".rstrip()
         )
 
 
@@ -73,7 +74,7 @@ def _as_written(stage: Stage) -> schema.Settings:
 
 
 def _goes_on(stage: Stage, ledger: Ledger) -> bool:
-    """Whether a stage that has begun now asks for another output, such as after more steps."""
+    """Returns whether a stage that has begun now asks for another output, as after more steps."""
     before, folder = ledger.begun[stage.name], ledger.folder(stage.name)
     if before.command != stage.command:
         raise _changed(f"command was {before.command} and is now {stage.command}")
@@ -83,7 +84,8 @@ def _goes_on(stage: Stage, ledger: Ledger) -> bool:
     saved, wanted = _as_written(before), _as_written(stage)
     if stage.command == "write":
         if changes := _changes_to_writing(saved, wanted):
-            require_not_taken(stage.name, ledger, "; ".join(changes))
+            flags = record.resuming_flags([change.placed(stage.name) for change in changes])
+            require_not_taken(stage.name, ledger, "; ".join(c.text for c in changes), flags)
         # `write` compares the rest by content, and is quick if nothing differs.
         return bool(changes) or _has_moved(before, stage)
     if saved.steps != wanted.steps:
@@ -104,14 +106,11 @@ def _goes_on(stage: Stage, ledger: Ledger) -> bool:
     return True
 
 
-def _changes_to_writing(saved: schema.Settings, wanted: schema.Settings) -> list[str]:
-    before, now = (dict(files.dotted_items(s.as_plain_data())) for s in (saved, wanted))
+def _changes_to_writing(saved: schema.Settings, wanted: schema.Settings) -> list[record.RunChange]:
     return [
-        f"{key} was {before[key]!r} and is now {now[key]!r}"
-        for key in now
-        if key.startswith(_READ_IN_WRITING)
-        and key not in _FREE_IN_WRITING
-        and repr(before[key]) not in (repr(now[key]), redacted(repr(now[key])))
+        change
+        for key, change in record.changed_keys(saved, wanted).items()
+        if key.startswith(_READ_IN_WRITING) and key not in _FREE_IN_WRITING
     ]
 
 
@@ -153,7 +152,7 @@ def _set_up_writing(settings: schema.Settings) -> None:
 
 
 def _stand_in(name: str, stages: Stages, scratch: Path) -> str | Path:
-    """For an output yet to be made: the model that it descends from, or a file of its form."""
+    """Returns the model that an output yet to be made descends from, or a file of its form."""
     stage = stages[name]
     if stage.command == "train":
         return first_hand(stages, name)

@@ -1,4 +1,4 @@
-"""What the other commands make of stages. Each of these also takes a plain config or workdir."""
+"""These are the other commands with stages. Each also takes a plain config or workdir."""
 
 import logging
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
 
 def stage_config(config: Config, name: str = "", workdir: str | Path | None = None) -> ConfigDict:
-    """One stage's own config, without `stages`. With no name, the last training stage's.
+    """Returns one stage's own config, without `stages`, by default the last training stage's.
 
     Each `stage:NAME` becomes that stage's output if it has finished in `workdir`, and otherwise
     the model or source that the output will descend from.
@@ -46,7 +46,7 @@ def stage_config(config: Config, name: str = "", workdir: str | Path | None = No
 
 
 def stage_folders(workdir: str | Path) -> dict[str, Path]:
-    """The folders of the stages that have begun, in their order. Empty for a plain workdir."""
+    """Returns the folders of the stages that have begun, in order. A plain workdir has none."""
     ledger = ledgers.read(workdirs.locate(workdir, ""))
     if not ledger:
         return {}

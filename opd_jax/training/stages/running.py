@@ -1,4 +1,4 @@
-"""`train`, for a config with stages."""
+"""This is `train` for a config with stages."""
 
 import dataclasses
 import gc
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class StagedResult(loop.TrainResult):
-    """The last training stage's result, and in `stages` every stage's, in their order."""
+    """This is the last training stage's result. `stages` has every stage's, in their order."""
 
     stages: dict[str, Any] = dataclasses.field(default_factory=dict)
 
