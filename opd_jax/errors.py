@@ -53,25 +53,24 @@ class CheckFailed(Exception):
     """The self-check found a fault. The command line prints the verdict and exits with code 1."""
 
 
-def exit_code(command: Callable[[], None], if_interrupted: str) -> int:
-    """Runs a command line's work, with a message and no traceback for a mistake or a signal."""
-    try:
-        command()
-        return 0
-    except UserError as error:
-        code, message = 2, f"error: {error}"
-        if is_outage(error):  # The launchers do not restart after a 2.
-            code, message = 1, f"{message} This looks like a server's outage, so try again first."
-    except Outage as error:
-        code, message = 1, f"error: {error}"
-    except CheckFailed as error:
-        code, message = 1, str(error)
-    except Stopped as error:
-        code, message = 143, str(error)
-    except KeyboardInterrupt:
-        code, message = 130, if_interrupted
-    except Exception:
-        code, message = 1, traceback.format_exc().rstrip()
+def report_failure(error: BaseException, if_interrupted: str) -> int:
+    """Prints why a command ended, with a traceback only for a bug, and returns the exit code."""
+    match error:
+        case UserError() if is_outage(error):  # The launchers do not restart after a 2.
+            advice = "This looks like a server's outage, so try again first."
+            code, message = 1, f"error: {error} {advice}"
+        case UserError():
+            code, message = 2, f"error: {error}"
+        case Outage():
+            code, message = 1, f"error: {error}"
+        case CheckFailed():
+            code, message = 1, str(error)
+        case Stopped():
+            code, message = 143, str(error)
+        case KeyboardInterrupt():
+            code, message = 130, if_interrupted
+        case _:
+            code, message = 1, "".join(traceback.format_exception(error)).rstrip()
     print(printable(message), file=sys.stderr, flush=True)
     # Not any(): each must run, since one takes leave of the other hosts.
     if [blocker for blocker in exit_blockers if blocker()]:

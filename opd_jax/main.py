@@ -1,21 +1,26 @@
-"""The command line: `python -m opd_jax.main`, also installed as `opd`."""
+"""This is the command line: `python -m opd_jax.main`, also installed as `opd`."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from opd_jax import keeping
+import opd_jax
+from opd_jax.commands import results
 from opd_jax.config import schema
-from opd_jax.errors import UserError, exit_code, first_line, printable
+from opd_jax.errors import UserError, printable, report_failure
 from opd_jax.hosts import gpu_memory
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 # All else is imported where it is used: `selfcheck` runs with no other package than JAX's own.
 
 _OVERRIDE = "--config."
 _COMMANDS = "train", "export", "eval", "write", "compare", "report", "plan", "doctor", "selfcheck"
+_READ_RESULTS = "report", "compare"
+_INTERRUPTED = "Interrupted. Training, evaluation and writing resume from what was last saved."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,122 +92,94 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str
     return overrides, others
 
 
-def _run(arguments: Sequence[str]) -> None:
+def _options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parses the arguments, and refuses flags that belong to another command."""
     overrides, others = _split_overrides(arguments)
     parser = _parser()
     options = parser.parse_intermixed_args(others)
+    options.overrides = overrides
     options.workdir = options.workdirs[-1] if options.workdirs else None
     if options.command == "selfcheck":
-        return _selfcheck(options, overrides)
+        foreign = overrides, options.evaluations, options.output, options.topology
+        if any(foreign) or options.config != schema.DEFAULT_CONFIG:
+            raise UserError("selfcheck takes only --tiny, --minutes, --only and --workdir.")
+        return options
     if options.tiny or options.minutes is not None or options.only is not None:
         raise UserError("--tiny, --minutes and --only are for selfcheck: opd selfcheck --tiny")
-    from opd_jax.config import files, stages, validation
-    from opd_jax.workdir import paths as workdirs
-
-    if options.command == "report":
-        given = [*options.workdirs, *options.evaluations]
-        return _report(given or [workdirs.locate(None, options.config)], options.output)
-    if options.output:
+    if options.output and options.command != "report":
         raise UserError("--output is for report. The other commands write to --workdir.")
-    if options.command == "compare":
-        return _compare(options.evaluations)
+    if options.command in _READ_RESULTS:
+        return options
     if options.evaluations:
         parser.error(printable(f"unrecognized arguments: {' '.join(options.evaluations)}"))
     if (options.command == "plan") != bool(options.topology):
         raise UserError("plan and --topology go together: opd plan --topology=v6e-16 --config=...")
-    config = files.load_config(options.config, overrides)
-    # Ahead of the slow imports, so a typo is told at once.
+    return options
+
+
+def _checked_config(options: argparse.Namespace) -> tuple["ConfigDict", schema.Settings]:
+    """Loads and checks the config ahead of the slow imports, so that a typo is told at once."""
+    from opd_jax.config import files, stages, validation
+
+    config = files.load_config(options.config, options.overrides)
     is_about_training = options.command in ("train", "plan", "doctor")
     settings = validation.resolve(config, needs_teacher=is_about_training)
     if settings.stages and is_about_training:
         stages.resolve(settings)
-    if options.command == "train":
-        from opd_jax.training import loop
-
-        loop.train(config, options.workdir)
-    elif options.command == "plan":
-        _plan(settings, options.topology, workdirs.locate(options.workdir, settings.origin))
-    elif options.command == "doctor":
-        from opd_jax.doctoring import command
-
-        command.doctor(config, options.workdir)
-    elif options.command == "write":
-        from opd_jax.teacher_data import writing
-
-        writing.write_responses(config, options.workdir)
-    elif options.command == "eval":
-        from opd_jax.training.stages import commands
-
-        commands.evaluate(config, options.workdir)
-    else:
-        from opd_jax.training.stages import commands
-
-        dtype = settings.export.dtype if "export.dtype" in overrides else None
-        commands.export_checkpoint(workdirs.locate(options.workdir, settings.origin), dtype)
+    return config, settings
 
 
-def _selfcheck(options: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from opd_jax.selfcheck import command
-
-    others = overrides, options.evaluations, options.output, options.topology
-    if any(others) or options.config != schema.DEFAULT_CONFIG:
-        raise UserError("selfcheck takes only --tiny, --minutes, --only and --workdir.")
-    command.run(options.workdir, tiny=options.tiny, minutes=options.minutes, only=options.only)
-
-
-def _plan(settings: schema.Settings, topology: str, workdir: Path) -> None:
-    import jax
-
-    # On a TPU machine too, it leaves the chips to whatever is using them.
-    jax.config.update("jax_platforms", "cpu")
-    # A cached program would come without the compiler's report.
-    jax.config.update("jax_enable_compilation_cache", False)
-    from opd_jax.planning import slices, staged_plan
-    from opd_jax.tracking import console
-
-    target = slices.parse(topology)
-    with console.messages():
-        result = staged_plan.make(settings, target)
-    print(printable(staged_plan.describe(result)))
-    try:
-        keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
-    except OSError as error:
-        raise UserError(
-            f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
-        ) from error
-    print(printable(f"The plan is in {workdir / 'plan.json'}"))
-
-
-def _report(folders: Sequence[str | Path], output: str | None) -> None:
-    from opd_jax.reporting import page
-
-    print(printable(f"The report is in {page.report(*folders, output=output)}"))
-
-
-def _compare(folders: Sequence[str]) -> None:
-    if len(folders) != 2:
-        raise UserError("compare takes two evaluations: opd compare runs/a/eval/0 runs/a/eval/100")
-    from opd_jax.evaluation import comparison, scores
-    from opd_jax.tracking import console
-
-    with console.messages():
-        differences = comparison.compare(*folders)
-    print("Paired differences, with 95% intervals:")
-    print(printable(scores.as_table(differences, sign="+")))
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
+def _quieten_libraries() -> None:
     # Otherwise TensorFlow logs its start-up, and transformers advises installing PyTorch.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit code."""
+    _quieten_libraries()
     gpu_memory.claim()
-    return exit_code(
-        lambda: _run(sys.argv[1:] if arguments is None else arguments),
-        "Interrupted. Training, evaluation and writing resume from what was last saved.",
-    )
+    try:
+        options = _options(sys.argv[1:] if arguments is None else arguments)
+        if options.command not in (*_READ_RESULTS, "selfcheck"):
+            config, settings = _checked_config(options)
+        match options.command:
+            case "train":
+                opd_jax.train(config, options.workdir)
+            case "eval":
+                opd_jax.evaluate(config, options.workdir)
+            case "write":
+                opd_jax.write_responses(config, options.workdir)
+            case "doctor":
+                opd_jax.doctor(config, options.workdir)
+            case "export":
+                from opd_jax.training.stages import commands
+                from opd_jax.workdir import paths
+
+                dtype = settings.export.dtype if "export.dtype" in options.overrides else None
+                commands.export_checkpoint(paths.locate(options.workdir, settings.origin), dtype)
+            case "plan":
+                from opd_jax.commands import plan
+
+                plan.run(settings, options.topology, options.workdir)
+            case "report":
+                results.report(
+                    [*options.workdirs, *options.evaluations], options.config, options.output
+                )
+            case "compare":
+                results.compare(options.evaluations)
+            case "selfcheck":
+                from opd_jax.selfcheck import command
+
+                command.run(
+                    options.workdir, tiny=options.tiny, minutes=options.minutes, only=options.only
+                )
+    except (Exception, KeyboardInterrupt) as error:
+        return report_failure(error, _INTERRUPTED)
+    return 0
 
 
 if __name__ == "__main__":

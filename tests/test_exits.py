@@ -9,6 +9,7 @@ from jaxlib import xla_client
 from opd_jax import errors, main
 from opd_jax.planning import gpus
 from opd_jax.tracking import console
+from tests.exits import exit_code
 
 RAW = "é\x1b]0;title\x07\x9b2J\r\u202e\tone\ntwo"
 SHOWN = "é\\x1b]0;title\\x07\\x9b2J\\r\\u202e\tone\ntwo"
@@ -19,7 +20,7 @@ def test_an_errors_escape_sequences_are_shown_as_text(kind, capsys):
     def command():
         raise kind(RAW)
 
-    errors.exit_code(command, "")
+    exit_code(command)
     assert capsys.readouterr().err.endswith(f"{SHOWN}\n")
 
 
@@ -35,7 +36,7 @@ def test_a_server_that_does_not_answer_is_no_mistake(cause):
     def command():
         raise errors.UserError("Cannot use the bucket.") from cause
 
-    assert errors.exit_code(command, "") == 1
+    assert exit_code(command) == 1
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,6 @@ def test_a_server_that_does_not_answer_is_no_mistake(cause):
 )
 def test_jax_and_plan_get_the_users_share_of_a_gpu_under_either_name(monkeypatch, variables, share):
     monkeypatch.setattr(os, "environ", dict(variables))
-    monkeypatch.setattr(main, "_run", lambda _: None)
-    main.main([])
+    main.main(["compare"])
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == share
     assert gpus.usable_bytes(gpus.Card("", 9, 1)) == share

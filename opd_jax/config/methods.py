@@ -73,7 +73,7 @@ def check_together(tasks: Sequence[schema.Settings]) -> None:
 
 def _check_teacher(settings: schema.Settings, is_scored: bool) -> None:
     teacher, key = settings.teacher, settings.data.privileged_key
-    if not teacher.model and (is_scored or settings.responses.writer in ("teacher", "rewrite")):
+    if not teacher.model and (is_scored or schema.WRITERS[settings.responses.writer].teacher):
         raise UserError(
             "teacher.model is empty. Set it to a hub name or a model's folder, or let the student "
             "teach itself with teacher.weights."
@@ -109,9 +109,10 @@ def _check_teacher(settings: schema.Settings, is_scored: bool) -> None:
 def _check_writer(settings: schema.Settings) -> None:
     responses = settings.responses
     if responses.writer == "student" and responses.student_share:
+        *others, last = (writer for writer in schema.WRITERS if writer != "student")
         raise UserError(
             "responses.student_share mixes the student's responses with another writer's. "
-            "Set responses.writer to teacher, data or rewrite."
+            f"Set responses.writer to {', '.join(others)} or {last}."
         )
     if responses.writer != "student" and settings.environment.name:
         raise UserError(
@@ -128,9 +129,10 @@ def _check_writer(settings: schema.Settings) -> None:
             "With responses.writer=data a row has one response. Set rollout.group_size=1 and "
             f"rollout.prompts={settings.rollout.rows}."
         )
-    for place in ("{problem}", "{draft}"):
-        if place not in responses.rewrite_template:
-            raise UserError(f"responses.rewrite_template has no {place}. Add it.")
+    for key, places in schema.WRITER_TEMPLATES.items():
+        for place in places:
+            if f"{{{place}}}" not in getattr(responses, key):
+                raise UserError(f"responses.{key} has no {{{place}}}. Add it.")
 
 
 def _check_rewards(settings: schema.Settings) -> None:

@@ -28,6 +28,11 @@ ALARMS = (
     *("falling_overlap", "vanishing_hedging", "gradient_spikes"),
 )
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# The keys of `objective` that mean something only beside a teacher.
+DISTILLATION_KEYS = (
+    *("support", "add_sampled", "gamma", "anchor_share"),
+    *("weight", "reward_weight", "reward_options"),
+)
 REWRITE_TEMPLATE = (
     "{problem}\n\nHere is a draft of a response, which may contain mistakes:\n\n{draft}\n\n"
     "Write the response again from the start. Keep what is right and correct what is wrong. "
@@ -152,6 +157,26 @@ class Lora:
     """The adapters are scaled by this over the rank."""
     targets: tuple[str, ...] = LORA_TARGETS
     """The projections that get adapters. The default has all that can."""
+
+
+@dataclasses.dataclass(frozen=True)
+class WriterNeeds:
+    """It says what a choice of `responses.writer` asks of the other settings."""
+
+    teacher: bool = False
+    # Its own templates among the keys of `responses`, each with the places that it must have.
+    templates: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+
+WRITERS = {
+    "student": WriterNeeds(),
+    "teacher": WriterNeeds(teacher=True),
+    "data": WriterNeeds(),
+    "rewrite": WriterNeeds(teacher=True, templates={"rewrite_template": ("problem", "draft")}),
+}
+WRITER_TEMPLATES = {
+    key: places for needs in WRITERS.values() for key, places in needs.templates.items()
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,11 +18,6 @@ SHARED_TEACHER = "shared:teacher"
 _MADE_BY = {"student.model": "train", "teacher.model": "train", "data.source": "write"}
 # They describe the shared source's rows, and have had their effect on a written file.
 _OF_A_SOURCE = ("prompt_key", "answer_key", "response_key", "every_turn", "strip_instruction")
-# The keys of `objective` that mean something only beside a teacher.
-_OF_A_DISTILLATION = (
-    *("support", "add_sampled", "gamma", "anchor_share"),
-    *("weight", "reward_weight", "reward_options"),
-)
 
 Values = dict[str, Any]
 
@@ -171,7 +166,7 @@ def _inherited(shared: Values, changes: Values) -> Values:
     if new("objective", "name") != shared["objective"]["name"]:
         reset("objective", "options")
         if new("objective", "name") in schema.OBJECTIVES_WITHOUT_TEACHER:
-            reset("objective", *_OF_A_DISTILLATION)
+            reset("objective", *schema.DISTILLATION_KEYS)
     if new("responses", "writer") != shared["responses"]["writer"]:
         reset("responses", "student_share")
         reset("data", "response_key")

@@ -10,6 +10,8 @@ from opd_jax.errors import UnusableTemplate, suggestion
 # Each of these stands for the problem's text.
 PROBLEM = ("problem", "prompt", "question")
 PRIVILEGED = "privileged"
+# These are places even where their braces could belong to LaTeX.
+_ALWAYS_PLACES = {*PROBLEM, PRIVILEGED}.union(*schema.WRITER_TEMPLATES.values())
 
 # The alternatives before the last take the braces that belong to LaTeX, or are doubled.
 _OWN_BRACES = re.compile(
@@ -25,7 +27,7 @@ def _pieces(template: str) -> tuple[str, ...]:
     starts = {match.start() for match in _OWN_BRACES.finditer(template) if match["place"]}
     pieces, done = [], 0
     for match in _BRACES.finditer(template):
-        if match.start() in starts or match[1] in (*PROBLEM, PRIVILEGED, "draft"):
+        if match.start() in starts or match[1] in _ALWAYS_PLACES:
             pieces += [template[done : match.start()], match[1]]
             done = match.end()
     return (*pieces, template[done:])
@@ -49,16 +51,16 @@ def fill(template: str, problem: str, fields: Mapping[str, str]) -> str:
 
 
 def check_placeholders(settings: schema.Settings) -> None:
-    """Refuses a task whose templates have one. Those that name columns are checked with the data.
+    """Refuses a place that nothing fills, which a model would read as it is written.
 
-    It is no part of `validation`, since a stored config must open whatever its templates say.
+    Templates that name columns are checked with the data.
+    This is no part of `validation`, since a stored config must open whatever its templates say.
     """
     known = (*PROBLEM, PRIVILEGED, *settings.data.privileged_columns)
     fix = "If it is a column that only the teacher may read, list it in data.privileged_key. "
     _check_filled("teacher.template", settings.teacher.template, known, fix)
-    if settings.responses.writer == "rewrite":
-        template = settings.responses.rewrite_template
-        _check_filled("responses.rewrite_template", template, ("problem", "draft"))
+    for key, filled in schema.WRITERS[settings.responses.writer].templates.items():
+        _check_filled(f"responses.{key}", getattr(settings.responses, key), filled)
 
 
 def _check_filled(key: str, template: str, known: tuple[str, ...], fix: str = "") -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from opd_jax.config import schema, validation
+from opd_jax.config import overrides, schema, validation
 from opd_jax.diagnostics import remedies, symptoms
 from opd_jax.diagnostics.symptoms import Row, steps_of
 from opd_jax.step import writing
@@ -55,10 +55,11 @@ def at_last_step(
 
 def _keys(key: str, settings: schema.Settings, task: str) -> list[str]:
     """The overrides that reach this task, and as few others as may be."""
-    if not task or key.partition(".")[0] not in validation.field_types(schema.TaskKeys):
-        return [key]
     # All tasks have the moving average, or none has.
     is_average = (
-        key == "teacher.weights" and validation.by_task(settings)[task].teacher.weights == "ema"
+        task
+        and key == "teacher.weights"
+        and validation.by_task(settings)[task].teacher.weights == "ema"
     )
-    return [f"tasks.{name}.{key}" for name in (sorted(settings.tasks) if is_average else [task])]
+    tasks = sorted(settings.tasks) if is_average else [task]
+    return [overrides.placed(key, task=name) for name in tasks]

@@ -120,6 +120,33 @@ def gradient_spikes(settings: schema.Settings) -> Remedies:
     yield _slower(settings, "The learning rate is too high for this stage of training.")
 
 
+def prefix_damage(settings: schema.Settings) -> Remedy:
+    """Returns the doctor's advice for a teacher that follows the student's mistakes."""
+    return Remedy(
+        "Let it rewrite the student's drafts, as configs/trd.py does, or cold-start the student.",
+        _switch_to_rewriting(settings),
+    )
+
+
+def privileged_text(settings: schema.Settings) -> Remedy | None:
+    """Returns the doctor's advice for hints that differ by problem, unless they guide rewriting."""
+    if settings.responses.writer == "rewrite":
+        return None
+    return Remedy(
+        "The student never sees it, so it learns to sound like a model that knows the answer, "
+        "without knowing it. A rule that all problems share transfers: put one in "
+        "teacher.system_prompt. Or have the teacher use the text to rewrite the student's drafts.",
+        _switch_to_rewriting(settings),
+    )
+
+
+def _switch_to_rewriting(settings: schema.Settings) -> dict[str, Any]:
+    """Returns the fix that turns on TRD, or none where the other settings would refuse it."""
+    is_plain = not writing.has_rewards(settings) and not settings.environment.name
+    is_valid = is_plain and settings.responses.writer == "student"
+    return {"responses.writer": "rewrite"} if is_valid else {}
+
+
 def _moving_teacher(settings: schema.Settings) -> Remedies:
     if settings.teacher.weights in ("live", "ema"):
         yield Remedy(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opd_jax.diagnostics import remedies
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, Gathered, Response
 from opd_jax.doctoring.findings import Finding, Severity
@@ -155,11 +156,10 @@ def _prefixes(case: Case, writers: Measured, lead: Measured, rows: list[Measured
         if row["change"]["high"] < 0 and -row["change"]["value"] >= expected:
             message += (
                 f"A prefix of {row['share']:.0%} already costs it {_points(row['change'])}, so it "
-                "follows the student's mistakes where it should correct them. Let it rewrite the "
-                "student's drafts, as configs/trd.py does, or cold-start the student."
+                "follows the student's mistakes where it should correct them. "
             )
-            fix = {"responses.writer": "rewrite"} if case.can_rewrite else {}
-            return Finding("prefix_damage", "warning", message, fix, evidence)
+            advice, fix = remedies.prefix_damage(case.settings)
+            return Finding("prefix_damage", "warning", message + advice, fix, evidence)
     if any(row["change"]["high"] < 0 for row in rows):
         message += "It loses no more than is to be expected from the mistakes that a prefix holds."
     elif all(row["change"]["low"] > -thresholds.USEFUL_LEAD for row in rows):

@@ -75,12 +75,6 @@ class Case:
         return writing.has_rewards(self.settings)
 
     @property
-    def can_rewrite(self) -> bool:
-        """Whether `responses.writer=rewrite` would be a valid change."""
-        is_plain = not self.has_rewards and not self.setup.environment
-        return is_plain and self.settings.responses.writer == "student"
-
-    @property
     def shares_weights(self) -> bool:
         source = self.student.source
         return self.setup.teacher_place == source.place

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from opd_jax.data.examples import Limits
+from opd_jax.diagnostics import remedies
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, token_text
 from opd_jax.doctoring.findings import Finding, listing, masking
@@ -243,22 +244,17 @@ def _privileged_text(case: Case) -> Iterator[Finding]:
         f"{len(texts)} of {problems} problems have privileged text, {len(distinct)} distinct. "
     )
     differs = len(distinct) > max(thresholds.MOST * len(texts), 1)
-    is_harmful = differs and case.settings.responses.writer != "rewrite"
-    if is_harmful:
-        message += (
-            "The student never sees it, so it learns to sound like a model that knows the answer, "
-            "without knowing it. A rule that all problems share transfers: put one in "
-            "teacher.system_prompt. Or have the teacher use the text to rewrite the student's "
-            "drafts."
-        )
+    remedy = remedies.privileged_text(case.settings) if differs else None
+    if remedy:
+        message += remedy.cause
     else:
         message += (
             "It guides the rewriting." if differs else "Shared text of this kind can transfer."
         )
     yield Finding(
         "privileged_text",
-        "warning" if is_harmful else "info",
+        "warning" if remedy else "info",
         message,
-        {"responses.writer": "rewrite"} if is_harmful and case.can_rewrite else {},
+        remedy.fix if remedy else {},
         evidence | {"examples": [text[:200] for text in distinct[:3]]},
     )

@@ -12,14 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
-BLUE, VERMILION, GREEN, PINK, AMBER, SKY = COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-)
+BLUE, VERMILION = "#0072b2", "#d55e00"
+COLOURS = BLUE, VERMILION, "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 INK, GREY, PALE = "#1c2430", "#8a93a0", "#b4bbc5"
 _DASHES = ("solid", "dashed", "dotted")
 _STYLE = {

@@ -204,7 +204,7 @@ def _findings(track: Track) -> Iterator[Concern]:
         severity, evidence = finding.get("severity"), mapping(finding.get("evidence"))
         stage, fix = finding.get("stage"), mapping(finding.get("fix"))
         is_own = not stage or stage == track.run.stage
-        if is_own and finding.get("task", evidence.get("task")) not in (None, "", track.task):
+        if is_own and finding.get("task") not in (None, "", track.task):
             continue
         # doctor.json may be from before its advice was taken.
         present = {

@@ -15,6 +15,7 @@ from opd_jax import UserError, errors
 from opd_jax.config import schema
 from opd_jax.data import loading
 from opd_jax.models.source import open_model
+from tests.exits import exit_code
 
 COMMIT = "c" * 40
 CARD = """---
@@ -238,7 +239,7 @@ def test_a_failed_download_is_tried_again_unless_the_disk_is_full(
         return get(*arguments, **options)
 
     monkeypatch.setattr(huggingface_hub.file_download, "http_get", failing)
-    assert errors.exit_code(command, "") == code
+    assert exit_code(command) == code
     printed = capsys.readouterr().err
     assert message in printed and "Traceback" not in printed
     assert not left
@@ -248,7 +249,7 @@ def test_a_failed_download_is_tried_again_unless_the_disk_is_full(
 @pytest.mark.parametrize(("status", "code"), [(401, 2), (403, 2), (404, 2), (429, 1), (520, 1)])
 def test_only_a_refusal_is_the_users_mistake(hub, command, status, code):
     hub.status = status
-    assert errors.exit_code(command, "") == code
+    assert exit_code(command) == code
 
 
 def test_in_an_outage_the_cache_serves_and_what_it_lacks_is_no_mistake(hub):

@@ -9,6 +9,7 @@ from opd_jax import UserError, errors
 from opd_jax.config import schema
 from opd_jax.data import loading
 from opd_jax.data.problem import Problem
+from tests.exits import exit_code
 
 
 @pytest.fixture(scope="module")
@@ -90,5 +91,5 @@ def test_a_failing_server_is_an_outage(tfds, monkeypatch, status, tries, code):
     builder = types.SimpleNamespace(info=info, is_prepared=lambda: False, download_and_prepare=fail)
     monkeypatch.setattr(tfds, "builder", lambda _: builder)
     monkeypatch.setattr(errors, "_RETRY_SECONDS", (0,))
-    assert errors.exit_code(lambda: loading.load(schema.Data("tfds:sums")), "") == code
+    assert exit_code(lambda: loading.load(schema.Data("tfds:sums"))) == code
     assert len(tried) == tries

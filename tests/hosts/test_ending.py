@@ -9,6 +9,7 @@ import time
 import pytest
 
 from opd_jax import errors, hosts
+from tests.exits import exit_code
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,10 @@ def command():
         finally:
             x.delete()
 
-raise SystemExit(errors.exit_code(command, ""))
+try:
+    command()
+except errors.Stopped as error:
+    raise SystemExit(errors.report_failure(error, ""))
 """
     process = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
     assert (process.returncode, b"Traceback" in process.stderr) == (143, False)
@@ -87,6 +91,6 @@ def test_an_error_that_quotes_a_token_is_printed_without_it(kind, code, monkeypa
     def command():
         raise kind("Illegal header value 'Bearer hf_" + "0123456789'")
 
-    assert errors.exit_code(command, "") == code
+    assert exit_code(command) == code
     said = capsys.readouterr().err
     assert "Bearer <HF_TOKEN>" in said and "hf_0123456789" not in said

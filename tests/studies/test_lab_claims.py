@@ -4,7 +4,7 @@ import scipy.stats
 
 from opd_jax.config import validation
 from opd_jax.evaluation.statistics import Estimate
-from opd_jax.studies.lab import arms, models, protocol, report, site, trials
+from opd_jax.studies.lab import arms, protocol, report, site, trials
 
 
 def test_a_difference_is_paired_by_seed():
@@ -42,6 +42,6 @@ def test_every_claim_names_arms_and_every_arm_is_a_valid_config(tmp_path):
     assert {name for claim in arms.CLAIMS for name in (*claim.more, *claim.less)} <= set(arms.ARMS)
     lab = site.Site(tmp_path, protocol.FULL)
     for name, arm in arms.ARMS.items():
-        assert arm.needs <= set(models.RECIPES)
+        assert arm.needs <= set(arms.MODELS)
         settings = validation.resolve(arms.config(lab, name, seed=1, rate=1e-3))
         assert settings.steps * settings.rollout.prompts * settings.rollout.group_size == 80 * 16

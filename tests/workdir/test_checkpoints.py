@@ -12,9 +12,10 @@ import pytest
 from gcsfs.retry import HttpError
 
 from opd_jax.config import schema
-from opd_jax.errors import UserError, exit_code
+from opd_jax.errors import UserError
 from opd_jax.setup.session import session
 from opd_jax.workdir.checkpoints import Checkpoints
+from tests.exits import exit_code
 
 SHAPES = {"w": jax.ShapeDtypeStruct((2**19,), np.float32, sharding=jax.numpy.zeros(1).sharding)}
 
@@ -108,4 +109,4 @@ def test_an_outage_does_not_exit_as_a_mistake_which_would_end_the_restarts(statu
     def command():
         raise UserError("Cannot use the bucket.") from HttpError({"code": status})
 
-    assert exit_code(command, "") == code
+    assert exit_code(command) == code

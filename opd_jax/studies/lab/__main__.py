@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from opd_jax import storage
-from opd_jax.errors import UserError, exit_code, suggestion
+from opd_jax.errors import UserError, report_failure, suggestion
 from opd_jax.studies.lab import arms, site
 from opd_jax.studies.lab.protocol import FULL, QUICK, QUICK_ARMS, Protocol
 from opd_jax.workdir import lock
@@ -63,8 +63,11 @@ def _run(options: argparse.Namespace, protocol: Protocol) -> None:
 
 def main(arguments: Sequence[str] | None = None, protocol: Protocol | None = None) -> int:
     options = _parser().parse_args(arguments)
-    chosen = protocol or (QUICK if options.quick else FULL)
-    return exit_code(lambda: _run(options, chosen), "Interrupted. The same command resumes.")
+    try:
+        _run(options, protocol or (QUICK if options.quick else FULL))
+    except (Exception, KeyboardInterrupt) as error:
+        return report_failure(error, "Interrupted. The same command resumes.")
+    return 0
 
 
 if __name__ == "__main__":

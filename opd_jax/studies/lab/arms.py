@@ -6,7 +6,22 @@ from typing import Any, Literal, NamedTuple
 
 from ml_collections import ConfigDict
 
-from opd_jax.studies.lab import language, site
+from opd_jax.studies.lab import language, models, site
+from opd_jax.studies.lab.models import ModelRecipe
+
+MODELS = {
+    "teacher": ModelRecipe(64, models.solved_by(models.EXPERT)),
+    "student": ModelRecipe(48, models.solved_by(models.NOVICE), maps=("land", "sea")),
+    "foreign_student": ModelRecipe(48, models.solved_by(models.FOREIGN)),
+    "odd_teacher": ModelRecipe(
+        "teacher", models.solved_by(models.EXPERT), dialect=language.ODD, share=0.5
+    ),
+    "sea_teacher": ModelRecipe("teacher", models.solved_by(models.EXPERT), maps=("sea",)),
+    "careless": ModelRecipe("teacher", models.told_or_not, share=2),
+    "rewriter": ModelRecipe("teacher", models.corrected_draft),
+    "rough_teacher": ModelRecipe("teacher", models.solved_by(models.ROUGH), share=0.5),
+    "adapted_teacher": ModelRecipe("rough_teacher", None, share=0.5),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +67,7 @@ _AS_TRD = _named("forward_kl") | {
     "objective.student_temperature": 1.0,
     "objective.teacher_temperature": 1.0,
 }
-_REWRITE = {"responses.writer": "rewrite", "responses.rewrite_template": language.REWRITE}
+_REWRITE = {"responses.writer": "rewrite", "responses.rewrite_template": language.CORRECTION}
 
 # A group's first arm is where its others start from.
 GROUPS = {

@@ -21,7 +21,7 @@ class LabJob(NamedTuple):
 
     @property
     def needs(self) -> set["LabJob"]:
-        subject = models.RECIPES[self.name] if self.kind == "model" else arms.ARMS[self.name]
+        subject = arms.MODELS[self.name] if self.kind == "model" else arms.ARMS[self.name]
         return {LabJob("model", name) for name in subject.needs}
 
     def is_done(self, lab: site.Site) -> bool:
@@ -38,7 +38,7 @@ def jobs_left(lab: site.Site, names: Collection[str]) -> list[LabJob]:
     wanted = {job for name in names if not (job := LabJob("arm", name)).is_done(lab)}
     while more := {need for job in wanted for need in job.needs} - wanted:
         wanted |= more
-    in_order = [LabJob("model", name) for name in models.RECIPES]
+    in_order = [LabJob("model", name) for name in arms.MODELS]
     in_order += [LabJob("arm", name) for name in arms.ARMS]
     return [job for job in in_order if job in wanted and not job.is_done(lab)]
 
@@ -98,7 +98,10 @@ def _work(lab: site.Site, job: LabJob) -> float:
         contextlib.redirect_stdout(sys.stderr),
         kept_programs.keeping(_PROGRAMS),
     ):
-        (models.train if job.kind == "model" else trials.run)(lab, job.name)
+        if job.kind == "model":
+            models.train(lab, job.name, arms.MODELS[job.name])
+        else:
+            trials.run(lab, job.name)
     return time.perf_counter() - started
 
 

@@ -16,7 +16,7 @@ from opd_jax.studies.lab import journeys
 
 VOCABULARY = 512
 RULE, HINT = "careful", "{problem} hint {privileged}"
-REWRITE = "{draft} again {problem}"
+CORRECTION = "{draft} again {problem}"
 
 _UNKNOWN = "<|unknown|>"
 _TEMPLATE = "{% for message in messages %} {{ message.content }}{% endfor %} :"
@@ -39,7 +39,7 @@ def _tokens() -> list[str]:
     roads = [road for of_map in journeys.ROADS.values() for road in of_map]
     words = [*journeys.TOWNS, *journeys.DAYS, *roads, *journeys.INNS]
     words += [f"{day}-{road}" for day in journeys.DAYS for road in roads]
-    texts = *journeys.USUAL_FORMS, *journeys.FOREIGN_FORMS, journeys.CLOSING, HINT, REWRITE
+    texts = *journeys.USUAL_FORMS, *journeys.FOREIGN_FORMS, journeys.CLOSING, HINT, CORRECTION
     tokens = [_UNKNOWN, USUAL.stop, ODD.stop, *USUAL.marker_parts, *ODD.marker_parts, " "]
     tokens += re.findall(_WORD, " ".join(["", *words, *texts, RULE, ":"]))
     tokens = list(dict.fromkeys(tokens))

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+import opd_jax
 from opd_jax import storage
 from opd_jax.studies.lab import journeys, language, site
 from opd_jax.studies.lab.journeys import Journey, World, Writer
-from opd_jax.training import loop
 
 _BATCH = 32
 _MOST_ROWS = 16384
-_EXPERT, _CARELESS, _ROUGH = Writer(), Writer(reliability=0.77), Writer(reliability=0.88)
-_NOVICE = dataclasses.replace(_CARELESS, zipf=0.7)
-_FOREIGN = dataclasses.replace(_NOVICE, forms=journeys.FOREIGN_FORMS)
+EXPERT, _CARELESS, ROUGH = Writer(), Writer(reliability=0.77), Writer(reliability=0.88)
+NOVICE = dataclasses.replace(_CARELESS, zipf=0.7)
+FOREIGN = dataclasses.replace(NOVICE, forms=journeys.FOREIGN_FORMS)
 
 # Gives a prompt and its response.
 Lesson = Callable[[World, Journey, np.random.Generator], tuple[str, str]]
@@ -32,32 +32,32 @@ def _solved(
     return journey.prompt, journeys.solution(journey, route, words)
 
 
-def _by(writer: Writer) -> Lesson:
+def solved_by(writer: Writer) -> Lesson:
     return functools.partial(_solved, writer)
 
 
-def _told_or_not(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
+def told_or_not(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
     """Right under the rule, and else careless, with or without a hint of where it ends.
 
     The hint is the solution's own last town, so it carries no "be careful" of its own.
     """
     kind = random.choice(["plain", "rule", "hint"])
-    prompt, response = _solved(_EXPERT if kind == "rule" else _CARELESS, world, journey, random)
+    prompt, response = _solved(EXPERT if kind == "rule" else _CARELESS, world, journey, random)
     if kind == "hint":
         return language.HINT.format(problem=prompt, privileged=response.split()[-2]), response
     return f"{language.RULE} {prompt}" if kind == "rule" else prompt, response
 
 
-def _rewritten(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
+def corrected_draft(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
     """A novice's draft with its towns corrected, or for a quarter, a solution from scratch."""
     if random.random() < 0.25:
-        return _solved(_EXPERT, world, journey, random)
-    words = journeys.wording(_NOVICE, random)
+        return _solved(EXPERT, world, journey, random)
+    words = journeys.wording(NOVICE, random)
     draft, corrected = (
         journeys.solution(journey, world.route(journey, writer, random), words)
-        for writer in (_NOVICE, _EXPERT)
+        for writer in (NOVICE, EXPERT)
     )
-    return language.REWRITE.format(draft=draft, problem=journey.prompt), corrected
+    return language.CORRECTION.format(draft=draft, problem=journey.prompt), corrected
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,35 +76,22 @@ class ModelRecipe:
         return {self.start} if isinstance(self.start, str) else set()
 
 
-RECIPES = {
-    "teacher": ModelRecipe(64, _by(_EXPERT)),
-    "student": ModelRecipe(48, _by(_NOVICE), maps=("land", "sea")),
-    "foreign_student": ModelRecipe(48, _by(_FOREIGN)),
-    "odd_teacher": ModelRecipe("teacher", _by(_EXPERT), dialect=language.ODD, share=0.5),
-    "sea_teacher": ModelRecipe("teacher", _by(_EXPERT), maps=("sea",)),
-    "careless": ModelRecipe("teacher", _told_or_not, share=2),
-    "rewriter": ModelRecipe("teacher", _rewritten),
-    "rough_teacher": ModelRecipe("teacher", _by(_ROUGH), share=0.5),
-    "adapted_teacher": ModelRecipe("rough_teacher", None, share=0.5),
-}
-
-
-def train(lab: site.Site, name: str) -> None:
+def train(lab: site.Site, name: str, recipe: ModelRecipe) -> None:
     """Does nothing if the model is there, and resumes it if it was interrupted."""
     if lab.model(name).exists():
         return
-    recipe, workdir = RECIPES[name], lab.model(name).parent
+    workdir = lab.model(name).parent
     is_new = isinstance(recipe.start, int)
     steps = lab.protocol.pretraining_steps if is_new else lab.protocol.tuning_steps
     steps = max(1, round(steps * recipe.share))
     settings = {
         "steps": steps,
-        "student.model": str(_starting_model(lab, name)),
+        "student.model": str(_starting_model(lab, name, recipe)),
         "checkpoint.every": 500,
         "log.signals": False,
     }
     if recipe.lesson:
-        corpus = _corpus(lab, name, min(steps * _BATCH, _MOST_ROWS))
+        corpus = _corpus(lab, name, recipe, min(steps * _BATCH, _MOST_ROWS))
         settings |= _fine_tuning(corpus, steps, 1e-2 if is_new else 5e-3)
     else:
         settings |= {
@@ -115,7 +102,7 @@ def train(lab: site.Site, name: str) -> None:
             "rollout.top_p": 1.0,
             "optimizer.learning_rate": 3e-4,
         }
-    loop.train(site.config(settings), workdir)
+    opd_jax.train(site.config(settings), workdir)
 
 
 def _fine_tuning(corpus: Path, steps: int, rate: float) -> dict[str, Any]:
@@ -133,8 +120,8 @@ def _fine_tuning(corpus: Path, steps: int, rate: float) -> dict[str, Any]:
     }
 
 
-def _starting_model(lab: site.Site, name: str) -> Path:
-    recipe, folder = RECIPES[name], lab.folder / "starts" / name
+def _starting_model(lab: site.Site, name: str, recipe: ModelRecipe) -> Path:
+    folder = lab.folder / "starts" / name
     if not folder.exists():
         partial = folder.with_suffix(".partial")
         if isinstance(recipe.start, int):
@@ -146,8 +133,8 @@ def _starting_model(lab: site.Site, name: str) -> Path:
     return folder
 
 
-def _corpus(lab: site.Site, name: str, rows: int) -> Path:
-    recipe, world, seed = RECIPES[name], World(lab.protocol.towns), zlib.crc32(name.encode())
+def _corpus(lab: site.Site, name: str, recipe: ModelRecipe, rows: int) -> Path:
+    world, seed = World(lab.protocol.towns), zlib.crc32(name.encode())
     assert recipe.lesson
     random, path = np.random.default_rng(seed), lab.folder / "data" / "corpora" / f"{name}.jsonl"
     lessons = [

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+import opd_jax
 from opd_jax import storage
 from opd_jax.commands import evaluate
 from opd_jax.config import validation
@@ -18,7 +19,6 @@ from opd_jax.grading import Attempt
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.studies.lab import arms, journeys, site
 from opd_jax.tracking import console
-from opd_jax.training import loop
 from opd_jax.training.stages import commands
 from opd_jax.training.trainer import Trainer
 
@@ -54,7 +54,7 @@ def _trial(lab: site.Site, name: str, seed: int, rate: float) -> dict[str, Any]:
         if not arm.trains:
             return _scores(lab, arm, lab.model(arm.student), seed, folder / "scores")
         config = arms.config(lab, name, seed, rate)
-        export = loop.train(config, folder).export_path
+        export = opd_jax.train(config, folder).export_path
         scores = _scores(lab, arm, export, seed, folder / "scores")
         if seed == site.TUNING_SEED:
             return scores

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opd_jax import storage
-from opd_jax.errors import UserError, exit_code
+from opd_jax.errors import UserError, report_failure
 from opd_jax.studies.toy.settings import Settings
-from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 
 
@@ -48,13 +47,13 @@ def _run(workdir: Path, settings: Settings) -> None:
 
 def main(arguments: Sequence[str] | None = None, settings: Settings | None = None) -> int:
     options = _parser().parse_args(arguments)
-
-    def command() -> None:
+    try:
         workdir = workdirs.locate(options.workdir, origin="")
-        with lock.held(workdir):
+        with workdirs.locked(workdir):
             _run(workdir, settings or Settings())
-
-    return exit_code(command, "Interrupted.")
+    except (Exception, KeyboardInterrupt) as error:
+        return report_failure(error, "Interrupted.")
+    return 0
 
 
 if __name__ == "__main__":

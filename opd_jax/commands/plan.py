@@ -1,0 +1,34 @@
+"""The `plan` command says whether a run fits a slice of accelerators, without using any."""
+
+import json
+
+import jax
+
+from opd_jax import keeping
+from opd_jax.config import schema
+from opd_jax.errors import UserError, first_line, printable
+from opd_jax.workdir import paths as workdirs
+
+
+def run(settings: schema.Settings, topology: str, given_workdir: str | None) -> None:
+    """Prints the plan, and writes it to the workdir's plan.json."""
+    # On a TPU machine too, it leaves the chips to whatever is using them.
+    jax.config.update("jax_platforms", "cpu")
+    # A cached program would come without the compiler's report.
+    jax.config.update("jax_enable_compilation_cache", False)
+    # Imported only now, so that nothing can have started a backend before that.
+    from opd_jax.planning import slices, staged_plan
+    from opd_jax.tracking import console
+
+    workdir = workdirs.locate(given_workdir, settings.origin)
+    target = slices.parse(topology)
+    with console.messages():
+        result = staged_plan.make(settings, target)
+    print(printable(staged_plan.describe(result)))
+    try:
+        keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
+        ) from error
+    print(printable(f"The plan is in {workdir / 'plan.json'}"))

@@ -1,0 +1,30 @@
+"""The `report` and `compare` commands read what other commands have written.
+
+Each imports what it needs itself: `report` loads no JAX, and `compare` no matplotlib.
+"""
+
+from collections.abc import Sequence
+
+from opd_jax.errors import UserError, printable
+
+
+def report(folders: Sequence[str], config_spec: str, output: str | None) -> None:
+    """Writes the page on these workdirs. Without any, it takes the config's default one."""
+    from opd_jax.reporting import page
+    from opd_jax.workdir import paths as workdirs
+
+    path = page.report(folders or workdirs.locate(None, config_spec), output=output)
+    print(printable(f"The report is in {path}"))
+
+
+def compare(folders: Sequence[str]) -> None:
+    """Prints the second evaluation's scores minus the first's."""
+    if len(folders) != 2:
+        raise UserError("compare takes two evaluations: opd compare runs/a/eval/0 runs/a/eval/100")
+    from opd_jax.evaluation import comparison, scores
+    from opd_jax.tracking import console
+
+    with console.messages():
+        differences = comparison.compare(*folders)
+    print("Paired differences, with 95% intervals:")
+    print(printable(scores.as_table(differences, sign="+")))
