@@ -1,4 +1,4 @@
-"""On-policy distillation of language models in JAX."""
+"""This library does on-policy distillation of language models in JAX."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

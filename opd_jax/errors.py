@@ -1,4 +1,4 @@
-"""The exceptions that end a command without a traceback, and the exit codes."""
+"""These are the exceptions that end a command without a traceback, and the exit codes."""
 
 import difflib
 import logging
@@ -26,7 +26,7 @@ exit_blockers: list[Callable[[], bool]] = []
 
 
 class UserError(ValueError):
-    """Names a cause and its fix. The command line prints it and exits with code 2."""
+    """It names a cause and its fix. The command line prints it and exits with code 2."""
 
     def __str__(self) -> str:
         # In a script, it is Python that prints the message.
@@ -129,14 +129,14 @@ def redacted(text: str) -> str:
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, or with all of them if none is near."""
+    """Returns a sentence with the nearest known name, or with all of them if none is near."""
     names = sorted(known)
     nearest = difflib.get_close_matches(typed, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's complaint, short enough to quote."""
+    """Returns another library's complaint, short enough to quote."""
     lines = [line.strip() for line in redacted(str(error)).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__

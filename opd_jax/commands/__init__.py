@@ -1,1 +1,1 @@
-"""The commands that need no package of their own."""
+"""These are the commands that need no package of their own."""

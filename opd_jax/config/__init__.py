@@ -1,1 +1,1 @@
-"""Settings: their schema, config files, and the way from a ConfigDict to frozen dataclasses."""
+"""This package defines the settings, and turns a config file into frozen dataclasses."""

@@ -17,7 +17,7 @@ from opd_jax.errors import UserError, first_line, suggestion
 
 
 def default_config() -> ConfigDict:
-    """Every setting at its default: what a config file starts from."""
+    """Returns every setting at its default, which is what a config file starts from."""
     return ConfigDict(dataclasses.asdict(schema.Settings()), type_safe=False)
 
 
@@ -40,18 +40,18 @@ def load_config(
 
 
 def split(spec: str) -> tuple[str, str]:
-    """The path and the preset, which may be empty."""
+    """Returns the path and the preset, which may be empty."""
     match = re.fullmatch(r"(.*?\.py):(.*)", spec)
     return (match[1], match[2]) if match else (spec, "")
 
 
 def presets(path: str) -> tuple[str, ...]:
-    """The names that a config file lists in `PRESETS`, from the largest to the smallest."""
+    """Returns the names that a config file lists in `PRESETS`, from the largest to the smallest."""
     return tuple(_run(path).get("PRESETS", ()))
 
 
 def dotted_items(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Each setting under its `section.name` key."""
+    """Returns each setting under its `section.name` key."""
     items = []
     for name, value in values.items():
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Which choices of writer, teacher and objective go together."""
+"""Checks which choices of writer, teacher and objective go together."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _BUILT_IN_NEEDS = {"sft": {"likelihood"}, "grpo": {"advantage"}}
 
 
 def completed(settings: schema.Settings) -> schema.Settings:
-    """With the defaults that depend on the method."""
+    """Returns the settings with the defaults that depend on the method."""
     objective = settings.objective
     # Its responses were not drawn from the student, so the sampler's temperature has no part.
     if objective.name == "sft" and not objective.student_temperature:
@@ -36,13 +36,13 @@ def _with_self_as_teacher(settings: schema.Settings) -> schema.Settings:
 
 
 def is_student_at_start(settings: schema.Settings) -> bool:
-    """Whether the teacher has the weights that the student began with."""
+    """Returns whether the teacher has the weights that the student began with."""
     teacher = settings.teacher
     return teacher.weights in ("own", "initial") and teacher.model == settings.student.model
 
 
 def _needs(objective: schema.Objective) -> set[str] | None:
-    """None for a saved config's custom objective, which is only a name."""
+    """Returns none for a saved config's custom objective, which is only a name."""
     if not isinstance(objective.name, str):
         return set(getattr(objective.name, "needs", {"support"}))
     is_custom = objective.name.startswith(schema.CUSTOM)
@@ -50,7 +50,7 @@ def _needs(objective: schema.Objective) -> set[str] | None:
 
 
 def check(settings: schema.Settings) -> None:
-    """For a task that is to be trained."""
+    """Checks a task that is to be trained."""
     needs = _needs(settings.objective) or set()
     _check_teacher(settings, is_scored=bool(needs - STUDENT_NEEDS))
     _check_writer(settings)

@@ -23,7 +23,7 @@ _UNSET = object()
 
 @dataclasses.dataclass(frozen=True)
 class _AllStageKeys(schema.StageKeys, schema.Settings):
-    """All that can follow `stages.NAME.`"""
+    """These are all the keys that can follow `stages.NAME.`"""
 
 
 def apply(config: ConfigDict, key: str, value: Any) -> None:
@@ -109,7 +109,7 @@ def _parsed(text: str, kind: Any) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """The value of JSON or of a Python literal; otherwise the text itself."""
+    """Returns the value of JSON or of a Python literal, or else the text itself."""
     for parse in (ast.literal_eval, json.loads):
         try:
             return parse(text)

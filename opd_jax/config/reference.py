@@ -30,7 +30,7 @@ _NAMED = {"tasks": schema.TaskKeys, "stages": schema.StageKeys}
 
 @functools.cache
 def descriptions(section: type) -> dict[str, str]:
-    """The string under each of the class's own fields, which Python does not keep."""
+    """Returns the string under each of the class's own fields, which Python does not keep."""
     definition: Any = ast.parse(inspect.getsource(section)).body[0]
     return {
         ast.unparse(field.target): " ".join(str(following.value.value).split())

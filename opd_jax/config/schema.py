@@ -1,4 +1,4 @@
-"""Every setting, with its type, range, default and description.
+"""This defines every setting, with its type, range, default and description.
 
 `make docs` writes docs/settings.md from these. A description is Markdown, with links from docs/.
 """
@@ -229,7 +229,10 @@ class Sampling:
 
     @property
     def loss_temperature(self) -> float:
-        """The default for both models' logits in the loss. Greedy decoding leaves them alone."""
+        """Returns the default for both models' logits in the loss.
+
+        Greedy decoding leaves them alone.
+        """
         return self.temperature or 1.0
 
 
@@ -518,7 +521,10 @@ class Doctor:
 
 @dataclasses.dataclass(frozen=True)
 class TaskKeys:
-    """The keys of `tasks.NAME`. A task keeps only those that it sets, and inherits the rest."""
+    """These are the keys of `tasks.NAME`.
+
+    A task keeps only those that it sets, and inherits the rest.
+    """
 
     weight: Positive = 1.0
     """The task's share of the steps is in proportion to this."""
@@ -535,7 +541,7 @@ class TaskKeys:
 
 @dataclasses.dataclass(frozen=True)
 class StageKeys:
-    """The keys that `stages.NAME` has beside those of `Settings`."""
+    """These are the keys that `stages.NAME` has beside those of `Settings`."""
 
     order: float | None = None
     """Required. The lowest number runs first."""
@@ -606,7 +612,7 @@ class Settings:
 
     @property
     def holdout(self) -> int:
-        """How many problems are kept out of training."""
+        """Returns how many problems are kept out of training."""
         return self.data.holdout if self.eval.every and not self.environment.name else 0
 
     @property
@@ -616,7 +622,7 @@ class Settings:
 
     @property
     def has_prompt_per_row(self) -> bool:
-        """Whether an update's responses share no prompts."""
+        """Returns whether an update's responses share no prompts."""
         return bool(self.environment.name) or self.responses.writer in ("data", "rewrite")
 
     @property
@@ -628,7 +634,7 @@ class Settings:
         return self.objective.teacher_temperature or self.rollout.loss_temperature
 
     def as_plain_data(self) -> dict[str, Any]:
-        """Nested dictionaries, with a user's own functions by name."""
+        """Returns nested dictionaries, with a user's own functions by name."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, dict):

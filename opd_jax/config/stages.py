@@ -30,7 +30,7 @@ class Stage:
     values: Values
 
     def references(self) -> dict[str, str]:
-        """The stage that each key takes its value from."""
+        """Returns the stage that each key takes its value from."""
         return {
             key: section[field].removeprefix(OUTPUT_OF)
             for key, section, field in _places(self.values)
@@ -38,7 +38,7 @@ class Stage:
         }
 
     def config(self, output_of: Callable[[str], Any]) -> Values:
-        """A plain config, in which each `stage:NAME` is `output_of(NAME)`."""
+        """Returns a plain config, in which each `stage:NAME` is `output_of(NAME)`."""
         values = plain(self.values)
         for _, section, field in _places(values):
             if section[field].startswith(OUTPUT_OF):
@@ -53,7 +53,7 @@ Stages = Mapping[str, Stage]
 
 
 def resolve(settings: schema.Settings) -> dict[str, Stage]:
-    """The stages in their order, with all their settings and references checked."""
+    """Returns the stages in their order, with all their settings and references checked."""
     stages = merge(settings)
     for stage in stages.values():
         with about_stage(stage.name):
@@ -69,7 +69,7 @@ def resolve(settings: schema.Settings) -> dict[str, Stage]:
 
 
 def merge(settings: schema.Settings) -> dict[str, Stage]:
-    """The stages in their order, with only the types of their settings checked."""
+    """Returns the stages in their order, with only the types of their settings checked."""
     by_order: dict[float, Stage] = {}
     shared = plain(dataclasses.replace(settings, stages={}))
     for name, own in settings.stages.items():
@@ -103,12 +103,12 @@ def merge(settings: schema.Settings) -> dict[str, Stage]:
 
 
 def last_trained(stages: Stages) -> Stage:
-    """The stage whose student is the run's result."""
+    """Returns the stage whose student is the run's result."""
     return [stage for stage in stages.values() if stage.command == "train"][-1]
 
 
 def first_hand(stages: Stages, name: str) -> str:
-    """The model or source that a stage's output descends from, and so has the shapes of."""
+    """Returns the model or source that a stage's output descends from, and so has the shapes of."""
     stage = stages[name]
     section, field = ("student", "model") if stage.command == "train" else ("data", "source")
     value: str = stage.values[section][field]
@@ -129,14 +129,17 @@ def about_stage(name: str) -> Iterator[None]:
 
 
 def plain(value: Any) -> Any:
-    """A copy as nested dictionaries. Unlike `asdict`, it leaves a user's own functions whole."""
+    """Returns a copy as nested dictionaries.
+
+    Unlike `asdict`, it leaves a user's own functions whole.
+    """
     if dataclasses.is_dataclass(value) and not callable(value):
         value = vars(value)
     return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _split(name: str, own: Any) -> tuple[schema.StageKeys, Values]:
-    """The keys that only a stage has, and the settings that it changes."""
+    """Returns the keys that only a stage has, and the settings that it changes."""
     if not isinstance(own, Mapping):
         raise UserError(f"stages.{name} is {own!r}, but it must be a dictionary, or None.")
     if "stages" in own:
@@ -190,7 +193,7 @@ def _overlaid(values: Values, changes: Mapping[str, Any]) -> Values:
 
 
 def _places(values: Values) -> Iterator[tuple[str, Values, str]]:
-    """Each key that can take an output, with the dictionary that holds it and its name there."""
+    """Yields each key that can take an output, with its dictionary and its name there."""
     owners = {"": values} | {f"tasks.{name}.": own for name, own in values["tasks"].items()}
     for prefix, owner in owners.items():
         for key in _MADE_BY:

@@ -59,7 +59,10 @@ def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) 
 
 
 def by_task(settings: schema.Settings) -> dict[str, schema.Settings]:
-    """Each task's whole settings, in the order of their names. Without `tasks`, one named ""."""
+    """Returns each task's whole settings, sorted by name.
+
+    Without `tasks`, there is one named "".
+    """
     tasks = {name: _with_own(settings, own) for name, own in sorted(settings.tasks.items())}
     return {name: methods.completed(task) for name, task in (tasks or {"": settings}).items()}
 
@@ -97,7 +100,7 @@ def about_task(name: str) -> Iterator[None]:
 
 
 def source_settings(settings: schema.Eval, name: str) -> schema.Eval:
-    """`settings`, with what `eval.per_source` changes for one source."""
+    """Returns `settings`, with what `eval.per_source` changes for one source."""
     key, changes = f"eval.per_source.{name}", settings.per_source.get(name, {})
     own = checked(key, changes, schema.Eval)
     for shared in changes.keys() & _SHARED_BY_SOURCES:
@@ -106,7 +109,7 @@ def source_settings(settings: schema.Eval, name: str) -> schema.Eval:
 
 
 def checked(key: str, value: Any, kind: Any) -> Any:
-    """`value` as the type or section `kind`, or an error that names `key`."""
+    """Returns `value` as the type or section `kind`, or raises an error that names `key`."""
     if kind is Any:
         return value
     if isinstance(value, ConfigDict):
@@ -165,7 +168,7 @@ def _checked_section(key: str, values: Any, section: Any) -> Any:
 
 
 def _checked_task(name: str, values: Any) -> dict[str, Any]:
-    """The keys that the task sets."""
+    """Returns the keys that the task sets."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
         raise UserError(
             f"The task {name!r} names folders and metrics. Use lower-case letters, digits and _."

@@ -1,1 +1,1 @@
-"""Signs that distillation is failing, from what a run has measured."""
+"""This package finds signs that distillation is failing, from what a run has measured."""

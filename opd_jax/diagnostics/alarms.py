@@ -1,4 +1,4 @@
-"""Which alarms a run's metrics raise at their last step. Nothing else decides that."""
+"""Decides which alarms a run's metrics raise at their last step. Nothing else decides that."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -24,7 +24,7 @@ _OF_OWN_RESPONSES = {
 
 @dataclasses.dataclass(frozen=True)
 class Alarm:
-    """A row of alarms.jsonl."""
+    """An alarm is a row of alarms.jsonl."""
 
     step: int
     task: str
@@ -39,7 +39,10 @@ class Alarm:
 def at_last_step(
     history: Sequence[Row], settings: schema.Settings, task: str = "", raised: Collection[str] = ()
 ) -> list[Alarm]:
-    """`settings` are the whole run's, and `raised` the kinds that this task has had."""
+    """Returns the new alarms.
+
+    `settings` are the whole run's, and `raised` the kinds that this task has had.
+    """
     rows = steps_of(history, task)
     if not settings.alarms.enabled or not rows or rows[-1] is not history[-1]:
         return []
@@ -54,7 +57,7 @@ def at_last_step(
 
 
 def _keys(key: str, settings: schema.Settings, task: str) -> list[str]:
-    """The overrides that reach this task, and as few others as may be."""
+    """Returns the overrides that reach this task, and as few others as may be."""
     # All tasks have the moving average, or none has.
     is_average = (
         task

@@ -1,4 +1,4 @@
-"""Gap recovery: how much of the teacher's lead at step 0 the student has made up."""
+"""Gap recovery is how much of the teacher's lead at step 0 the student has made up."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _MAIN_SCORES = ("pass@1", "success")
 
 
 def of_teacher(teacher: Scores) -> dict[str, float]:
-    """The teacher's main scores, under the names that they have beside the student's."""
+    """Returns the teacher's main scores, under the names that they have beside the student's."""
     return {
         f"eval/{source}/teacher_{score}{end}": teacher[f"eval/{source}/{score}{end}"]
         for source, score in _main_scores(teacher)
@@ -21,7 +21,7 @@ def of_teacher(teacher: Scores) -> dict[str, float]:
 
 
 def recovery(now: Scores, start: Scores, teacher: Scores) -> dict[str, float]:
-    """Only where the teacher's interval is above the student's: a gap of noise divides badly."""
+    """Returns it where the teacher's interval is above the student's, since noise divides badly."""
     found = {}
     for source, score in _main_scores(teacher):
         name = f"eval/{source}/{score}"
@@ -32,7 +32,7 @@ def recovery(now: Scores, start: Scores, teacher: Scores) -> dict[str, float]:
 
 
 def only(sources: Collection[str], scores: Scores, student: Scores) -> Scores:
-    """The scores of `sources`, and their mean if it is over what the student's mean is over."""
+    """Returns the scores of `sources`, and their mean if it covers the same as the student's."""
     kept = set(sources)
     if _averaged(scores) == _averaged(student) <= kept:
         kept.add(MEAN)

@@ -1,4 +1,4 @@
-"""For each alarm, the causes that a run's settings could be, the likeliest first."""
+"""Gives the causes that a run's settings could be of each symptom, the likeliest first."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -187,12 +187,12 @@ def _one_token_objective(settings: schema.Settings) -> Remedies:
 
 
 def default_objective(settings: schema.Settings) -> dict[str, Any]:
-    """The fix that returns to the default objective, which docs/lab.md finds to learn best."""
+    """Returns the fix that restores the default objective, which learns best in docs/lab.md."""
     return _switch_objective(settings, schema.Objective().name)
 
 
 def _switch_objective(settings: schema.Settings, name: str) -> dict[str, Any]:
-    """The fix that changes the objective, and resets the settings that the new one would refuse."""
+    """Returns the fix that changes the objective, and resets what the new one would refuse."""
     default = schema.Objective()
     return {"objective.name": name} | {
         f"objective.{key}": getattr(default, key)

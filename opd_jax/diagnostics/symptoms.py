@@ -43,7 +43,10 @@ REPETITION_RISE, ALL_REPEATED = 0.1, 0.9
 
 
 def most_repetition(length: float) -> float:
-    """A half up to 64 tokens. Sound text repeats more as it grows, so each doubling adds 0.05."""
+    """Returns a half up to 64 tokens.
+
+    Sound text repeats more as it grows, so each doubling adds 0.05.
+    """
     return min(0.5 + 0.05 * math.log2(max(length, 64) / 64), 0.85)
 
 
@@ -73,7 +76,10 @@ Row = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """A metric's values in order. With too few, its levels are NaN and every comparison fails."""
+    """This holds a metric's values in order.
+
+    With too few, its levels are NaN and every comparison fails.
+    """
 
     values: Sequence[float]
 
@@ -125,7 +131,10 @@ def ratio(rows: Sequence[Row], numerator: str, denominator: str) -> Series:
 
 
 def steps_of(history: Sequence[Row], task: str) -> list[Row]:
-    """The rows that trained `task`. Of a mixture of writers, only the student's are comparable."""
+    """Returns the rows that trained `task`.
+
+    Of a mixture of writers, only the student's are comparable.
+    """
     # A row has its task's metrics under their plain names too.
     mark = f"train/{task}/loss" if task else "train/loss"
     return [row for row in history if mark in row and row.get("rollout/by_student", 1) == 1]
@@ -239,7 +248,7 @@ def vanishing_hedging(rows: Sequence[Row], settings: schema.Settings) -> str | N
 
 
 def _clear_change(success: Series, prompts: int) -> float:
-    """The last steps' mean minus the first steps', or 0 if that may be chance."""
+    """Returns the last steps' mean minus the first steps', or 0 if that may be chance."""
     size = RECENT_STEPS
     if len(success.values) < 2 * size:
         return 0.0
@@ -268,7 +277,7 @@ def gradient_spikes(rows: Sequence[Row], settings: schema.Settings) -> str | Non
 
 
 def _norm(row: Row) -> float:
-    """0 for a step with no reward to learn from, or no tokens."""
+    """Returns 0 for a step with no reward to learn from, or no tokens."""
     if (norm := row.get("train/grad_norm", 0.0)) is None:  # The log's word for "not finite".
         return math.inf if row.get("train/tokens") else 0.0
     return 0.0 if row.get("rollout/tied_groups") == 1 else norm

@@ -1,1 +1,1 @@
-"""The `report` command: one HTML page from what runs have written. It only reads their files."""
+"""This package makes one HTML page from what runs have written. It only reads their files."""

@@ -1,4 +1,4 @@
-"""How each evaluation's main score changed, with an interval that says whether it is noise."""
+"""Measures how each evaluation's main score changed, and whether that may be noise."""
 
 import collections
 import dataclasses
@@ -32,7 +32,7 @@ class ScoreChange(Estimate):
 
     @property
     def sign(self) -> int:
-        """0 within the noise."""
+        """Returns 1 for a rise, -1 for a fall, and 0 within the noise."""
         return (self.low > 0) - (self.high < 0)
 
 
@@ -44,7 +44,7 @@ class SavedAnswers:
         self.was_short = False
 
     def sums(self, path: Path, score: str) -> _Sums:
-        """Empty if the answers cannot be had."""
+        """Returns the sums by problem, which are empty if the answers cannot be had."""
         if (path, score) not in self._sums:
             rows = self._read(path)
             # The held-out responses have both scores.
@@ -79,7 +79,7 @@ def _sum(rows: Sequence[dict[str, Any]], score: str) -> _Sums:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScoreHistory:
-    """A source's main score along one track."""
+    """This follows a source's main score along one track."""
 
     track: Track
     metric: str
@@ -101,7 +101,7 @@ class ScoreHistory:
 
     @property
     def is_benchmark(self) -> bool:
-        """Whether it is of the kind that `eval.teacher` scores."""
+        """Returns whether it is of the kind that `eval.teacher` scores."""
         return self.is_accuracy and bool(self.source)
 
     @property
@@ -120,7 +120,10 @@ class ScoreHistory:
 
     @functools.cached_property
     def first(self) -> int:
-        """The earliest evaluation that is like the last: `eval.*` can change on a resume."""
+        """Returns the earliest step whose evaluation is like the last.
+
+        A resume can change `eval.*`.
+        """
         wanted = self._conditions(self.last)
         return next(s for s in self.track.metrics[self.metric] if self._conditions(s) == wanted)
 
@@ -133,7 +136,7 @@ class ScoreHistory:
 
     @property
     def progress(self) -> int:
-        """1 for better, -1 for worse, and 0 if neither is shown."""
+        """Returns 1 for better, -1 for worse, and 0 if neither is shown."""
         return self.change.sign * (1 if self.is_accuracy else -1) if self.change else 0
 
     @property
@@ -148,7 +151,7 @@ class ScoreHistory:
 
     @property
     def lacks_gap(self) -> bool:
-        """Whether the teacher's interval reaches down to that of the student's first score."""
+        """Returns whether the teacher's interval reaches down to that of the first score."""
         teacher = self.teacher if self.gap_recovery is None else None
         return teacher is not None and teacher.low <= self.at(self.first).high
 
@@ -163,7 +166,7 @@ class ScoreHistory:
         return dataclasses.replace(statistics.ratio(totals, weights, minimum=0), value=logged.value)
 
     def minus(self, other: "ScoreHistory", step: int) -> ScoreChange | None:
-        """The last evaluation minus `other` at `step`. None if they are not comparable."""
+        """Returns the last evaluation minus `other` at `step`, or None if they are unlike."""
         if self.parts:
             return self._mean_minus(other, step)
         problems = self._conditions(self.last).get("prompts_digest")
@@ -210,7 +213,7 @@ class ScoreHistory:
         return self.answers.sums(path, self.kind)
 
     def _conditions(self, step: int) -> dict[str, Any]:
-        """The problems, their sampling and their grader."""
+        """Returns the problems, their sampling and their grader."""
         if not self.source:
             return {}
         record = read_json(self._folder(step) / folders.RECORD)
@@ -224,7 +227,7 @@ class ScoreHistory:
 
 
 def main_scores(track: Track) -> list[ScoreHistory]:
-    """The mean of the benchmarks if there is one, then each source, then the held-out scores."""
+    """Returns the benchmarks' mean if there is one, each source, and then the held-out scores."""
     answers = SavedAnswers()
     held_out = [name for name in (HELD_OUT_ACCURACY, HELD_OUT) if name in track.metrics]
     names = [

@@ -1,4 +1,4 @@
-"""A chart for each metric, with a line for each track."""
+"""Draws a chart for each metric, with a line for each track."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""The charts' shared look. They hold only numbers and our own words: names go in the HTML."""
+"""The charts share this look. They hold only numbers and our own words: names go in the HTML."""
 
 import base64
 import contextlib
@@ -44,19 +44,22 @@ _STYLE = {
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    """Neither follows nor changes the user's own matplotlib settings."""
+    """Applies the look, and neither follows nor changes the user's own matplotlib settings."""
     with matplotlib.style.context(["default", _STYLE]):
         yield
 
 
 def line(number: int) -> dict[str, Any]:
-    """Of the track with this number."""
+    """Returns the colour and the dashes of the track with this number."""
     rounds, colour = divmod(number, len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": _DASHES[rounds % len(_DASHES)]}
 
 
 def axes(height: float = 2.0, xlabel: str = "step", ylabel: str = "", top: float = 0.08) -> Axes:
-    """In inches. Fixed margins align the charts, and take half the time of a layout engine."""
+    """Returns empty axes, sized in inches.
+
+    Fixed margins align the charts, and take half the time of a layout engine.
+    """
     width, left, right, bottom = 3.6, 0.62 if ylabel else 0.52, 0.14, 0.42
     box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
     result = Figure(figsize=(width, height)).add_axes(box)
@@ -68,12 +71,12 @@ def axes(height: float = 2.0, xlabel: str = "step", ylabel: str = "", top: float
 
 
 def legend(chart: Axes) -> None:
-    """In one row above the axes."""
+    """Puts the legend in one row above the axes."""
     chart.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
 
 
 def image(chart: Axes) -> str:
-    """A data URL."""
+    """Returns the chart as a data URL."""
     file = io.BytesIO()
     unstamped = dict.fromkeys(("Date", "Creator", "Format", "Type"))
     figure: Any = chart.figure

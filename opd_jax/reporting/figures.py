@@ -1,4 +1,4 @@
-"""Figures 2 to 4 of "Revisiting On-Policy Distillation" (arXiv 2603.25562), for a run."""
+"""Draws Figures 2 to 4 of "Revisiting On-Policy Distillation" (arXiv 2603.25562) for a run."""
 
 import collections
 import dataclasses
@@ -39,7 +39,7 @@ class Agreement:
 
 
 def agreement(sample: Sample) -> Agreement | None:
-    """Figure 2, at the first and the last step that were read."""
+    """Draws Figure 2, at the first and the last step that were read."""
     by_step = _scored(sample)
     if not by_step:
         return None
@@ -98,7 +98,7 @@ def excerpt(loop: Loop) -> range:
 
 
 def loop_chart(loop: Loop) -> Chart:
-    """Figure 3."""
+    """Draws Figure 3."""
     response, positions = loop.response, np.array(excerpt(loop))
     axes = drawing.axes(2.4, "position in the response", "probability", top=0.3)
     axes.axvspan(loop.start - 0.5, positions[-1] + 0.5, color="#fbf0d5", label="loop", zorder=0)
@@ -122,7 +122,10 @@ def loop_chart(loop: Loop) -> Chart:
 
 
 def gaps(track: Track, sample: Sample) -> dict[str, Bins]:
-    """Early and late in the run: from the metrics, which cover every token, or else the sample."""
+    """Returns the gaps early and late in the run.
+
+    They come from the metrics, which cover every token, or else from the sample.
+    """
     names = {
         start: [f"signal/gap_from_{start}_p{quantile:02}" for quantile in _QUANTILES]
         for start in BIN_STARTS
@@ -155,7 +158,7 @@ def _sampled_bins(responses: Sequence[SavedResponse]) -> Bins:
 
 
 def gap_charts(tracks: Sequence[Track], samples: Sequence[Sample]) -> list[Chart | None]:
-    """Figure 4 for each track, all on the same axes."""
+    """Draws Figure 4 for each track, all on the same axes."""
     found = [gaps(track, sample) for track, sample in zip(tracks, samples, strict=True)]
     every = [bins for periods in found for bins in periods.values()]
     starts = sorted({start for bins in every for start in bins})

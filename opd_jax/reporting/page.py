@@ -68,7 +68,7 @@ class View:
 
 @dataclasses.dataclass(frozen=True)
 class _Part:
-    """What the page has on one track."""
+    """This is what the page has on one track."""
 
     track: runs.Track
     scores: list[changes.ScoreHistory]
@@ -102,7 +102,7 @@ def report(*workdirs: Workdirs, output: _Location | None = None) -> Path:
 
 
 def view(*workdirs: Workdirs, only: str | Iterable[str] = ()) -> View:
-    """The report on a run, or comparing several, for a notebook to show. It writes no file.
+    """Returns the report on a run, or comparing several, for a notebook to show. It writes no file.
 
     `only` names parts, and logged metrics such as `train/loss`. The parts are `verdict`,
     `evaluation`, `curves`, the paper's three figures `agreement`, `loop` and `gaps`, `responses`
@@ -223,7 +223,7 @@ def _with_responses(parts: Sequence[_Part], drawn: curves.Curves) -> list[_Part]
 
 
 def _differing(found: Sequence[runs.Run]) -> list[str]:
-    """Among the runs that have a config: the `eval` command writes none."""
+    """Returns the keys that differ among the runs that have a config. `eval` writes none."""
     configs = [run.config for run in found if run.config]
     keys = sorted({key for config in configs for key in config})
     return [

@@ -42,7 +42,7 @@ class SavedResponse:
 
     @functools.cached_property
     def gap_T(self) -> np.ndarray:
-        """log p - log q, which is the negative of the token's reward."""
+        """Returns log p - log q, which is the negative of the token's reward."""
         return self.student_T - self.teacher_T
 
     @property
@@ -68,7 +68,7 @@ class Sample:
 
 
 def sample(track: Track) -> Sample:
-    """From the first saved step, the last, and others evenly between them."""
+    """Reads from the first saved step, the last, and others evenly between them."""
     names = {path.name for path in track.run.path.glob("rollouts/*.jsonl")}
     saved = [step for step in track.steps if f"{step}.jsonl" in names]
     places = np.linspace(0, len(saved) - 1, min(STEPS, len(saved))).round().astype(int)
@@ -89,7 +89,7 @@ def sample(track: Track) -> Sample:
 
 
 def _spread(path: Path, size: int) -> Iterator[bytes]:
-    """From each place, the whole lines that start in its share of the budget, and at least one."""
+    """Yields from each place the whole lines that start in its share of the budget, or else one."""
     share, done = BYTES_A_STEP // _PLACES // 2, 0
     for place in range(0, size, -(-size // _PLACES)):
         # One byte early, so that a line that starts just here is seen to be whole.
@@ -107,7 +107,7 @@ def _spread(path: Path, size: int) -> Iterator[bytes]:
 
 
 def _response(step: int, line: bytes) -> SavedResponse | None:
-    """None for a row that is empty or damaged."""
+    """Returns none for a row that is empty or damaged."""
     try:
         row = json.loads(line)
         ids = [int(token_id) for token_id in row.pop("response_ids")]
@@ -169,7 +169,7 @@ class Shown:
 
 
 def choose(responses: Sequence[SavedResponse]) -> dict[SavedResponse, str]:
-    """Of one step's responses, with the reason for each."""
+    """Picks a few of one step's responses, with the reason for each."""
     if any(response.compared_T.any() for response in responses):
         ranked = sorted(responses, key=lambda response: response.mean_gap)
         extremes = {
@@ -215,7 +215,7 @@ def show(response: SavedResponse, reason: str, most_bytes: int) -> Shown:
 
 
 def pieces(response: SavedResponse, positions: range) -> list[Any]:
-    """For each token: its text, log p, log q, and a 0 if it is masked.
+    """Returns for each token its text, log p, log q, and a 0 if it is masked.
 
     A number among them counts tokens that are passed over, and a span's later tokens are text.
     """
@@ -232,5 +232,5 @@ def pieces(response: SavedResponse, positions: range) -> list[Any]:
 
 
 def as_script_data(value: Any) -> str:
-    """JSON that cannot end the element that it stands in."""
+    """Returns JSON that cannot end the element that it stands in."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

@@ -23,7 +23,7 @@ _LASTING_STEPS = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """A workdir, or one stage of it."""
+    """A run is a workdir, or one stage of it."""
 
     name: str
     path: Path
@@ -51,7 +51,10 @@ class Run:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Track:
-    """One task of one run: a line in each chart. Its metrics' names do not have the task."""
+    """A track is one task of one run, and a line in each chart.
+
+    Its metrics' names lack the task.
+    """
 
     number: int
     run: Run
@@ -98,7 +101,7 @@ def tracks(runs: Sequence[Run]) -> list[Track]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Returns the file's object, which is empty if the file is missing or damaged."""
     try:
         return mapping(json.loads(path.read_bytes()))
     except (OSError, ValueError):
@@ -126,7 +129,10 @@ def _read_workdir(workdir: Path, name: str) -> list[Run]:
 
 
 def _read_stages(workdir: Path, name: str, ledger: Mapping[str, Any]) -> list[Run]:
-    """The training stages that have begun. The last also has the doctor's findings on the rest."""
+    """Reads the training stages that have begun.
+
+    The last also has the doctor's findings on the rest.
+    """
     begun = mapping(ledger.get("begun"))
     runs = [
         _read_run(workdir / "stages" / stage, f"{name}/{stage}", stage)
@@ -172,7 +178,7 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _names(workdirs: Sequence[Path]) -> list[str]:
-    """As few of each path's last folders as tell them all apart."""
+    """Returns as few of each path's last folders as tell them all apart."""
     paths = [storage.absolute(path).parts for path in workdirs]
     for depth in range(1, max(map(len, paths)) + 1):
         names = ["/".join(parts[-depth:]).lstrip(os.sep) for parts in paths]

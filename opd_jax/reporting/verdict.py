@@ -1,4 +1,4 @@
-"""What the numbers support, in words. A change counts only if its interval excludes zero."""
+"""Says in words what the numbers support. A change counts only if its interval excludes zero."""
 
 import dataclasses
 import statistics
@@ -57,7 +57,7 @@ def judge(track: Track, scores: Sequence[ScoreHistory]) -> Verdict:
 
 
 def compare(scores: Sequence[Sequence[ScoreHistory]]) -> list[str]:
-    """Each track's last accuracy against that of the first other run with the same task."""
+    """Ranks each track's last accuracy against that of the first other run with the same task."""
     sentences, baselines = [], dict[tuple[str, str], ScoreHistory]()
     for own in scores:
         parts = [part for score in own for part in score.parts]
@@ -222,7 +222,7 @@ def _findings(track: Track) -> Iterator[Concern]:
 
 
 def _observations(track: Track) -> Iterator[Concern]:
-    """What casts doubt on the scores, in runs with or without alarms."""
+    """Yields what casts doubt on the scores, in runs with or without alarms."""
 
     def values(name: str) -> list[float]:
         return list(track.metrics.get(name, {}).values())

@@ -1,4 +1,4 @@
-"""Numbers, settings and other people's text as the page writes them."""
+"""Formats numbers, settings and other people's text for the page."""
 
 import json
 import math
@@ -33,7 +33,7 @@ def score(value: float, is_share: bool) -> str:
 
 
 def difference(value: float, is_share: bool) -> str:
-    """Of shares, in percentage points."""
+    """Formats a difference. That of two shares is in percentage points."""
     return formatted(100 * value, "+.1f") if is_share else formatted(value, "+.3g")
 
 
@@ -42,7 +42,7 @@ def formatted(value: float, form: str) -> str:
 
 
 def interval(estimate: Estimate, is_share: bool, is_difference: bool = False) -> str:
-    """Empty if it has no bounds."""
+    """Formats an interval, which is empty if it has no bounds."""
     if not math.isfinite(estimate.low + estimate.high):
         return ""
     write = difference if is_difference else score

@@ -1,1 +1,1 @@
-"""Small experiments that run on a laptop."""
+"""These are small experiments that run on a laptop."""

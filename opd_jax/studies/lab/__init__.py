@@ -1,1 +1,1 @@
-"""A laboratory that tests the papers' claims on tiny models. docs/lab.md describes it."""
+"""This laboratory tests the papers' claims on tiny models. docs/lab.md describes it."""

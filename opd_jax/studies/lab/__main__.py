@@ -1,4 +1,4 @@
-"""The command line: `python -m opd_jax.studies.lab`."""
+"""This is the command line: `python -m opd_jax.studies.lab`."""
 
 import argparse
 import json

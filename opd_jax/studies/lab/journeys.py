@@ -1,4 +1,4 @@
-"""The task: follow six days' roads across a map that has to be known by heart."""
+"""The task is to follow six days' roads across a map that has to be known by heart."""
 
 import dataclasses
 import itertools
@@ -54,7 +54,7 @@ class Journey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
-    """Whose solutions a corpus holds."""
+    """This says whose solutions a corpus holds."""
 
     # The mean chance of taking a road to the right town. Each road has a chance of its own.
     reliability: float = 1.0
@@ -69,7 +69,10 @@ class Wording(NamedTuple):
 
 
 class World:
-    """The maps. Every road also has one wrong town, which careless writers confuse with its end."""
+    """This holds the maps.
+
+    Every road also has one wrong town, which careless writers confuse with its end.
+    """
 
     def __init__(self, towns: int) -> None:
         random, self._towns = np.random.default_rng(0), towns
@@ -102,7 +105,7 @@ class World:
         return TOWNS[town]
 
     def route(self, journey: Journey, writer: Writer, random: np.random.Generator) -> list[int]:
-        """The start, and each night's town as this writer has it."""
+        """Returns the start, and each night's town as this writer has it."""
         towns = [journey.start]
         for road in journey.roads:
             place = road, towns[-1]
@@ -137,6 +140,6 @@ def solution(journey: Journey, route: Sequence[int], words: Wording) -> str:
 
 
 def is_right(attempt: Attempt) -> bool:
-    """The response ends, and the last answer that it gives is the reference."""
+    """Returns whether the response ends, and the last answer that it gives is the reference."""
     answers = re.findall(r"the answer is (\w+)", attempt.response)
     return not attempt.truncated and answers[-1:] == [attempt.reference]

@@ -1,4 +1,4 @@
-"""The lab's tokenizers, and models with random weights, as Hugging Face folders."""
+"""Writes the lab's tokenizers, and models with random weights, as Hugging Face folders."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The lab's teachers and students, each trained by `opd_jax.train` on a corpus made for it."""
+"""Trains the lab's teachers and students with `opd_jax.train`, each on a corpus made for it."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ def solved_by(writer: Writer) -> Lesson:
 
 
 def told_or_not(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
-    """Right under the rule, and else careless, with or without a hint of where it ends.
+    """Solves rightly under the rule, and else carelessly, with or without a hint of the end.
 
     The hint is the solution's own last town, so it carries no "be careful" of its own.
     """
@@ -49,7 +49,7 @@ def told_or_not(world: World, journey: Journey, random: np.random.Generator) -> 
 
 
 def corrected_draft(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
-    """A novice's draft with its towns corrected, or for a quarter, a solution from scratch."""
+    """Corrects the towns of a novice's draft or, a quarter of the time, solves from scratch."""
     if random.random() < 0.25:
         return _solved(EXPERT, world, journey, random)
     words = journeys.wording(NOVICE, random)

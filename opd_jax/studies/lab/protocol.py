@@ -1,4 +1,4 @@
-"""The experiment's budgets, which are the same for every arm."""
+"""These are the experiment's budgets, which are the same for every arm."""
 
 import dataclasses
 

@@ -86,7 +86,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def noise(seeds: Sequence[Mapping[str, float]]) -> np.ndarray:
-    """Each seed's variance over the squared mean gradient, which no scaling of a loss changes.
+    """Returns each seed's variance over the squared mean gradient, whatever the loss's scale.
 
     The seeds begin with the same weights, or nearly, so they share one estimate of the latter.
     """
@@ -95,7 +95,7 @@ def noise(seeds: Sequence[Mapping[str, float]]) -> np.ndarray:
 
 
 def measure(claim: arms.Claim, results: Seeds) -> Estimate:
-    """Paired by seed: a seed has the same prompts and test problems in every arm."""
+    """Pairs the arms by seed: a seed has the same prompts and test problems in every arm."""
 
     def total(names: Sequence[str]) -> np.ndarray:
         if claim.kind == "variance":

@@ -1,4 +1,4 @@
-"""Where the lab keeps things in its workdir, and the settings that all of its runs share."""
+"""Says where the lab keeps things in its workdir, and which settings all of its runs share."""
 
 import dataclasses
 import json
@@ -40,7 +40,7 @@ _SHARED = {
 
 
 def config(*changes: Mapping[str, Any]) -> ConfigDict:
-    """The shared settings, with each of `changes` on top in turn."""
+    """Returns the shared settings, with each of `changes` on top in turn."""
     made = files.default_config()
     for change in (_SHARED, *changes):
         for key, value in change.items():
@@ -60,7 +60,7 @@ class Site:
         return self.folder / "data" / f"{map_name}.jsonl"
 
     def problems(self, map_name: str, seed: int) -> Path:
-        """What a seed is scored on."""
+        """Returns what a seed is scored on."""
         split = "validation" if seed == TUNING_SEED else f"test-{seed}"
         return self.folder / "data" / split / f"{map_name}.jsonl"
 

@@ -73,7 +73,10 @@ def _once(path: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def _scores(
     lab: site.Site, arm: arms.Arm, model: Path, seed: int, folder: Path
 ) -> dict[str, float]:
-    """Means over the arm's maps. Every arm is sampled alike, at temperature 1 and top-p 0.9."""
+    """Returns means over the arm's maps.
+
+    Every arm is sampled alike, at temperature 1 and top-p 0.9.
+    """
     prompting = {key: arm.changes[key] for key in _PROMPTING if key in arm.changes}
     by_map = []
     for map_name, teacher in arm.teachers.items():
@@ -99,7 +102,7 @@ def _scores(
 
 
 def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarray:
-    """[batches, parameters], all at the weights that the run's last stage began with.
+    """Returns [batches, parameters], all at the weights that the run's last stage began with.
 
     It is the run's own step, at a learning rate of 0. Each gradient is read back from the change
     in Adam's mean, with the clipping undone. With several tasks, it is the first's.
@@ -121,7 +124,7 @@ def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarr
 
 
 def spread(gradients: np.ndarray) -> dict[str, float]:
-    """Unbiased estimates of the covariance's trace, and of the squared norm of the mean."""
+    """Returns unbiased estimates of the covariance's trace, and of the squared norm of the mean."""
     variance = float(gradients.var(axis=0, ddof=1).sum())
     signal = float(np.square(gradients.mean(axis=0)).sum()) - variance / len(gradients)
     return {"gradient_variance": variance, "gradient_signal": signal}

@@ -1,1 +1,4 @@
-"""The toy study of "Revisiting On-Policy Distillation" (Figure 1): what future rewards cost."""
+"""This toy study measures what future rewards cost ("Revisiting On-Policy Distillation", Fig.
+
+1).
+"""

@@ -1,4 +1,4 @@
-"""The command line: `python -m opd_jax.studies.toy`."""
+"""This is the command line: `python -m opd_jax.studies.toy`."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""What a discount below 1 costs: its mean gradient is no longer the sequence-level one.
+"""Measures what a discount below 1 costs: its mean gradient is not the sequence-level one.
 
 Axes: S seeds, K tasks, G gammas, M micro-batches, P parameters.
 """
@@ -16,7 +16,10 @@ from opd_jax.studies.toy.settings import Settings
 
 
 class Errors(NamedTuple):
-    """Of the output layer's gradient. The unbiased one is that of gamma = 1, on the same walks."""
+    """These are errors of the output layer's gradient.
+
+    The unbiased one is that of gamma = 1, on the same walks.
+    """
 
     # The distance between the two means, over the length of the unbiased one.
     bias: np.ndarray
@@ -27,7 +30,7 @@ class Errors(NamedTuple):
 
 
 def measure(settings: Settings) -> Errors:
-    """[S, K, G] each, for the untrained student, which favours no gamma."""
+    """Returns errors of shape [S, K, G] for the untrained student, which favours no gamma."""
     by_seed = []
     for seed in settings.seeds:
         teachers, student, _, key = study.start(seed, settings)
@@ -56,7 +59,7 @@ def compare(gradients_GMP: np.ndarray, unbiased_MP: np.ndarray, settings: Settin
 def _gradients(
     key: jax.Array, student: Policy, teacher: Policy, task: int, settings: Settings
 ) -> jax.Array:
-    """[G + 1, M, P]. The last is for gamma = 1, which the settings need not have."""
+    """Returns [G + 1, M, P]. The last is for gamma = 1, which the settings need not have."""
     walks = sample_walks(key, student, task, settings.measured_walks, settings)
 
     def flat(gamma: jax.Array) -> jax.Array:

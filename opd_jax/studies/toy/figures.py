@@ -1,4 +1,4 @@
-"""The figures. A bare `Figure`, unlike pyplot, needs no display and picks no backend."""
+"""Draws the figures. A bare `Figure`, unlike pyplot, needs no display and picks no backend."""
 
 import numpy as np
 from matplotlib.colors import PowerNorm

@@ -41,7 +41,7 @@ class Gaussian(NamedTuple):
 
 
 def initial_policy(key: jax.Array, settings: Settings) -> Policy:
-    """A random walk without drift: `N(0, initial_sigma)` in every state."""
+    """Returns a random walk without drift: `N(0, initial_sigma)` in every state."""
     width = settings.width
     first_key, second_key = jax.random.split(key)
     draw = jax.nn.initializers.lecun_normal()

@@ -1,4 +1,4 @@
-"""The study's numbers, as JSON and as tables."""
+"""Writes the study's numbers, as JSON and as tables."""
 
 import dataclasses
 import json

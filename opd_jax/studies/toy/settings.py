@@ -1,4 +1,4 @@
-"""The study's numbers. docs/toy-study.md gives the reasons for the inferred ones."""
+"""These are the study's numbers. docs/toy-study.md gives the reasons for the inferred ones."""
 
 import dataclasses
 

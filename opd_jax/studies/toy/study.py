@@ -67,13 +67,13 @@ def noise(key: jax.Array, student: Policy, teacher: Policy, task: int, settings:
 
 
 def log_log_slope(horizons: Sequence[int], variances: np.ndarray) -> float:
-    """The least-squares exponent of `variance = c * horizon ** exponent`."""
+    """Returns the least-squares exponent of `variance = c * horizon ** exponent`."""
     centred = np.log(horizons) - np.log(horizons).mean()
     return float(centred @ np.log(variances) / (centred @ centred))
 
 
 class Results(NamedTuple):
-    """Axes: S seeds, G gammas, I iterations, K tasks, H horizons."""
+    """The axes are S seeds, G gammas, I iterations, K tasks and H horizons."""
 
     teachers_SK: Behaviour
     students_SGK: Behaviour
@@ -86,7 +86,7 @@ def _stack(trees: Sequence[Any]) -> Any:
 
 
 class Start(NamedTuple):
-    """What a seed decides before any distillation."""
+    """This is what a seed decides before any distillation."""
 
     teachers: tuple[Policy, ...]
     untrained: Policy

@@ -28,7 +28,7 @@ _Estimate = Callable[[jax.Array, Policy, jax.Array], tuple[Policy, jax.Array]]
 def microbatch_gradients(
     student: Policy, teacher: Policy, walks: Walks, gamma: float | jax.Array, settings: Settings
 ) -> Policy:
-    """For each micro-batch, the mean over walks of `sum_t (sum_{u>=t} gamma^(u-t) r_u) s_t`.
+    """Returns each micro-batch's mean over walks of `sum_t (sum_{u>=t} gamma^(u-t) r_u) s_t`.
 
     `r` is the log-ratio of student to teacher, and `s` the student's score. There is no baseline.
     """
@@ -45,7 +45,7 @@ def microbatch_gradients(
 
 
 def output_variance(gradients: Policy) -> jax.Array:
-    """The sample variance across micro-batches, summed over the output layer's parameters."""
+    """Returns the variance across micro-batches, summed over the output layer's parameters."""
     weight, bias = gradients.output
     return jnp.var(weight, axis=0, ddof=1).sum() + jnp.var(bias, axis=0, ddof=1).sum()
 
@@ -89,7 +89,7 @@ def train_teacher(key: jax.Array, task: int, settings: Settings) -> Policy:
 def distil(
     key: jax.Array, student: Policy, teachers: tuple[Policy, ...], gamma: float, settings: Settings
 ) -> tuple[Policy, jax.Array]:
-    """The trained student, and the variance of its gradient at every iteration."""
+    """Returns the trained student, and the variance of its gradient at every iteration."""
 
     def estimate(key: jax.Array, student: Policy, iteration: jax.Array) -> tuple[Policy, jax.Array]:
         task = iteration % len(TASKS)
