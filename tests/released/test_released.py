@@ -68,7 +68,7 @@ def test_a_run_goes_on_as_it_did_in_the_release(name, capsys):
     now = tiny.read_jsonl(folder / "metrics.jsonl")
     assert now[: len(rows)] == rows and now[-1]["step"] == 4
     assert learnt(now) == pytest.approx(learnt(stored(name)["next"]), rel=1e-3)
-    assert set().union(*stored(name)["next"]) <= set().union(*now[len(rows) :], *rows[:1])
+    assert set().union(*stored(name)["next"][len(rows) :]) <= set().union(*now[len(rows) :])
     for path in [*folder.glob("rollouts/2.jsonl"), *folder.glob("eval/2/*")]:
         assert (folder / str(path.relative_to(folder)).replace("2", "4", 1)).exists()
     assert_kept(before)
