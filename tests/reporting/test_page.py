@@ -13,7 +13,7 @@ import pytest
 import opd_jax
 from opd_jax import main, storage
 from opd_jax.reporting import curves, figures, rollouts, runs, verdict
-from opd_jax.workdir import paths as locations
+from opd_jax.workdir import lock
 from tests import tiny
 from tests.reporting import workdirs
 from tests.workdir.test_buckets import bucket  # noqa: F401
@@ -42,7 +42,7 @@ def test_a_running_job_is_read_without_its_lock_jax_or_a_network(tmp_path):
         "assert main.main(sys.argv[1:]) == 0\n"
         "assert not {'jax', 'torch', 'transformers', 'tensorflow'} & {*sys.modules}\n"
     )
-    with locations.locked(tmp_path):
+    with lock.held(tmp_path):
         command = [sys.executable, "-c", program, "report", f"--workdir={tmp_path}"]
         subprocess.run(command, check=True, env=os.environ | {"LC_ALL": "C"})
     page = (tmp_path / "report.html").read_text()

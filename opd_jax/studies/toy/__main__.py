@@ -8,6 +8,7 @@ from pathlib import Path
 from opd_jax import storage
 from opd_jax.errors import UserError, report_failure
 from opd_jax.studies.toy.settings import Settings
+from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None, settings: Settings | None = Non
     options = _parser().parse_args(arguments)
     try:
         workdir = workdirs.locate(options.workdir, origin="")
-        with workdirs.locked(workdir):
+        with lock.held(workdir):
             _run(workdir, settings or Settings())
     except (Exception, KeyboardInterrupt) as error:
         return report_failure(error, "Interrupted.")
