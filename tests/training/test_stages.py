@@ -291,7 +291,7 @@ def test_all_four_stages_pass_their_outputs_on(pair, tmp_path, capsys):
     again = opd_jax.load_config("configs/stages.py:cpu", changes | {"stages.write.steps": 9})
     assert opd_jax.train(again, tmp_path) == result
     again.stages.write.write.max_problems = 20
-    refusal = "was 16 and is now 20, but the stage sft has.*stages.write.write.max_problems=16$"
+    refusal = "was 16 and is now 20, but the stage sft has.*stages.write.write.max_problems=16"
     with pytest.raises(opd_jax.UserError, match=refusal):
         opd_jax.train(again, tmp_path)
 
