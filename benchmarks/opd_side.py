@@ -9,9 +9,10 @@ import numpy as np
 import opd_jax
 from benchmarks import workloads
 from opd_jax.config import validation
-from opd_jax.planning import chips, roofline
+from opd_jax.planning import chips
+from opd_jax.planning import roofline
 from opd_jax.selfcheck import phases
-from opd_jax.selfcheck.timing import timed
+from opd_jax.selfcheck.results import timed
 from opd_jax.setup.task import Setup, set_up
 from opd_jax.training.trainer import Trainer
 

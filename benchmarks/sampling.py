@@ -28,18 +28,19 @@ def _ours(smol: workloads.Workload, scratch: Path) -> tuple[list[float], int]:
 
     from benchmarks import opd_side
     from opd_jax.models import importing
-    from opd_jax.selfcheck import timing
-    from opd_jax.step import program, writing
+    from opd_jax.selfcheck import results
+    from opd_jax.step import learn
+    from opd_jax.step import writing
 
     setup = opd_side.setup_of(smol, scratch)
     student = importing.load(setup.pair.student.source, setup.pair.student.architecture, setup.mesh)
     prompts = setup.prompts.batch(setup.prompts.for_step(1))
-    inputs = program.StepInputs(prompts, jnp.int32(0), jnp.int32(1), jnp.float32(0))
+    inputs = learn.StepInputs(prompts, jnp.int32(0), jnp.int32(1), jnp.float32(0))
     arguments = student, jax.device_put(setup.pair.tables), inputs
     with jax.set_mesh(setup.mesh):
         write = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
         compiled = write.lower(*arguments).compile()
-    seconds = [timing.timed(compiled, *arguments)[1] for _ in range(_REPEATS)]
+    seconds = [results.timed(compiled, *arguments)[1] for _ in range(_REPEATS)]
     return seconds, int(prompts.student.lengths_P.max())
 
 

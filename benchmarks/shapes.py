@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import compare, long_question, opd_side, random_models, workloads
-from opd_jax.selfcheck import timing
+from opd_jax.selfcheck import results
 from opd_jax.step import writing
 from opd_jax.training import compiling
 
@@ -32,7 +32,7 @@ class _Side:
         self.seconds = self.sampling_seconds = 0.0
 
     def step(self, number: int) -> None:
-        finished, taken = timing.timed(self.trainer.run_step, number)
+        finished, taken = results.timed(self.trainer.run_step, number)
         self.seconds += taken / len(_STEPS)
         self.lengths += finished.outputs.rollout.lengths_PG.ravel().tolist()
 
@@ -47,7 +47,7 @@ class _Side:
         jitted = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
         models = trainer.state.student, trainer.tables
         write = compiling.compile_checked(setup, jitted, *models, trainer.inputs(1))
-        return statistics.mean(timing.timed(write, *models, trainer.inputs(n))[1] for n in _STEPS)
+        return statistics.mean(results.timed(write, *models, trainer.inputs(n))[1] for n in _STEPS)
 
 
 def _in_turn(

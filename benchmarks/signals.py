@@ -11,7 +11,10 @@ import jax.numpy as jnp
 
 from benchmarks import compare, opd_side, random_models, workloads
 from opd_jax.setup.task import Setup
-from opd_jax.step import heads, microbatches, probes, token_signals
+from opd_jax.step import heads
+from opd_jax.step import microbatches
+from opd_jax.step import signals
+from opd_jax.step import signals
 from opd_jax.tracking import metrics
 from opd_jax.training.trainer import Trainer
 
@@ -27,9 +30,9 @@ def _alone(setup: Setup, trainer: Trainer) -> float:
         theirs = heads.of_teacher(teacher, tables, setup.dtype)
 
         def of_rows(_, ids_BT, lengths_B, student_BTD, teacher_BTD):
-            at_probes = probes.at(teacher_BTD, probes.positions(ids_BT, lengths_B))
-            probed = probes.of_teacher(theirs, at_probes, settings.objective.k, 1.0)
-            sums = probes.sums(ours, student_BTD, ids_BT, lengths_B, probed, None, 1.0)
+            at_probes = signals.at(teacher_BTD, signals.positions(ids_BT, lengths_B))
+            probed = signals.of_teacher(theirs, at_probes, settings.objective.k, 1.0)
+            sums = signals.sums(ours, student_BTD, ids_BT, lengths_B, probed, None, 1.0)
             return jax.tree.map(lambda total: jnp.full(len(ids_BT), total), sums)
 
         rollout, tokens = outputs.rollout, settings.train.microbatch_tokens
@@ -37,7 +40,7 @@ def _alone(setup: Setup, trainer: Trainer) -> float:
             microbatches.map_responses(
                 of_rows, rollout.ids_PGT, tokens, rollout.lengths_PG, *hidden
             ),
-            token_signals.measure(
+            signals.measure(
                 rollout, outputs.teacher_logprobs_PGT, outputs.loss_mask_PGT, None
             ),
         )

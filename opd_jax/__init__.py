@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from opd_jax.objectives.dense import token_loss
     from opd_jax.reporting.page import report, view
     from opd_jax.teacher_data.writing import WriteResult, write_responses
-    from opd_jax.training.loop import TrainResult, train
+    from opd_jax.training.loop import TrainResult
     from opd_jax.training.stages.commands import evaluate
+    from opd_jax.training.train import train
 
 __all__ = [
     "Alarmed",
@@ -68,7 +69,7 @@ _HOMES = {
     "EvalResult": "opd_jax.commands.evaluate",
     "evaluate": "opd_jax.training.stages.commands",
     "TrainResult": "opd_jax.training.loop",
-    "train": "opd_jax.training.loop",
+    "train": "opd_jax.training.train",
     "WriteResult": "opd_jax.teacher_data.writing",
     "write_responses": "opd_jax.teacher_data.writing",
     "generate": "opd_jax.commands.generate",

@@ -28,7 +28,7 @@ TRAINING: Rules = {
     "vocabulary": ("tensor",),
 }
 # For weights that a loop reads again and again, as decoding does: gather over fsdp once, before it.
-RESIDENT: Rules = {**TRAINING, "width": ()}
+DECODING: Rules = {**TRAINING, "width": ()}
 
 
 def mesh_sizes(settings: schema.Mesh, devices: int) -> dict[str, int]:

@@ -1,67 +1,136 @@
-"""The arrays that pass between the phases of a step.
+"""These are the arrays that pass between the phases of a step.
 
-A suffix names each axis:
+A suffix names an array's last axes, in order. Any axes before them are rows or positions.
 
-    P prompts   G responses to a prompt   R rows (P * G)   B rows of a batch
-    S prompt or key positions   T response positions   C positions of a chunk
+    P prompts   G responses to a prompt   R rows of a batch   B rows of a micro-batch, or slots
+    S prompt or key positions   T response positions   C positions of a chunk, or probes
     M positions of any rows, on one axis   U response positions in the teacher's tokens
     V vocabulary   W the teacher's, where it differs   K support   E stop tokens
     D model width   L layers   O outputs of a projection   J any other short axis
     Q query heads   N key-value heads   H head width
 """
 
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-# An array, or None where the run has no use for it.
+# An array that is computed only if something asks for it, and is None otherwise.
 IfNeeded = Any
+
+# Prompts are padded to a multiple of this, so that similar data shares a compiled program.
+_WIDTH_STEP = 8
+
+
+def _padded(sequences: Sequence[Sequence[int]], count: int, width: int) -> tuple[Any, Any]:
+    ids, lengths = np.zeros((count, width), np.int32), np.zeros(count, np.int32)
+    for row, sequence in enumerate(sequences):
+        ids[row, : len(sequence)], lengths[row] = sequence, len(sequence)
+    return ids, lengths
 
 
 class Prompts(NamedTuple):
-    """Prompts in one model's own template, padded on the right."""
+    """Prompts are in one model's own template, and padded on the right."""
 
     ids_PS: jax.Array
     lengths_P: jax.Array
 
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]], width: int, count: int = 0) -> "Prompts":
+        """Pads them to `width` tokens or a few more, and adds empty ones up to `count`."""
+        return cls(*_padded(prompts, count or len(prompts), width + -width % _WIDTH_STEP))
+
 
 class PromptPair(NamedTuple):
-    """The same problems, as the student sees them and as the teacher does."""
+    """The student and the teacher each see the same problems in their own way."""
 
     student: Prompts
     teacher: Prompts
 
 
-class Rollout(NamedTuple):
-    """Responses. Lengths include the stop token; whatever follows is padding."""
+class Alignment(NamedTuple):
+    """This gives responses in the teacher's tokens, where those differ from the student's.
 
-    ids_PGT: jax.Array
-    lengths_PG: jax.Array
-    truncated_PG: jax.Array
-    # Both describe the student's distribution before top-p and top-k cut it. The log-probabilities
-    # are as the loss sees them: at its temperature, with stop tokens merged if it merges them.
-    # Both are None where another wrote the responses, until the student has read them.
-    logprobs_PGT: IfNeeded
-    entropy_PGT: IfNeeded
+    A span is the shortest piece of text that is whole tokens for both models. It is named by the
+    student's first position in it.
+    """
+
+    teacher_ids_RU: jax.Array
+    # The span of each teacher token. Padding has T.
+    span_RU: jax.Array
+    # The span of each student token; None if each is sure to be its own.
+    span_RT: IfNeeded
+    # The teacher's first position in that span.
+    teacher_position_RT: jax.Array
+    # False where the teacher could not read the span.
+    scored_RT: jax.Array
 
     @property
-    def advantages_PG(self) -> IfNeeded:
-        return None
+    def is_compared_RT(self) -> jax.Array:
+        """Marks where both models predict from the same text: the starts of the scored spans."""
+        if self.span_RT is None:
+            return self.scored_RT
+        return self.scored_RT & (self.span_RT == np.arange(self.span_RT.shape[-1]))
 
-    def with_advantages(self, advantages_PG: IfNeeded) -> "Rollout":
-        return self if advantages_PG is None else cast(Rollout, _Rewarded(*self, advantages_PG))
+    def row(self, index: int) -> tuple[list[int], list[int]]:
+        """Returns one response's teacher tokens and their spans, without padding."""
+        real_U = self.span_RU[index] < self.scored_RT.shape[-1]
+        return self.teacher_ids_RU[index][real_U].tolist(), self.span_RU[index][real_U].tolist()
 
 
-class _Rewarded(NamedTuple):
-    """A `Rollout` with a sixth array. Callers unpack the sampler's into five."""
+class Rows(NamedTuple):
+    """Each row is one response. Its length includes the stop token, and a row of padding has 0."""
 
-    ids_PGT: jax.Array
-    lengths_PG: jax.Array
-    truncated_PG: jax.Array
-    logprobs_PGT: IfNeeded
-    entropy_PGT: IfNeeded
-    advantages_PG: jax.Array
+    # Which prompt each row continues. Rows are in the order of their prompts.
+    prompt_R: jax.Array
+    ids_RT: jax.Array
+    lengths_R: jax.Array
+    truncated_R: jax.Array
+    # Both describe the student's distribution before top-p and top-k cut it. The log-probabilities
+    # are as the loss sees them: at its temperature, with stop tokens merged if it merges them.
+    # If the student did not sample the rows, it computes both when it learns from them.
+    logprobs_RT: IfNeeded = None
+    entropy_RT: IfNeeded = None
+    alignment: Alignment | None = None
+    # Further arrays by name, each [R] or [R, T, ...], such as "advantage".
+    extras: dict[str, Any] = {}  # noqa: RUF012
+
+    @classmethod
+    def of(
+        cls, responses: Sequence[Sequence[int]], group_size: int, cap: int, stop_ids: Sequence[int]
+    ) -> "Rows":
+        """Takes `group_size` responses for each prompt. One past `cap` is cut there, unstopped."""
+        kept = [ids[:cap] for ids in responses]
+        prompt_R: Any = np.arange(len(kept), dtype=np.int32) // group_size
+        truncated_R: Any = np.array([not len(ids) or ids[-1] not in stop_ids for ids in kept], bool)
+        ids_RT, lengths_R = _padded(kept, len(kept), cap)
+        return cls(prompt_R, ids_RT, lengths_R, truncated_R)
+
+    @property
+    def is_real_RT(self) -> jax.Array:
+        """Marks what is not padding. Lengths decide, since a pad id may also be the stop id."""
+        return self.lengths_R[:, None] > np.arange(self.ids_RT.shape[1])
+
+    def with_extras(self, **extras: Any) -> "Rows":
+        return self._replace(extras=self.extras | extras)
+
+    def padded(self, count: int) -> "Rows":
+        """Adds rows of padding up to `count`. The rows must be on the host."""
+        spare = [(0, count - len(self.lengths_R))]
+        return jax.tree.map(lambda x_R: np.pad(x_R, spare + [(0, 0)] * (x_R.ndim - 1)), self)
+
+    def responses(self) -> list[tuple[list[int], bool]]:
+        """Returns each row's ids and whether it is truncated. The rows must be on the host."""
+        by_row = zip(self.ids_RT, self.lengths_R, self.truncated_R, strict=True)
+        return [(ids_T[:length].tolist(), bool(truncated)) for ids_T, length, truncated in by_row]
+
+
+class Batch(NamedTuple):
+    """A source makes one for each step, and the student learns from it."""
+
+    prompts: PromptPair
+    rows: Rows
 
 
 class DecodeCounts(NamedTuple):
@@ -76,70 +145,36 @@ class DecodeCounts(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    rollout: Rollout
+    rows: Rows
     counts: DecodeCounts
 
 
-class Alignment(NamedTuple):
-    """Responses in the teacher's tokens, where those differ. Leading axes are rows.
-
-    A span is the shortest piece of text that is whole tokens for both models. It is named by the
-    student's first position in it.
-    """
-
-    teacher_ids_U: jax.Array
-    # The span of each teacher token. Padding has T.
-    span_U: jax.Array
-    # The span of each student token; None if each is sure to be its own.
-    span_T: IfNeeded
-    # The teacher's first position in that span.
-    teacher_position_T: jax.Array
-    # False where the teacher could not read the span.
-    scored_T: jax.Array
-
-    @property
-    def is_compared_T(self) -> jax.Array:
-        """Where both models predict from the same text: at the start of a span that was read."""
-        if self.span_T is None:
-            return self.scored_T
-        return self.scored_T & (self.span_T == np.arange(self.span_T.shape[-1]))
-
-    def row(self, *index: int) -> tuple[list[int], list[int]]:
-        """One response's teacher tokens and their spans, without padding."""
-        real_U = self.span_U[index] < self.scored_T.shape[-1]
-        return self.teacher_ids_U[index][real_U].tolist(), self.span_U[index][real_U].tolist()
-
-
-class Probed(NamedTuple):
-    """A model's top K and its entropy, at a few positions of each row."""
-
-    ids_CK: jax.Array
-    logprobs_CK: jax.Array
-    entropy_C: jax.Array
-
-
-class Targets(NamedTuple):
-    """The teacher's verdict at each response position, in the student's ids. Leading axes are rows.
+class Summary(NamedTuple):
+    """A few numbers stand for a model's distribution at a position, in the student's ids.
 
     Log-probabilities are normalised over all the tokens that the two models share.
     """
 
-    support_ids_TK: IfNeeded = None
-    support_logprobs_TK: IfNeeded = None
-    sampled_logprobs_T: IfNeeded = None
-    in_support_TK: IfNeeded = None
-    tail_logprobs_T: IfNeeded = None
-    entropy_T: IfNeeded = None
+    support_ids_K: IfNeeded = None
+    support_logprobs_K: IfNeeded = None
+    in_support_K: IfNeeded = None
+    sampled_logprob: IfNeeded = None
+    tail_logprob: IfNeeded = None
+    entropy: IfNeeded = None
+
+
+class Targets(NamedTuple):
+    """This is what the frozen models say of each position of a response."""
+
+    # The teacher's.
+    summary: Summary = Summary()
     # With an `Alignment`: each span's log-probability in the teacher's own tokens and vocabulary,
     # at the span's first position, and 0 at its others.
-    span_logprobs_T: IfNeeded = None
-    # For an objective that needs the teacher's logits beside the student's.
-    hidden_TD: IfNeeded = None
-    anchor_hidden_TD: IfNeeded = None
-    # For the signals.
-    probed: Probed | None = None
+    span_logprob: IfNeeded = None
+    # By "teacher" and "reference", for an objective that needs their logits beside the student's.
+    hidden_D: dict[str, jax.Array] = {}  # noqa: RUF012
 
     @property
-    def text_logprobs_T(self) -> IfNeeded:
-        """What adds up to the log-probability of the response."""
-        return self.sampled_logprobs_T if self.span_logprobs_T is None else self.span_logprobs_T
+    def text_logprob(self) -> IfNeeded:
+        """Returns what adds up to the teacher's log-probability of the response."""
+        return self.summary.sampled_logprob if self.span_logprob is None else self.span_logprob

@@ -14,7 +14,9 @@ import opd_jax
 from opd_jax.config import schema, validation
 from opd_jax.evaluation import heldout, scores
 from opd_jax.models import importing, weights
-from opd_jax.objectives import inputs, recipe, supports
+from opd_jax.objectives import inputs
+from opd_jax.objectives import recipe
+from opd_jax.objectives import inputs
 from opd_jax.ops import head, sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.sampling import sampler
@@ -94,7 +96,7 @@ def test_the_chunked_head_shows_nan_where_it_counts(case):
         targets = Targets(hidden_TD=theirs) if chosen.needs_both_heads else Targets()
         if chosen.needs_teacher and not chosen.needs_both_heads:
             teacher = Distribution.of(head.logits(teachers, theirs))
-            support = supports.choose(
+            support = inputs.choose(
                 chosen.settings,
                 student_MV=None,
                 teacher_MV=teacher.logits_MV,

@@ -3,13 +3,11 @@
 import dataclasses
 import datetime
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -19,15 +17,16 @@ from opd_jax.config import schema, validation
 from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import evaluator, suite
 from opd_jax.evaluation import folder as folders
-from opd_jax.evaluation.responses import Models, Responder
+from opd_jax.evaluation.responses import Responder
 from opd_jax.grading import GraderPool
 from opd_jax.models import pair
 from opd_jax.models.decoder import Decoder
-from opd_jax.planning import layout, memory
+from opd_jax.ops.backends import Backend
+from opd_jax.planning import shapes
+from opd_jax.sampling.generator import Generator
 from opd_jax.setup import devices
-from opd_jax.setup.session import session
-from opd_jax.setup.task import make_mesh, warn_past_context
-from opd_jax.step import precision
+from opd_jax.setup.devices import session
+from opd_jax.setup.task import warn_past_context
 from opd_jax.tracking import console
 from opd_jax.tracking.metrics import of_task
 from opd_jax.workdir import lock
@@ -44,8 +43,8 @@ class EvalResult:
     path: Path
 
 
-class _Task(NamedTuple):
-    """One task's evaluation, with every check that needs no weights behind it."""
+class _Evaluation(NamedTuple):
+    """One task's evaluation has passed every check that needs no weights."""
 
     settings: schema.Settings
     benchmarks: list[suite.Benchmark]
@@ -68,8 +67,7 @@ def evaluate(
     with ExitStack() as stack:
         stack.enter_context(session(workdir))
         records.require_hosts_settings_agree(settings)
-        mesh = make_mesh(settings)
-        dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
+        mesh, backend = devices.open_mesh(settings.mesh, settings.precision)
         date = datetime.date.fromisoformat(hosts.from_first(_date, workdir, settings.student.model))
         tasks, graders = {}, {}
         for name, own in validation.by_task(settings).items():
@@ -77,7 +75,7 @@ def evaluate(
                 graders[name] = stack.enter_context(
                     GraderPool(own.eval.grader, own.eval.grade_seconds)
                 )
-                if task := _prepare(own, dtype, date):
+                if task := _prepare(own, backend.dtype, date):
                     tasks[name] = task._replace(name=name)
         if not tasks:
             raise UserError(
@@ -93,12 +91,12 @@ def evaluate(
 
         _log.info("Evaluating %s into %s", settings.student.model, path)
         member = next(iter(tasks.values())).student
-        student = stack.enter_context(devices.frozen(member, mesh, dtype))
+        student = stack.enter_context(devices.frozen(member, mesh, backend.dtype))
         overall = None if "" in tasks else folders.AnswerFolder(path, record | {"sources": {}})
         metrics: dict[str, float] = {}
         for name, task in tasks.items():
             own_record = task.record if name else record
-            scored = _score(task, student, mesh, dtype, graders[name], path / name, own_record)
+            scored = _score(task, student, mesh, backend, graders[name], path / name, own_record)
             metrics |= of_task(name, scored)
         if overall:
             overall.finish(metrics)
@@ -107,19 +105,19 @@ def evaluate(
         return EvalResult(metrics, path)
 
 
-def _prepare(settings: schema.Settings, dtype: jnp.dtype, date: datetime.date) -> _Task | None:
-    """None if there is nothing to score."""
+def _prepare(
+    settings: schema.Settings, dtype: jnp.dtype, date: datetime.date
+) -> _Evaluation | None:
+    """Returns None if there is nothing to score."""
     settings = dataclasses.replace(settings, mask=schema.Mask(stop=settings.mask.stop))
     if not (benchmarks := suite.load(settings) + suite.of_environment(settings)):
         return None
-    settings = layout.for_sampling(settings, jax.devices())
-    memory.require_sampling_fits(settings, jax.devices())
+    shape = shapes.of_model(settings.student.model)
+    rollout = devices.laid_out(settings.rollout, shape, settings.mesh, settings.precision)
     student, both = _open(settings, benchmarks, date)
     teacher = both.teacher if both else None
     benchmarks = [
-        suite.tokenised(
-            suite.laid_out(b, settings.rollout), student.chat, teacher.chat if teacher else None
-        )
+        suite.tokenised(suite.laid_out(b, rollout), student.chat, teacher.chat if teacher else None)
         for b in benchmarks
     ]
     for benchmark in benchmarks:
@@ -139,16 +137,16 @@ def _prepare(settings: schema.Settings, dtype: jnp.dtype, date: datetime.date) -
     if any(benchmark.games for benchmark in benchmarks):
         # An episode's prompts do not exist yet, so what will render them stands for them.
         described.append(vars(settings.student) | {"model": student.chat.tokenizer.chat_template})
-    return _Task(
+    return _Evaluation(
         settings, benchmarks, student, both, record | {"digest": evaluator.digest(described)}
     )
 
 
 def _score(
-    task: _Task,
+    task: _Evaluation,
     student: Decoder,
     mesh: Mesh,
-    dtype: jnp.dtype,
+    backend: Backend,
     graders: GraderPool,
     path: Path,
     record: Mapping[str, Any],
@@ -158,18 +156,19 @@ def _score(
         tables = sharding.replicate(both.tables, mesh)
     else:
         tables = devices.own_tables(task.student, mesh)
-    responder = Responder(task.settings, mesh, dtype, both.aligner if both else None)
+    generator = Generator(student, tables, backend, mesh, (task.settings.seed, 0))
     with (
-        devices.frozen(both.teacher, mesh, dtype) if both else nullcontext() as teacher,
+        devices.frozen(both.teacher, mesh, backend.dtype) if both else nullcontext() as teacher,
         closing(console.EvalProgress()) as progress,
     ):
-        models = Models(student, teacher, tables)
-        run = evaluator.Evaluator(task.benchmarks, chat, responder, graders, task.name)
-        return run(models, path, record, progress.show)
+        tokens = task.settings.train.microbatch_tokens
+        respond = Responder(generator, teacher, both.aligner if both else None, tokens)
+        run = evaluator.Evaluator(task.benchmarks, chat, graders, task.name)
+        return run(respond, path, record, progress.show)
 
 
 def _date(workdir: Path, model: str) -> str:
-    """For templates that write the date: the day on which this model was first evaluated here."""
+    """Returns the day on which this model was first evaluated here, for templates that write it."""
     with storage.explaining_access(workdir):
         earlier = [folders.read_record(folder) for folder in workdir.glob("eval/*")]
     dates = [
@@ -181,7 +180,7 @@ def _date(workdir: Path, model: str) -> str:
 def _open(
     settings: schema.Settings, benchmarks: list[suite.Benchmark], date: datetime.date
 ) -> tuple[pair.Member, pair.Pair | None]:
-    """The student, and the pair if a source has no answers and there is a teacher for its KL."""
+    """Opens the student, and the pair if a source has no answers and a teacher can give its KL."""
     ungraded = ", ".join(benchmark.name for benchmark in benchmarks if not benchmark.is_graded)
     if ungraded and settings.teacher.model:
         _log.info(
@@ -201,29 +200,11 @@ def _open(
 
 
 def _folder(workdir: Path, record: Mapping[str, Any]) -> Path:
-    """This evaluation's own folder if it has one. It never takes another's, or a training run's."""
+    """Returns this evaluation's own folder. It never takes another's, or a training run's."""
     for folder in workdir.glob("eval/*"):
         if folders.read_record(folder).get("digest") == record["digest"]:
             return folder
     taken = ("config.json", "metrics.jsonl", "eval/0")
     if any(workdirs.has_content(workdir / name) for name in taken):
-        return _named_folder(workdir, record)
+        return folders.named_folder(workdir, record)
     return workdir / "eval" / "0"
-
-
-def _named_folder(workdir: Path, record: Mapping[str, Any]) -> Path:
-    model = re.sub(r"[^\w-]+", "_", Path(record["model"]).name)[:60]
-    return workdir / "eval" / f"{model}-{record['digest'][:8]}"
-
-
-@hosts.first_only
-def make_way(workdir: Path) -> None:
-    """Frees step 0 for a training run that starts where `eval` has run before."""
-    first = workdir / "eval" / "0"
-    if folders.is_standalone(first):
-        # Its metrics are in the folder too.
-        keeping.remove(workdir / "metrics.jsonl")
-        moved = _named_folder(workdir, folders.read_record(first))
-        keeping.set_aside([moved], "the same evaluation takes its place")
-        storage.move(first, moved)
-        _log.info("The earlier evaluation in %s has moved to %s", first, moved)

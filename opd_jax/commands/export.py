@@ -15,7 +15,7 @@ from opd_jax.config import schema
 from opd_jax.errors import UserError
 from opd_jax.models import lora
 from opd_jax.models.pair import Member, open_member
-from opd_jax.setup.session import session
+from opd_jax.setup.devices import session
 from opd_jax.workdir import exports, lock, migrations, record
 from opd_jax.workdir import paths as workdirs
 from opd_jax.workdir.checkpoints import BestCheckpoint, Checkpoints

@@ -15,12 +15,11 @@ from opd_jax.data.problem import Problem
 from opd_jax.data.reading import conversations
 from opd_jax.data.reading.rows import BadRow
 from opd_jax.errors import UserError
-from opd_jax.evaluation.responses import Response
 from opd_jax.models import pair
 from opd_jax.ops import chunks
-from opd_jax.setup.session import session
+from opd_jax.setup import devices
+from opd_jax.setup.devices import session
 from opd_jax.text.chat import Messages
-from opd_jax.training import author
 
 _log = logging.getLogger(__name__)
 
@@ -88,14 +87,10 @@ def generate(
     if not problems:
         return []
     size = chunks.even_size(len(problems), batch_size // samples)
-    settings = schema.Settings(
-        seed=seed,
-        rollout=schema.Sampling(prompts=size, group_size=samples, slots=batch_size, **sampling),
-        precision=schema.Precision(compute),
-    )
+    rollout = schema.Sampling(prompts=size, group_size=samples, slots=batch_size, **sampling)
     with session(Path()):
         member = pair.open_member("model", schema.Model(**chat), None, datetime.date.today())
-        texts = _replies(member, problems, settings)
+        texts = _replies(member, problems, rollout, seed, schema.Precision(compute))
     replies = (
         texts if samples == 1 else [texts[i : i + samples] for i in range(0, len(texts), samples)]
     )
@@ -109,7 +104,7 @@ def _section(section: Any, **arguments: Any) -> dict[str, Any]:
 
 
 def _problems(prompts: Any) -> tuple[bool, list[Problem]]:
-    """Whether it is a single prompt, and the problems."""
+    """Returns whether it is a single prompt, and the problems."""
     try:
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     except TypeError:
@@ -134,8 +129,14 @@ def _problem(prompt: Any, name: str) -> Problem:
     return Problem(tuple(messages))
 
 
-def _replies(member: pair.Member, problems: list[Problem], settings: schema.Settings) -> list[str]:
-    rollout, chat = settings.rollout, member.chat
+def _replies(
+    member: pair.Member,
+    problems: list[Problem],
+    rollout: schema.Sampling,
+    seed: int,
+    precision: schema.Precision,
+) -> list[str]:
+    chat = member.chat
     pair.checked_tokens(member)
     encoded = map(tuple, encoding.prompts(chat, problems))
     examples = [Example(problem, ids, ids) for problem, ids in zip(problems, encoded, strict=True)]
@@ -149,18 +150,12 @@ def _replies(member: pair.Member, problems: list[Problem], settings: schema.Sett
     if rollout.group_size > 1 and not rollout.temperature:
         _log.warning("At temperature=0 a prompt's samples are alike. Raise the temperature.")
 
-    def text(response: Response) -> str:
-        room = context - len(response.example.student_ids)
-        if is_cut := len(response.ids) > room:
+    def text(example: Example, ids: list[int], truncated: bool) -> str:
+        room = context - len(example.student_ids)
+        if is_cut := len(ids) > room:
             _log.warning("A reply is cut off at the end of the model's context of %d.", context)
-        ids, truncated = response.ids[:room], response.truncated or is_cut
-        return encoding.response_text(chat, response.example.problem, ids, truncated)
+        return encoding.response_text(chat, example.problem, ids[:room], truncated or is_cut)
 
-    with author.loaded(member, settings) as respond:
-        return [
-            text(response)
-            for first in range(0, len(examples), rollout.prompts)
-            for response in respond(
-                examples[first : first + rollout.prompts], longest + -longest % _LENGTH_STEP, first
-            )
-        ]
+    with devices.responding(member, rollout, seed, schema.Mesh(), precision) as respond:
+        responses = respond([e.student_ids for e in examples], longest + -longest % _LENGTH_STEP, 0)
+    return [text(examples[row // rollout.group_size], *own) for row, own in enumerate(responses)]

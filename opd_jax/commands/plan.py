@@ -17,14 +17,14 @@ def run(settings: schema.Settings, topology: str, given_workdir: str | None) -> 
     # A cached program would come without the compiler's report.
     jax.config.update("jax_enable_compilation_cache", False)
     # Imported only now, so that nothing can have started a backend before that.
-    from opd_jax.planning import slices, staged_plan
+    from opd_jax.planning import plan, plan_text, slices
     from opd_jax.tracking import console
 
     workdir = workdirs.locate(given_workdir, settings.origin)
     target = slices.parse(topology)
     with console.messages():
-        result = staged_plan.make(settings, target)
-    print(printable(staged_plan.describe(result)))
+        result = plan.make(settings, target)
+    print(printable(plan_text.describe(result)))
     try:
         keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
     except OSError as error:

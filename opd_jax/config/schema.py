@@ -188,6 +188,12 @@ class Responses:
     rewrite_template: str = REWRITE_TEMPLATE
     """[TRD's prompt](methods.md#trd), with `{problem}` and `{draft}`."""
 
+    @property
+    def writers(self) -> list[str]:
+        """Returns those that write some of the steps, the student last."""
+        share = self.student_share
+        return list(dict.fromkeys([self.writer] * (share < 1) + ["student"] * (share > 0)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
@@ -619,11 +625,6 @@ class Settings:
     def most_rows(self) -> int:
         """A step trains on at most so many rows: its responses, or its episodes' turns."""
         return self.rollout.rows * (self.environment.max_turns if self.environment.name else 1)
-
-    @property
-    def has_prompt_per_row(self) -> bool:
-        """Returns whether an update's responses share no prompts."""
-        return bool(self.environment.name) or self.responses.writer in ("data", "rewrite")
 
     @property
     def student_temperature(self) -> float:

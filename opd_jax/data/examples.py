@@ -14,6 +14,7 @@ from opd_jax.data.problem import Problem
 from opd_jax.errors import UserError
 from opd_jax.text import turns
 from opd_jax.text.chat import ChatFormat
+from opd_jax.types import PromptPair, Prompts
 
 _HOLDOUT_STREAM, _EPOCH_STREAM = 0, 1
 
@@ -55,6 +56,14 @@ class Limits:
             name = " or ".join(contexts + [name] * (not is_only_cause))
             fix = "Shorten the prompts, or choose a model with a longer context."
         return cls(min(limit, student.context), min(limit, teacher.context), name, fix)
+
+
+def prompt_pair(examples: Sequence[Example], widths: tuple[int, int], count: int = 0) -> PromptPair:
+    """Pads each model's prompts to its width, and adds empty ones up to `count`."""
+    return PromptPair(
+        Prompts.of([example.student_ids for example in examples], widths[0], count),
+        Prompts.of([example.teacher_ids for example in examples], widths[1], count),
+    )
 
 
 def tokenise(

@@ -9,10 +9,6 @@ from opd_jax.data import orders, overlap, problem_table
 from opd_jax.data.examples import Example
 from opd_jax.data.problem import Problem
 from opd_jax.text.chat import ChatFormat
-from opd_jax.types import PromptPair, Prompts
-
-# Prompts are padded to a multiple of this, so that similar data shares a compiled program.
-_LENGTH_STEP = 8
 
 
 class PromptSet:
@@ -85,19 +81,15 @@ class PromptSet:
         """Returns a step's prompts, given by its number and the seed. An epoch has each once."""
         return self._order.at(range((step - 1) * self._batch_size, step * self._batch_size))
 
-    def batch(self, examples: Sequence[Example]) -> PromptPair:
-        return PromptPair(
-            pad([example.student_ids for example in examples], self.longest[0]),
-            pad([example.teacher_ids for example in examples], self.longest[1]),
-        )
-
     def digest(self) -> str:
         """Changes with anything that changes the training prompts: data, template or tokenizer."""
         return self._order.digest()
 
+    def metrics(self, step: int) -> dict[str, int]:
+        """Counts what never trains, at the first step or for as long as a count can grow."""
+        if step > 1 and not self.is_lazy:
+            return {}
+        return {"data/skipped_prompts": self.skipped, "data/left_out_prompts": self.left_out}
 
-def pad(prompts: Sequence[Sequence[int]], longest: int) -> Prompts:
-    ids_PS = np.zeros((len(prompts), longest + -longest % _LENGTH_STEP), np.int32)
-    for row, ids in zip(ids_PS, prompts, strict=True):
-        row[: len(ids)] = ids
-    return Prompts(ids_PS, np.array([len(ids) for ids in prompts], np.int32))  # type: ignore[arg-type]
+    def __str__(self) -> str:
+        return f"on {len(self.training)} prompts, with {len(self.heldout)} more held out"

@@ -7,7 +7,6 @@ from typing import Any
 from opd_jax.config import overrides, schema, validation
 from opd_jax.diagnostics import remedies, symptoms
 from opd_jax.diagnostics.symptoms import Row, steps_of
-from opd_jax.step import writing
 
 _OF_ANY_WRITER = {
     "mass_leaving_support": (symptoms.mass_leaving_support, remedies.mass_leaving_support),
@@ -47,7 +46,7 @@ def at_last_step(
     if not settings.alarms.enabled or not rows or rows[-1] is not history[-1]:
         return []
     own, found = validation.by_task(settings)[task], []
-    rules = (_OF_OWN_RESPONSES if "student" in writing.writers(own) else {}) | _OF_ANY_WRITER
+    rules = (_OF_OWN_RESPONSES if "student" in own.responses.writers else {}) | _OF_ANY_WRITER
     for kind, (symptom, causes) in rules.items():
         if kind not in (*raised, *settings.alarms.ignore) and (evidence := symptom(rows, own)):
             cause, fix = next(causes(own))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from opd_jax.config import schema
 from opd_jax.objectives import recipe
-from opd_jax.step import writing
 
 
 class Remedy(NamedTuple):
@@ -21,7 +20,7 @@ def entropy_collapse(settings: schema.Settings) -> Remedies:
     yield from _moving_teacher(settings)
     yield from _cold_sampling(settings)
     yield from _one_token_objective(settings)
-    if writing.has_rewards(settings):
+    if recipe.has_rewards(settings.objective):
         yield _slower(settings, "Rewards favour what the student already prefers.")
     if settings.objective.name in ("topk", "reverse_kl"):
         yield Remedy(
@@ -50,7 +49,7 @@ def loops(settings: schema.Settings) -> Remedies:
     yield from _cold_sampling(settings)
     yield from _one_token_objective(settings)
     yield from _wide_sampling(settings)
-    if writing.has_rewards(settings):
+    if recipe.has_rewards(settings.objective):
         yield _slower(settings, "The reward does not count against repetition.")
         return
     cause = (
@@ -142,7 +141,7 @@ def privileged_text(settings: schema.Settings) -> Remedy | None:
 
 def _switch_to_rewriting(settings: schema.Settings) -> dict[str, Any]:
     """Returns the fix that turns on TRD, or none where the other settings would refuse it."""
-    is_plain = not writing.has_rewards(settings) and not settings.environment.name
+    is_plain = not recipe.has_rewards(settings.objective) and not settings.environment.name
     is_valid = is_plain and settings.responses.writer == "student"
     return {"responses.writer": "rewrite"} if is_valid else {}
 
@@ -170,7 +169,7 @@ def _wide_sampling(settings: schema.Settings) -> Remedies:
         rollout.top_p > 0.95
         and rollout.temperature
         and not rollout.top_k
-        and not writing.has_rewards(settings)
+        and not recipe.has_rewards(settings.objective)
     ):
         yield Remedy(
             "Unlikely tokens lead to prefixes on which the teacher is unreliable.",

@@ -11,7 +11,6 @@ from typing import Any
 
 from opd_jax.config import schema
 from opd_jax.objectives import recipe
-from opd_jax.step import writing
 
 # A run's starting level is the median of so few steps, since the first updates change much.
 START_STEPS = 3
@@ -173,7 +172,7 @@ def _lack_of_gain(rows: Sequence[Row], settings: schema.Settings) -> str | None:
     if loops(rows, settings):
         return "What they gained is repetition."
     success, gap = _success(rows), Series.of(rows, "signal/log_ratio")
-    if writing.has_rewards(settings) or not _has_fixed_teacher(settings):
+    if recipe.has_rewards(settings.objective) or not _has_fixed_teacher(settings):
         is_flat = success.stays_below(success.start + REWARD_GAIN)
         change = f"{success.start:.0%} were right at first, and {success.now:.0%} are now."
         return change if is_flat else None
@@ -297,4 +296,4 @@ def _has_fixed_teacher(settings: schema.Settings) -> bool:
 def _only_distils(settings: schema.Settings) -> bool:
     """A reward is meant to take the student away from its teacher."""
     needs_teacher = recipe.from_settings(settings.objective).needs_teacher
-    return needs_teacher and not writing.has_rewards(settings)
+    return needs_teacher and not recipe.has_rewards(settings.objective)

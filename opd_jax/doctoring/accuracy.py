@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opd_jax.data.prompt_set import PromptSet
 from opd_jax.diagnostics import remedies
 from opd_jax.doctoring import thresholds
-from opd_jax.doctoring.case import Case, Gathered, Response
+from opd_jax.doctoring.case import Case, Gathered, Specimen
 from opd_jax.doctoring.findings import Finding, Severity
 from opd_jax.doctoring.measuring import Measured, accuracies, by_last_number
 from opd_jax.grading import extraction
@@ -43,7 +44,7 @@ def check(case: Case, gathered: Gathered, measured: Measured, compares: bool) ->
 
 
 def _nothing_graded(case: Case) -> Finding:
-    if case.setup.environment:
+    if case.is_environment:
         message = (
             "doctor plays only the first turns, so it cannot tell how often either model wins, or "
             "whether rewards differ. Run eval with each model as student.model."
@@ -105,7 +106,8 @@ def _higher_cap(case: Case) -> dict[str, Any]:
 
 def _more_problems(case: Case) -> dict[str, Any]:
     """Four times as many halve an interval."""
-    has_more = len(case.setup.prompts.training) > case.settings.doctor.problems
+    data = case.task.data
+    has_more = isinstance(data, PromptSet) and len(data.training) > case.settings.doctor.problems
     return {"doctor.problems": 4 * case.settings.doctor.problems} if has_more else {}
 
 
@@ -174,7 +176,7 @@ def _prefixes(case: Case, writers: Measured, lead: Measured, rows: list[Measured
     return Finding("prefix_damage", "info", message, {}, evidence)
 
 
-def _groups(case: Case, responses: Sequence[Response], own: Measured) -> Finding:
+def _groups(case: Case, responses: Sequence[Specimen], own: Measured) -> Finding:
     shares_P = accuracies(responses)
     wrong, right = int((shares_P == 0).sum()), int((shares_P == 1).sum())
     groups, tied = len(shares_P), wrong + right

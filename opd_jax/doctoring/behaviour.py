@@ -7,33 +7,32 @@ import numpy as np
 
 from opd_jax.diagnostics import sampler_gap
 from opd_jax.doctoring import thresholds
-from opd_jax.doctoring.case import Case, Gathered, Response, joined
+from opd_jax.doctoring.case import Case, Gathered, Specimen, joined
 from opd_jax.doctoring.findings import Finding
 from opd_jax.doctoring.measuring import Measured, loop_of
 from opd_jax.reporting import wording
-from opd_jax.sampling import sampler
-from opd_jax.step import writing
+from opd_jax.sampling import generator
+from opd_jax.sources import method
+from opd_jax.sources.on_policy import OnPolicy
 
-_WHOSE = {
-    "student": "the student's responses",
-    "teacher": "the teacher's responses",
-    "rewrite": "the teacher's rewrites",
-    "data": "the data's responses",
-}
+_WHOSE = {kind.writer: kind.description for kind in method.OTHER_WRITERS}
+_WHOSE["student"] = OnPolicy.description
 _PAPERS_SAMPLING = {"temperature": 1.0, "top_p": 0.9}
 
 
 def check(case: Case, gathered: Gathered, measured: Measured) -> Iterator[Finding]:
     if broken := measured.get("not_finite"):
-        whose = " and the ".join(f"{role}'s" for role in broken)
-        message = f"{sampler.not_finite(whose)} Nothing else was measured."
+        whose = "'s and the ".join(broken)
+        message = f"{generator.not_finite(whose)} Nothing else was measured."
         yield Finding("not_finite", "error", message, {}, {"models": broken})
         return
     if (gap := measured.get("sampler_gap")) and (
-        fault := sampler_gap.fault(gap["mean"], gap["tokens"], case.settings, case.setup.dtype)
+        fault := sampler_gap.fault(
+            gap["mean"], gap["tokens"], case.settings, case.task.backend.dtype
+        )
     ):
         yield Finding("sampler_gap", "error", fault, sampler_gap.fix(case.settings), gap)
-    writers = writing.writers(case.settings)
+    writers = case.settings.responses.writers
     # The student takes on the teacher's loops, whoever writes.
     for writer in dict.fromkeys([*writers, *({"teacher"} & gathered.by_writer.keys())]):
         yield from _loops(case, writer, gathered.by_writer[writer], measured["writers"][writer])
@@ -49,7 +48,7 @@ def check(case: Case, gathered: Gathered, measured: Measured) -> Iterator[Findin
 
 
 def _loops(
-    case: Case, writer: str, responses: Sequence[Response], own: Measured
+    case: Case, writer: str, responses: Sequence[Specimen], own: Measured
 ) -> Iterator[Finding]:
     if not own["looping"]:
         return
@@ -92,7 +91,7 @@ def _loops(
 
 
 def _truncation(
-    case: Case, writer: str, responses: Sequence[Response], by_writer: Measured
+    case: Case, writer: str, responses: Sequence[Specimen], by_writer: Measured
 ) -> Iterator[Finding]:
     cut, teachers = [r for r in responses if r.truncated], by_writer.get("teacher")
     evidence = {"writer": writer, "truncated": len(cut), "of": len(responses), "cap": case.cap}
@@ -119,7 +118,7 @@ def _truncation(
     else:
         wanted = 0
         if writer == "data":
-            texts, stops = [response.example.response for response in cut], case.setup.pair.stop_ids
+            texts, stops = [response.example.response for response in cut], case.task.pair.stop_ids
             wanted = max(map(len, case.student.chat.encode_turns(texts, stops)))
         message += " A cut response has no ending, so the student seldom learns to conclude."
         yield Finding("truncation", "warning", message, case.longer_cap(wanted), evidence)
@@ -127,7 +126,7 @@ def _truncation(
     yield Finding("truncation", "info", message, {}, evidence)
 
 
-def _masks(case: Case, responses: Sequence[Response]) -> Iterator[Finding]:
+def _masks(case: Case, responses: Sequence[Specimen]) -> Iterator[Finding]:
     tokens = sum(len(response.ids) for response in responses)
     kept = int(sum(response.scores["loss_mask"].sum() for response in responses))
     evidence = {"tokens": tokens, "with_loss": kept}
@@ -137,7 +136,7 @@ def _masks(case: Case, responses: Sequence[Response]) -> Iterator[Finding]:
             "cannot read them. Check mask.strings, mask.tokens and mask.stop."
         )
         yield Finding("masked", "warning" if kept else "error", message, {}, evidence)
-    if case.setup.pair.aligner and case.objective.needs_teacher and kept:
+    if case.task.pair.aligner and case.objective.needs_teacher and kept:
         share = len(joined(responses, "loss_mask")) / kept
         message = f"Both tokenizers start a token at {share:.0%} of the positions with a loss."
         is_low = share < thresholds.MOST and case.objective.compares_tokens
@@ -151,7 +150,7 @@ def _masks(case: Case, responses: Sequence[Response]) -> Iterator[Finding]:
         )
 
 
-def _actions(turns: Sequence[Response]) -> Iterator[Finding]:
+def _actions(turns: Sequence[Specimen]) -> Iterator[Finding]:
     if not (invalid := [turn for turn in turns if turn.is_valid is False]):
         return
     message = f"The environment refused the action in {len(invalid)} of {len(turns)} turns."

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from opd_jax.config import schema
+from opd_jax.data import attempts
 from opd_jax.data.examples import Example
-from opd_jax.evaluation import attempts
+from opd_jax.data.prompt_set import PromptSet
 from opd_jax.grading import Grade
 from opd_jax.models.pair import Member
 from opd_jax.objectives import recipe
-from opd_jax.setup.task import Setup
-from opd_jax.step import writing
+from opd_jax.ops import chunks
+from opd_jax.setup.task import Task
 from opd_jax.text import vocabulary
 
 
 @dataclasses.dataclass(eq=False)
-class Response:
+class Specimen:
+    """This is one response, with all that `doctor` has found out about it."""
+
     # The problem's or the episode's.
     number: int
     example: Example
@@ -27,7 +30,7 @@ class Response:
     truncated: bool
     text: str
     grade: Grade | None = None
-    # By name, an array with an entry for each token. `programs.compare` lists them.
+    # By name, an array with an entry for each token. `scoring.py` lists them.
     scores: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # For a turn: whether the environment accepted its action.
     is_valid: bool | None = None
@@ -38,51 +41,54 @@ class Response:
 @dataclasses.dataclass
 class Gathered:
     # By writer. The teacher's are in its own ids, unless the student trains on them.
-    by_writer: dict[str, list[Response]] = dataclasses.field(default_factory=dict)
+    by_writer: dict[str, list[Specimen]] = dataclasses.field(default_factory=dict)
     # The teacher's endings of the student's responses, by the share that it was given.
-    continued: dict[float, list[Response]] = dataclasses.field(default_factory=dict)
+    continued: dict[float, list[Specimen]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    setup: Setup
+    task: Task
     stage: str = ""
     checks_memory: bool = True
 
     @property
     def settings(self) -> schema.Settings:
-        return self.setup.settings
+        return self.task.settings
 
     @property
     def student(self) -> Member:
-        return self.setup.pair.student
+        return self.task.pair.student
 
     @property
     def teacher(self) -> Member:
-        return self.setup.pair.teacher
+        return self.task.pair.teacher
 
-    @functools.cached_property
+    @property
+    def is_environment(self) -> bool:
+        return bool(self.settings.environment.name)
+
+    @property
     def objective(self) -> recipe.Recipe:
-        return recipe.from_settings(self.settings.objective)
+        return self.task.method.spec.objective
 
     @property
     def has_teacher(self) -> bool:
         """Whether one scores or writes. A config can name a teacher that does neither."""
-        return self.objective.needs_teacher or writing.teacher_samples(self.settings)
+        return self.objective.needs_teacher or "teacher" in self.task.method.samplers
 
     @property
     def has_rewards(self) -> bool:
-        return writing.has_rewards(self.settings)
+        return self.objective.needs_rewards
 
     @property
     def shares_weights(self) -> bool:
-        source = self.student.source
-        return self.setup.teacher_place == source.place
+        return self.teacher.source.place == self.student.source.place
 
     @property
     def scored_writer(self) -> str:
         """Whose responses the models are compared on: the student's, if it trains on any."""
-        return writing.writers(self.settings)[-1]
+        return self.task.method.sources[-1].writer
 
     @property
     def wants_prefixes(self) -> bool:
@@ -107,18 +113,18 @@ class Case:
             return rollout.group_size
         return self.settings.doctor.samples if rollout.temperature else 1
 
-    @property
-    def longest_prompts(self) -> tuple[int, int]:
-        """The student's and the teacher's."""
-        settings, prompts = self.settings, self.setup.prompts
-        ours, theirs = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
-        is_rewritten = settings.responses.writer == "rewrite"
-        return ours, theirs + is_rewritten * settings.rollout.max_new_tokens
+    def sampling(self, prompts: int, samples: int) -> schema.Sampling:
+        """Returns the run's with doctor's cap, in even waves that are no larger than a step."""
+        rollout = self.settings.rollout
+        wave = chunks.even_size(prompts, rollout.rows // samples)
+        return dataclasses.replace(
+            rollout, prompts=wave, group_size=samples, max_new_tokens=self.cap
+        )
 
     @functools.cached_property
     def examples(self) -> list[Example]:
         """The first problems that training would see, each once. An environment has none."""
-        if not (prompts := self.setup.prompts):
+        if not isinstance(prompts := self.task.data, PromptSet):
             return []
         wanted = min(self.settings.doctor.problems, len(prompts.training))
         steps = range(1, -(-wanted // self.settings.rollout.prompts) + 1)
@@ -143,7 +149,7 @@ class Case:
         members = (self.student, self.teacher)[: 1 + self.has_teacher]
         rooms = [
             member.architecture.context - longest
-            for member, longest in zip(members, self.longest_prompts, strict=False)
+            for member, longest in zip(members, self.task.longest_prompts, strict=False)
         ]
         cap = min(wanted or 2 * own, *rooms)
         return {"rollout.max_new_tokens": cap} if cap > own else {}
@@ -154,10 +160,10 @@ def token_text(tokens: vocabulary.Vocabulary, token_id: int) -> str:
     return f"[{token_id}]" if meaning is None else meaning.decode(errors="backslashreplace")
 
 
-def joined(responses: Sequence[Response], name: str, where: str = "is_trained") -> np.ndarray:
+def joined(responses: Sequence[Specimen], name: str, where: str = "is_trained") -> np.ndarray:
     """One score, at every position that `where` marks."""
     return np.concatenate([r.scores[name][r.scores[where]] for r in responses])
 
 
-def truncated_share(responses: Sequence[Response]) -> float:
+def truncated_share(responses: Sequence[Specimen]) -> float:
     return float(np.mean([response.truncated for response in responses]))

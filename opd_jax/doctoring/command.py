@@ -8,31 +8,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from opd_jax import hosts, keeping, storage
-from opd_jax.config import validation
+from opd_jax.config import schema, validation
+from opd_jax.config import stages as staging
 from opd_jax.doctoring import (
     accuracy,
     behaviour,
-    cases,
     distributions,
     findings,
     forbidden,
     measuring,
     static,
-    summary,
 )
 from opd_jax.doctoring.case import Case, Gathered
 from opd_jax.doctoring.findings import DoctorResult, Finding
 from opd_jax.doctoring.gathering import Gatherer
-from opd_jax.doctoring.running import Runner
 from opd_jax.errors import UserError, printable, redacted
 from opd_jax.grading import GraderPool
+from opd_jax.models import pair
 from opd_jax.planning import memory
-from opd_jax.setup import devices
-from opd_jax.setup.session import session
+from opd_jax.setup import devices, task
+from opd_jax.setup.devices import session
+from opd_jax.setup.task_set import TaskSet
+from opd_jax.sources import data_written
+from opd_jax.workdir import ledger as ledgers
 from opd_jax.workdir import paths as workdirs
 from opd_jax.workdir import record
 
@@ -40,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 _RESPONSES = "doctor_responses.jsonl"
 _SAVED_SCORES = ("student_logprobs", "teacher_logprobs", "loss_mask")
+# What these modules log, the checks say as findings.
+_REPEATED = ("opd_jax.text.matching", pair.__name__, task.__name__, data_written.__name__)
 
 
 def doctor(
@@ -55,10 +58,12 @@ def doctor(
     with session(workdir):
         record.require_hosts_settings_agree(settings)
         _require_writable(workdir)
-        opened, found = cases.open_all(settings, workdir)
+        opened, found = _open_all(settings, workdir)
         by_case = [(case, static.check(case)) for case in opened]
         if not all(case.settings.doctor.static_only for case in opened):
-            early = summary.of_findings(_ranked([f for c, own in by_case for f in _placed(c, own)]))
+            early = findings.of_findings(
+                _ranked([f for c, own in by_case for f in _placed(c, own)])
+            )
             _log.info("Before any weights are read:\n%s", early or "Nothing was found.\n")
 
         measurements, rows = [], list[dict[str, Any]]()
@@ -71,7 +76,7 @@ def doctor(
                 rows += _rows(case, gathered)
             found += _placed(case, own)
         result = DoctorResult(_ranked(found), measurements, workdir / "doctor.json")
-        _show(summary.of_result(result))
+        _show(findings.of_result(result))
         _save(result, rows)
         return result
 
@@ -89,30 +94,31 @@ def _judge(case: Case, gathered: Gathered, measured: measuring.Measured) -> Iter
 
 def _gather(case: Case) -> Gathered:
     settings = case.settings
-    mesh = dataclasses.replace(settings.mesh, check_memory=case.checks_memory)
-    for model in (settings.student, settings.teacher)[: 1 + case.has_teacher]:
-        alone = dataclasses.replace(settings, mesh=mesh, student=model)
-        memory.require_sampling_fits(alone, jax.devices())
+    mesh, dtype = case.task.mesh, case.task.backend.dtype
+    for member in (
+        (case.student, case.teacher)[: 1 + case.has_teacher] if case.checks_memory else ()
+    ):
+        memory.require_sampling_fits(member.architecture, mesh, settings.rollout.tensor, dtype)
     place = "".join(f", for the {kind} {name}" for kind, name in _place(case).items())
     _log.info("Loading the models%s.", place)
     with contextlib.ExitStack() as stack:
         graders = stack.enter_context(GraderPool(settings.eval.grader, settings.eval.grade_seconds))
-        on_devices = case.setup.mesh, case.setup.dtype
         # Adapters begin as no change, so the student needs none.
-        student = stack.enter_context(devices.frozen(case.student, *on_devices))
-        teacher = student if case.has_teacher else None
+        student = stack.enter_context(devices.frozen(case.student, mesh, dtype))
+        teacher = student
         if case.has_teacher and not case.shares_weights:
             int8 = settings.precision.int8_teacher
-            teacher = stack.enter_context(devices.frozen(case.teacher, *on_devices, int8))
-        return Gatherer(case, Runner(case, student, teacher), graders)()
+            teacher = stack.enter_context(devices.frozen(case.teacher, mesh, dtype, int8))
+        stack.enter_context(_quiet())
+        return Gatherer(case, student, teacher, graders)()
 
 
 def _place(case: Case) -> dict[str, str]:
-    return {kind: name for kind, name in (("stage", case.stage), ("task", case.setup.name)) if name}
+    return {kind: name for kind, name in (("stage", case.stage), ("task", case.task.name)) if name}
 
 
 def _placed(case: Case, found: Sequence[Finding]) -> list[Finding]:
-    return [finding.placed(case.stage, case.setup.name) for finding in found]
+    return [finding.placed(case.stage, case.task.name) for finding in found]
 
 
 def _ranked(found: Sequence[Finding]) -> list[Finding]:
@@ -154,7 +160,7 @@ def _require_writable(workdir: Path) -> None:
 def _save(result: DoctorResult, rows: Sequence[Mapping[str, Any]]) -> None:
     content = {
         "verdict": result.verdict,
-        "summary": summary.verdict(result),
+        "summary": findings.verdict_in_words(result),
         "fix": result.fix,
         "findings": [finding.as_plain_data() for finding in result.findings],
         "measurements": result.measurements,
@@ -166,3 +172,46 @@ def _save(result: DoctorResult, rows: Sequence[Mapping[str, Any]]) -> None:
         keeping.write(result.path, text + "\n")
     beside = f", and the responses beside it in {_RESPONSES}" if rows else ""
     _show(f"The evidence is in {result.path}{beside}")
+
+
+def _open_all(settings: schema.Settings, workdir: Path) -> tuple[list[Case], list[Finding]]:
+    """Sets up every task that can be checked now. A stage that cannot gets a finding."""
+    if not settings.stages:
+        return _of_run(settings, ""), []
+    stages, ledger = staging.resolve(settings), ledgers.read(workdir)
+    made = {n: ledger.output(ledger.begun[n]) for n in ledger.finished} if ledger else {}
+    cases, left = [], []
+    for name, stage in stages.items():
+        missing = sorted({other for other in stage.references().values() if not made.get(other)})
+        if stage.command == "train" and not missing:
+            with staging.about_stage(name):
+                cases += _of_run(validation.resolve(stage.config(made.get)), name)
+            continue
+        message = f"The stage {name} was not checked: it trains nothing."
+        if stage.command == "train":
+            message = (
+                f"The stage {name} was not checked: it needs the output of {' and '.join(missing)}"
+                f", which {workdir} does not hold yet. Run doctor again once it does."
+            )
+        left.append(Finding("stage_left", "info", message, {}, {"needs": missing}, stage=name))
+    return cases, left
+
+
+def _of_run(settings: schema.Settings, stage: str) -> list[Case]:
+    # A machine that could not hold the optimiser may still hold the models.
+    unchecked = dataclasses.replace(settings.mesh, check_memory=False)
+    with _quiet():
+        tasks = TaskSet(dataclasses.replace(settings, mesh=unchecked))
+    return [Case(own, stage, settings.mesh.check_memory) for own in tasks]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    def nothing(_: logging.LogRecord) -> bool:
+        return False
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _REPEATED):
+            logger.addFilter(nothing)
+            stack.callback(logger.removeFilter, nothing)
+        yield

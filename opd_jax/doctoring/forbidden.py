@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opd_jax.doctoring import static, thresholds
-from opd_jax.doctoring.case import Case, Response, token_text
+from opd_jax.doctoring.case import Case, Specimen, token_text
 from opd_jax.doctoring.findings import Finding, listing, masking
 from opd_jax.text import vocabulary
 
@@ -17,7 +17,7 @@ _CONTEXT_TOKENS, _EXAMPLES, _LISTED = 12, 3, 5
 
 
 class _Hit(NamedTuple):
-    response: Response
+    response: Specimen
     position: int
 
     @property
@@ -28,7 +28,7 @@ class _Hit(NamedTuple):
         return self.response.scores[name][self.position].item()
 
 
-def check(case: Case, responses: Sequence[Response], may_mask: bool) -> Iterator[Finding]:
+def check(case: Case, responses: Sequence[Specimen], may_mask: bool) -> Iterator[Finding]:
     """Without `may_mask` the models disagree everywhere, and no single token is to blame."""
     stops: list[_Hit] = []
     plain: list[_Hit] = []
@@ -67,7 +67,7 @@ def _marker_pattern(case: Case) -> re.Pattern[str]:
     return re.compile("|".join([*map(re.escape, texts), _TAG]))
 
 
-def _markers(case: Case, response: Response, pattern: re.Pattern[str]) -> dict[int, str]:
+def _markers(case: Case, response: Specimen, pattern: re.Pattern[str]) -> dict[int, str]:
     """By position, the marker that the token is a part of."""
     pieces = vocabulary.pieces(case.tokens, response.ids)
     owners = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
@@ -115,7 +115,7 @@ def _stops(case: Case, hits: Sequence[_Hit], count: int) -> Iterator[Finding]:
     """Merging helps only where the teacher would stop too, with another token."""
     early = [hit for hit in hits if hit.score("stop_gap") > thresholds.FORBIDDEN_GAP]
     spelled = [hit for hit in hits if hit.score("stop_gap") <= thresholds.FORBIDDEN_GAP]
-    is_merged = case.setup.pair.tables.merged_stops_E is not None
+    is_merged = case.task.pair.tables.merged_stops_E is not None
     needs_merging = not is_merged and thresholds.recurs(len(spelled), count)
     if needs_merging:
         evidence = _evidence(case, spelled, count)
@@ -174,7 +174,7 @@ def _openings(case: Case, hits: Sequence[_Hit], count: int) -> Iterator[Finding]
 
 
 def _tokens(
-    case: Case, responses: Sequence[Response], hits: Sequence[_Hit], may_mask: bool
+    case: Case, responses: Sequence[Specimen], hits: Sequence[_Hit], may_mask: bool
 ) -> Iterator[Finding]:
     """A mask hides every use of a token, so it is offered only where most uses are forbidden.
 

@@ -1,120 +1,173 @@
-"""Has each writer respond as it would in training, and scores and grades what they wrote."""
+"""The task's own sources make a batch as they would in training, and it is scored and graded."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 
+import jax
 import numpy as np
 
-from opd_jax import hosts
+from opd_jax import hosts, sharding
+from opd_jax.config import schema
+from opd_jax.data import attempts
 from opd_jax.data.examples import Example
-from opd_jax.doctoring import thresholds
-from opd_jax.doctoring.case import Case, Gathered, Response
-from opd_jax.doctoring.running import Runner
+from opd_jax.data.game_set import training_seeds
+from opd_jax.doctoring import scoring, thresholds
+from opd_jax.doctoring.case import Case, Gathered, Specimen
 from opd_jax.errors import UserError
-from opd_jax.evaluation import attempts, games, shared_grading
-from opd_jax.grading import Attempt, GraderPool
+from opd_jax.grading import GraderPool
+from opd_jax.models.decoder import Decoder
 from opd_jax.models.pair import Member
-from opd_jax.sampling import episodes, rewrites
-from opd_jax.step import turns, writing
+from opd_jax.sampling.generator import Generator
+from opd_jax.setup import devices
+from opd_jax.sources.base import Models, Source
+from opd_jax.tracking import console
+from opd_jax.types import DecodeCounts, Sampled
 
 # Of randomness. The teacher keeps its own after a prefix, which pairs its responses more closely.
-_STREAMS = {"student": 2**31 - 3, "teacher": 2**31 - 4}
+_STUDENT_STREAM, _TEACHER_STREAM = 2**31 - 3, 2**31 - 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Remembering(Generator):
+    """It shows its progress, and a source that asks for responses that are there gets those."""
+
+    _known: dict[object, Sampled] = dataclasses.field(default_factory=dict)
+
+    def __call__(  # type: ignore[override]
+        self, prompts: Sequence[Sequence[int]], sampling: schema.Sampling, width: int
+    ) -> Sampled:
+        if (key := (*map(tuple, prompts), sampling.group_size)) not in self._known:
+            waves = []
+            with closing(console.EvalProgress()) as progress:
+                for first in range(0, len(prompts), sampling.prompts):
+                    hosts.stop_if_asked()
+                    progress.show(self.name, first, len(prompts))
+                    wave = slice(first, first + sampling.prompts)
+                    numbers = range(len(prompts))[wave]
+                    rows, _ = super().__call__(prompts[wave], sampling, width, numbers)
+                    waves.append(rows._replace(prompt_R=rows.prompt_R + first))
+            self._known[key] = Sampled(
+                jax.tree.map(lambda *x: np.concatenate(x), *waves), DecodeCounts()
+            )
+        return self._known[key]
 
 
 class Gatherer:
-    def __init__(self, case: Case, runner: Runner, graders: GraderPool) -> None:
-        self._case, self._runner, self._graders = case, runner, graders
+    def __init__(self, case: Case, student: Decoder, teacher: Decoder, graders: GraderPool) -> None:
+        task, spec, seed = case.task, case.task.method.spec, case.settings.seed
+        ours = theirs = sharding.replicate(task.pair.tables, task.mesh)
+        if ours.translation:
+            theirs = devices.own_tables(case.teacher, task.mesh)
+        self._case, self._graders = case, graders
+        self._score = functools.partial(scoring.score, case, student, teacher, ours)
+        common: dict[str, Any] = {"backend": task.backend, "mesh": task.mesh, "admits_broken": True}
+        as_in_training: dict[str, Any] = common | {
+            "logprob_temperature": spec.student_temperature,
+            "int8_cache": spec.int8_cache,
+        }
+        self._player = Generator(student, ours, stream=(seed, 0), **as_in_training)
+        self._models = Models(
+            _Remembering(
+                student, ours, stream=(seed, 0, _STUDENT_STREAM), name="student", **as_in_training
+            ),
+            _Remembering(
+                teacher, theirs, stream=(seed, 0, _TEACHER_STREAM), name="teacher", **common
+            ),
+            task.pair,
+            lambda examples, rows: {},
+        )
 
     def __call__(self) -> Gathered:
         case = self._case
-        by_writer = {"student": self._turns()} if case.setup.environment else self._responses()
-        scored = by_writer[case.scored_writer]
-        shares_prompts = not case.setup.environment and case.scored_writer in ("student", "teacher")
-        self._runner.score(
-            scored, case.samples if shares_prompts else 1, case.objective.needs_teacher
+        by_writer = {"student": self._turns()} if case.is_environment else self._responses()
+        scored, source = by_writer[case.scored_writer], case.task.method.sources[-1]
+        self._score(
+            scored, 1 if source.has_prompt_per_row else case.samples, case.objective.needs_teacher
         )
         if (own := by_writer.get("student")) and own is not scored:
-            self._runner.score(own, case.samples, by_teacher=False)  # To check the sampler.
+            self._score(own, case.samples, by_teacher=False)  # To check the sampler.
         return Gathered(by_writer, self._continuations(by_writer))
 
-    def _responses(self) -> dict[str, list[Response]]:
+    def _responses(self) -> dict[str, list[Specimen]]:
+        """Returns both models' own responses, to compare them, and those of any other source."""
         case, by_writer = self._case, {}
-        numbered, writers = list(enumerate(case.examples)), writing.writers(case.settings)
-        if case.has_teacher or writing.student_samples(case.settings):
-            by_writer["student"] = self._write(case.student, numbered, case.samples, "student")
+        numbered = list(enumerate(case.examples))
+        if case.has_teacher or "student" in case.task.method.samplers:
+            by_writer["student"] = self._sample(case.student, numbered, case.samples)
         if case.has_teacher:
-            by_writer["teacher"] = self._write(case.teacher, numbered, case.samples, "teacher")
-        if "rewrite" in writers:
-            by_writer["rewrite"] = self._rewrites(by_writer["student"])
-        if "data" in writers:
-            given = [Response(n, e, [], False, e.problem.response or "") for n, e in numbered]
-            by_writer["data"] = [self._in_student_ids(r, is_data=True) for r in given]
-        if case.setup.pair.tables.translation:
-            for writer in {"teacher", "rewrite"} & {*writers}:
-                by_writer[writer] = list(map(self._in_student_ids, by_writer[writer]))
+            by_writer["teacher"] = self._sample(case.teacher, numbered, case.samples)
+        for source in case.task.method.sources:
+            if not source.is_on_policy:
+                by_writer[source.writer] = self._collect(source, by_writer.get(source.writer))
         return by_writer
 
-    def _write(
+    def _collect(self, source: Source, known: list[Specimen] | None) -> list[Specimen]:
+        """Returns the responses in the student's ids. `known` has them in their writer's."""
+        case, chat = self._case, self._case.student.chat
+        sampling = case.sampling(len(case.examples), case.samples if source.samplers() else 1)
+        collected = dataclasses.replace(source, sampling=sampling, aligner=None).collect(
+            self._models, case.examples
+        )
+        rows = collected.batch.rows.responses()
+        if known:
+            return [
+                dataclasses.replace(r, ids=ids, truncated=cut)
+                for r, (ids, cut) in zip(known, rows, strict=True)
+            ]
+        each = len(rows) // len(case.examples)
+        responses = [
+            Specimen(row // each, example, *own, chat.response_text(*own))
+            for row, (example, own) in enumerate(zip(collected.examples, rows, strict=True))
+        ]
+        return self._graded(case.student, responses) if source.samplers() else responses
+
+    def _sample(
         self,
         member: Member,
         numbered: Sequence[tuple[int, Example]],
         samples: int,
-        label: str,
         starts: Sequence[list[int]] = (),
-    ) -> list[Response]:
-        """Graded responses. Each problem's begin with its entry of `starts`."""
+    ) -> list[Specimen]:
+        """Returns graded responses. Each problem's begin with its entry of `starts`."""
         role, starts = member.chat.role, starts or [[]] * len(numbered)
         prompts = [
             [*getattr(example, f"{role}_ids"), *start]
             for (_, example), start in zip(numbered, starts, strict=True)
         ]
+        sampling, width = (
+            self._case.sampling(len(prompts), samples),
+            scoring.padded(max(map(len, prompts))),
+        )
+        rows, _ = getattr(self._models, role)(prompts, sampling, width)
         responses = []
-        written = self._runner.write(role, prompts, samples, _STREAMS[role], label)
-        for row, (ending, truncated, logprobs_T) in enumerate(written):
-            ids = starts[row // samples] + ending
+        for row, (ending, truncated) in enumerate(rows.responses()):
+            ids, logprobs_T = starts[row // samples] + ending, rows.logprobs_RT[row, : len(ending)]
             text = member.chat.response_text(ids, truncated)
             responses.append(
-                Response(
+                Specimen(
                     *numbered[row // samples], ids, truncated, text, sampler_logprobs_T=logprobs_T
                 )
             )
-        self._grade(member, responses)
-        return responses
+        return self._graded(member, responses)
 
-    def _grade(self, member: Member, responses: Sequence[Response]) -> None:
-        submitted: dict[tuple[int, ...], Attempt] = {
-            (row,): attempts.attempt(member.chat, r.example.problem, r.ids, r.truncated)
+    def _graded(self, member: Member, responses: list[Specimen]) -> list[Specimen]:
+        submitted = {
+            row: attempts.attempt(member.chat, r.example.problem, r.ids, r.truncated)
             for row, r in enumerate(responses)
             if attempts.is_covered(r.example.problem, self._case.graded)
         }
         if submitted:
-            grades = shared_grading.by_key(self._graders, submitted, hosts.Channel("doctor"))
-            for (row,), grade in grades.items():
+            for row, grade in attempts.by_row(
+                self._graders, submitted, hosts.Channel("doctor")
+            ).items():
                 responses[row].grade = grade
+        return responses
 
-    def _in_student_ids(self, response: Response, is_data: bool = False) -> Response:
-        case, chat, stops = self._case, self._case.student.chat, self._case.setup.pair.stop_ids
-        if is_data:
-            (ids,) = chat.encode_turns([response.example.response], stops)
-        else:
-            (ids,) = chat.encode_responses([response.text], stops)
-        if response.truncated and len(ids) > 1:
-            ids.pop()
-        truncated = response.truncated or len(ids) > case.cap
-        return dataclasses.replace(response, ids=ids[: case.cap], truncated=truncated)
-
-    def _rewrites(self, drafts: Sequence[Response]) -> list[Response]:
-        case, settings = self._case, self._case.settings
-        rewriter = rewrites.Rewriter(
-            case.teacher.chat,
-            settings.responses.rewrite_template,
-            rewrites.prompt_cap(settings, case.setup.prompts.longest[1]),
-        )
-        numbered = [(draft.number, rewriter(draft.example, draft.text)) for draft in drafts]
-        return self._write(case.teacher, numbered, 1, "rewriting")
-
-    def _continuations(self, by_writer: dict[str, list[Response]]) -> dict[float, list[Response]]:
-        """Only where the teacher has accuracy to lose."""
+    def _continuations(self, by_writer: dict[str, list[Specimen]]) -> dict[float, list[Specimen]]:
+        """Has the teacher end the student's responses, if it has accuracy to lose."""
         case, continued = self._case, {}
         right = [r.grade.correct for r in by_writer.get("teacher", ()) if r.grade]
         if not (case.wants_prefixes and right and np.mean(right) >= thresholds.USEFUL_LEAD):
@@ -122,44 +175,39 @@ class Gatherer:
         drafts = [response for response in by_writer["student"] if response.grade]
         for share in thresholds.PREFIX_SHARES:
             starts = [r.ids[: int(share * (len(r.ids) - (not r.truncated)))] for r in drafts]
-            if case.setup.pair.tables.translation:
+            if case.task.pair.tables.translation:
                 texts = list(map(case.student.chat.decode, starts))
                 starts = case.teacher.chat.tokenizer(texts, add_special_tokens=False)["input_ids"]
             numbered = [(draft.number, draft.example) for draft in drafts]
-            label = f"teacher after {share:.0%} of a response"
-            continued[share] = self._write(case.teacher, numbered, 1, label, starts)
+            continued[share] = self._sample(case.teacher, numbered, 1, starts)
         return continued
 
-    def _turns(self) -> list[Response]:
-        """The first turns of up to a step's episodes."""
-        case, settings, setup = self._case, self._case.settings, self._case.setup
-        count, limit = (
-            min(settings.doctor.problems, settings.rollout.rows),
-            settings.data.max_prompt_tokens,
+    def _turns(self) -> list[Specimen]:
+        """Plays the first turns of up to a step's episodes."""
+        case, settings, (source,) = self._case, self._case.settings, self._case.task.method.sources
+        count = min(settings.doctor.problems, settings.rollout.rows)
+        turns = min(settings.doctor.turns, settings.environment.max_turns)
+        environment = dataclasses.replace(settings.environment, max_turns=turns)
+        source = dataclasses.replace(
+            source, sampling=case.sampling(count, 1), environment=environment, aligner=None
         )
-        sampling = dataclasses.replace(
-            settings.rollout, prompts=count, group_size=1, max_new_tokens=case.cap
-        )
-        writer = turns.TurnWriter(
-            settings, sampling, limit, setup.mesh, setup.dtype, settings.precision.int8_cache
-        )
-        write = writer.for_step(self._runner.student, self._runner.tables, step=0)
-        most, chat = min(settings.doctor.turns, settings.environment.max_turns), case.student.chat
-        with games.open_pool(settings.environment) as pool:
-            player = episodes.Player(pool, chat, case.teacher.chat, most, limit)
-            played = player.play(episodes.training_seeds(settings.seed, 1, count, 1), write)
-        if not played.moves:
+        with closing(source):
+            models = self._models._replace(student=self._player)
+            collected = source.collect(models, training_seeds(settings.seed, 1, count, 1))
+        if not collected.examples:
             raise UserError(f"None of {count} episodes had a turn. Raise doctor.problems.")
+        rows = collected.real(collected.batch.rows)
         return [
-            Response(
-                number,
-                move.example,
-                move.ids_T.tolist(),
-                move.truncated,
-                chat.response_text(move.ids_T.tolist(), move.truncated),
-                is_valid=move.answer.valid,
-                sampler_logprobs_T=move.logprobs_T,
+            Specimen(
+                note["episode"],
+                example,
+                ids,
+                cut,
+                case.student.chat.response_text(ids, cut),
+                is_valid=note["valid"],
+                sampler_logprobs_T=logprobs_T[: len(ids)],
             )
-            for number, episode in enumerate(played.episodes)
-            for move in episode.moves
+            for example, note, (ids, cut), logprobs_T in zip(
+                collected.examples, collected.notes, rows.responses(), rows.logprobs_RT, strict=True
+            )
         ]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from opd_jax.diagnostics import text_signs
-from opd_jax.doctoring import programs, thresholds
-from opd_jax.doctoring.case import Case, Gathered, Response, joined, token_text, truncated_share
-from opd_jax.evaluation import repetition, statistics
+from opd_jax.doctoring import scoring, thresholds
+from opd_jax.doctoring.case import Case, Gathered, Specimen, joined, token_text, truncated_share
+from opd_jax.evaluation import scores, statistics
 from opd_jax.grading import notation
-from opd_jax.step import token_signals
+from opd_jax.step import signals
 
 Measured = dict[str, Any]
 
@@ -81,7 +81,7 @@ def _broken_models(gathered: Gathered) -> list[str]:
     return sorted(found)
 
 
-def accuracies(responses: Sequence[Response]) -> np.ndarray:
+def accuracies(responses: Sequence[Specimen]) -> np.ndarray:
     """[P], of the problems that are graded."""
     return _by_problem([(r.number, r.grade.correct) for r in responses if r.grade])
 
@@ -111,7 +111,7 @@ def _by_problem(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
     return np.array([np.mean([correct for _, correct in own]) for _, own in by_problem])
 
 
-def loop_of(response: Response) -> slice | None:
+def loop_of(response: Specimen) -> slice | None:
     """Its longest, as the report finds them."""
     loop = max(text_signs.loops(response.ids), key=len, default=None)
     return slice(loop.start, loop.stop) if loop else None
@@ -122,13 +122,13 @@ def _difference(first_P: np.ndarray, second_P: np.ndarray) -> Measured:
     return dataclasses.asdict(estimate) | {"problems": len(first_P)}
 
 
-def _of_writer(responses: Sequence[Response]) -> Measured:
+def _of_writer(responses: Sequence[Specimen]) -> Measured:
     tokens = sum(len(response.ids) for response in responses)
     measured: Measured = {
         "responses": len(responses),
         "length": tokens / len(responses),
         "truncated": truncated_share(responses),
-        "repetition": sum(repetition.repeated_tokens(r.ids) for r in responses) / tokens,
+        "repetition": sum(scores.repeated_tokens(r.ids) for r in responses) / tokens,
         "looping": sum(loop_of(response) is not None for response in responses),
     }
     if grades := [response.grade for response in responses if response.grade]:
@@ -139,41 +139,41 @@ def _of_writer(responses: Sequence[Response]) -> Measured:
     return measured
 
 
-def _comparison(case: Case, responses: Sequence[Response]) -> Measured:
+def _comparison(case: Case, responses: Sequence[Specimen]) -> Measured:
     def mean(name: str) -> Any:
         return joined(responses, name).mean(0, dtype=np.float64).tolist()
 
     gaps_M, overlaps_M = joined(responses, "gap"), joined(responses, "overlap") > 0
     advantages_M = joined(responses, "overlap_advantage")
-    sizes = programs.support_sizes(case.settings.objective.k, len(case.tokens))
+    sizes = scoring.support_sizes(case.settings.objective.k, len(case.tokens))
     masses = zip(sizes, mean("student_mass_by_k"), mean("teacher_mass_by_k"), strict=True)
     return {name: mean(name) for name in _MEANS} | {
         "overlap_advantage": float(advantages_M.sum() / max(overlaps_M.sum(), 1)),
         "agreement": mean("mass_on_teachers_top") / mean("mass_on_own_top"),
         "negative_reward": float((gaps_M > 0).mean()),
         "log_ratio": mean("gap"),
-        "forbidden": float((gaps_M > token_signals.FORBIDDEN_GAP).mean()),
+        "forbidden": float((gaps_M > signals.FORBIDDEN_GAP).mean()),
         "mass_by_k": [{"k": k, "student": p, "teacher": q} for k, p, q in masses],
         "gap_by_position": _by_position(responses),
         "most_rewarded": _most_rewarded(case, responses),
     }
 
 
-def _by_position(responses: Sequence[Response]) -> list[Measured]:
+def _by_position(responses: Sequence[Specimen]) -> list[Measured]:
     rows = []
-    for start, stop in itertools.pairwise([*token_signals.STRETCHES, None]):
+    for start, stop in itertools.pairwise([*signals.STRETCHES, None]):
         own = [r.scores["gap"][start:stop][r.scores["is_trained"][start:stop]] for r in responses]
         if len(gaps_M := np.concatenate(own)):
             row = {"from": start, "tokens": len(gaps_M), "responses": sum(len(g) > 0 for g in own)}
             percentiles = {
                 f"p{share:02d}": float(np.percentile(gaps_M, share, method="lower"))
-                for share in token_signals.PERCENTILES
+                for share in signals.PERCENTILES
             }
             rows.append(row | {"mean_absolute": float(np.abs(gaps_M).mean())} | percentiles)
     return rows
 
 
-def _most_rewarded(case: Case, responses: Sequence[Response]) -> list[Measured]:
+def _most_rewarded(case: Case, responses: Sequence[Specimen]) -> list[Measured]:
     ids_M = np.concatenate([np.array(r.ids)[r.scores["is_trained"]] for r in responses])
     rewards_V = np.bincount(ids_M, (-joined(responses, "gap")).clip(0))
     return [

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from opd_jax.data.examples import Limits
+from opd_jax.data.prompt_set import PromptSet
 from opd_jax.diagnostics import remedies
 from opd_jax.doctoring import thresholds
 from opd_jax.doctoring.case import Case, token_text
 from opd_jax.doctoring.findings import Finding, listing, masking
 from opd_jax.models.pair import Member
-from opd_jax.objectives import recipe
 
 _THINK_MARKERS = ("<think>", "</think>")
 _CLOSED_THINK = re.compile(r"</think>\s*\Z")
@@ -40,7 +40,7 @@ def can_stop_thinking(member: Member) -> bool:
 
 
 def _vocabularies(case: Case) -> Iterator[Finding]:
-    pair = case.setup.pair
+    pair = case.task.pair
     if not pair.tables.translation:
         return
     ours, theirs = ({*tokens} - {None} for tokens in (case.tokens, case.teacher_tokens))
@@ -59,7 +59,7 @@ def _vocabularies(case: Case) -> Iterator[Finding]:
 
 
 def _added_tokens(case: Case) -> Iterator[Finding]:
-    if not case.setup.pair.tables.translation:
+    if not case.task.pair.tables.translation:
         return
     only = {}
     for member, others in ((case.student, case.teacher_tokens), (case.teacher, case.tokens)):
@@ -76,7 +76,7 @@ def _added_tokens(case: Case) -> Iterator[Finding]:
     asked = "".join(m["content"] for example in case.examples for m in example.problem.messages)
     asked += case.settings.student.system_prompt
     # Aligned by bytes, the teacher reads a marker as its own token.
-    split = only["student"] + only["teacher"] * (not case.setup.pair.aligner)
+    split = only["student"] + only["teacher"] * (not case.task.pair.aligner)
     markers = [
         text
         for text in split
@@ -100,7 +100,7 @@ def _stop_tokens(case: Case) -> Iterator[Finding]:
     evidence = {"student": ours, "teacher": theirs}
     if case.settings.mask.stop == "mask":
         outcome = "With mask.stop=mask, the position where a response stops gets no loss."
-    elif case.setup.pair.tables.merged_stops_E is not None:
+    elif case.task.pair.tables.merged_stops_E is not None:
         outcome = "They are merged into one event, so the student learns when to stop."
     elif set(ours) & set(theirs):
         outcome = "That does no harm if both end their responses with one that they share."
@@ -173,13 +173,13 @@ def _templates(case: Case) -> Iterator[Finding]:
 
 def _contexts(case: Case) -> Iterator[Finding]:
     cap, members = case.settings.rollout.max_new_tokens, (case.student, case.teacher)
-    pairs = list(zip(members[: 1 + case.has_teacher], case.longest_prompts, strict=False))
+    pairs = list(zip(members[: 1 + case.has_teacher], case.task.longest_prompts, strict=False))
     member, longest = min(pairs, key=lambda pair: pair[0].architecture.context - pair[1])
     context, role = member.architecture.context, member.chat.role
     if longest + cap <= context:
         return
-    # A rewriting prompt holds a draft, and so shrinks with the cap.
-    drafts = role == "teacher" and case.settings.responses.writer == "rewrite"
+    # A prompt that holds a response shrinks with the cap.
+    drafts = case.task.method.responses_in_teacher_prompt if role == "teacher" else 0
     room = (context - longest + drafts * cap) // (1 + drafts)
     fix = {"rollout.max_new_tokens": room}
     if room < 1:
@@ -194,9 +194,9 @@ def _contexts(case: Case) -> Iterator[Finding]:
 
 
 def _skipped_prompts(case: Case) -> Iterator[Finding]:
-    prompts, limit = case.setup.prompts, case.settings.data.max_prompt_tokens
+    prompts, limit = case.task.data, case.settings.data.max_prompt_tokens
     # Of a large source, only some prompts have been tokenised yet.
-    if not prompts or prompts.is_lazy:
+    if not isinstance(prompts, PromptSet) or prompts.is_lazy:
         return
     total = prompts.skipped + prompts.left_out + len(prompts.training) + len(prompts.heldout)
     if prompts.skipped > thresholds.SKIPPED_SHARE * total:
@@ -212,7 +212,7 @@ def _skipped_prompts(case: Case) -> Iterator[Finding]:
 
 
 def _caveats(case: Case) -> Iterator[Finding]:
-    for caveat in recipe.caveats(case.settings):
+    for caveat in case.task.caveats():
         if "nothing to learn" not in caveat:  # `_sees_no_more` says that.
             yield Finding("settings", "warning", caveat)
 
@@ -220,7 +220,7 @@ def _caveats(case: Case) -> Iterator[Finding]:
 def _sees_no_more(case: Case) -> Iterator[Finding]:
     settings = case.settings
     # Beside a reward, a copy of the student is a KL penalty.
-    if not case.shares_weights or case.has_rewards or settings.responses.writer == "rewrite":
+    if not case.shares_weights or case.has_rewards or case.task.method.responses_in_teacher_prompt:
         return
     is_same = all(example.student_ids == example.teacher_ids for example in case.examples)
     if not case.examples:
@@ -249,7 +249,9 @@ def _privileged_text(case: Case) -> Iterator[Finding]:
         message += remedy.cause
     else:
         message += (
-            "It guides the rewriting." if differs else "Shared text of this kind can transfer."
+            "It guides the teacher's responses."
+            if differs
+            else "Shared text of this kind can transfer."
         )
     yield Finding(
         "privileged_text",

@@ -1,9 +1,9 @@
 """Where a measurement becomes a finding. docs/doctor.md repeats each value and its reason."""
 
-from opd_jax.step import token_signals
+from opd_jax.step import signals
 
 # In nats, as for `signal/forbidden`. The paper's marker and stop token were at -19 and -59.
-FORBIDDEN_GAP = token_signals.FORBIDDEN_GAP
+FORBIDDEN_GAP = signals.FORBIDDEN_GAP
 # A fault in this share of responses is in nearly every batch, and this many are no accident.
 RECURRING_SHARE = 0.1
 RECURRING_COUNT = 3

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts
+from opd_jax.data import attempts
 from opd_jax.data import examples as tokenised
-from opd_jax.data.prompt_set import pad
+from opd_jax.data.attempts import SharedGrades
 from opd_jax.environments import Turn
-from opd_jax.evaluation import attempts, games, scores
+from opd_jax.evaluation import games, scores
 from opd_jax.evaluation.folder import AnswerFolder
-from opd_jax.evaluation.responses import Models, Responder, Response
-from opd_jax.evaluation.shared_grading import SharedGrades
+from opd_jax.evaluation.responses import Responder, Response
 from opd_jax.evaluation.suite import Benchmark
 from opd_jax.grading import GraderPool
 from opd_jax.ops import chunks
-from opd_jax.sampling.episodes import Episode, Player
+from opd_jax.sampling import generator, playing
+from opd_jax.sampling.playing import Episode, Player
 from opd_jax.text.chat import ChatFormat
-from opd_jax.types import PromptPair
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _STREAM = 2**31 - 1
 
 DECODE_STEPS = "eval/decode_steps"
 
-Rows = list[dict[str, Any]]
+JsonRows = list[dict[str, Any]]
 
 
 def digest(description: Any) -> str:
@@ -40,7 +40,7 @@ def digest(description: Any) -> str:
 
 
 def describe(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
-    """All that decides the responses, besides the models and the seed."""
+    """Returns all that decides the responses, besides the models and the seed."""
     return {
         benchmark.name: {
             "problems": benchmark.size,
@@ -61,7 +61,7 @@ def describe(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
 
 
 def describe_grading(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
-    """What decides the grades of given responses."""
+    """Returns what decides the grades of given responses."""
     return {
         benchmark.name: {
             "grader": attempts.grader_label(benchmark.settings.grader),
@@ -78,13 +78,13 @@ def describe_grading(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
 
 
 def metric_names(benchmarks: Sequence[Benchmark]) -> list[str]:
-    """The scores that an evaluation with a teacher will give."""
+    """Lists the scores that an evaluation with a teacher will give."""
     by_source = {}
     for benchmark in benchmarks:
         row: dict[str, Any] = {"response_ids": [0], "truncated": False}
         row |= {"correct": True} if benchmark.is_graded else {"kl": 0, "kl_tokens": 1}
         if benchmark.games:
-            row = games.outcome(Episode(0, Turn())) | {"turns": 1}
+            row = Episode(0, Turn()).outcome() | {"turns": 1}
         by_source[benchmark.name] = _estimates([[row] * benchmark.sampling.group_size])
     return [
         f"eval/{s}/{name}" for s, names in scores.with_mean(by_source).items() for name in names
@@ -99,14 +99,13 @@ def _estimates(problems: Sequence[Sequence[scores.Row]]) -> scores.Estimates:
 class Evaluator:
     benchmarks: Sequence[Benchmark]
     chat: ChatFormat
-    responder: Responder
     graders: GraderPool
     task: str = ""
     title: str = "Scores"
 
     def __call__(
         self,
-        models: Models,
+        respond: Responder,
         path: Path,
         record: Mapping[str, Any],
         progress: Callable[[str, int, int], None],
@@ -121,7 +120,7 @@ class Evaluator:
         counts: dict[str, float] = {}
         for benchmark in self.benchmarks:
             rows = (self._play if benchmark.games else self._answer)(
-                benchmark, models, folder, progress
+                benchmark, respond, folder, progress
             )
             folder.replace(benchmark.name, rows)
             by_source[benchmark.name] = _estimates(scores.by_problem(rows))
@@ -136,19 +135,17 @@ class Evaluator:
     def _play(
         self,
         benchmark: Benchmark,
-        models: Models,
+        respond: Responder,
         folder: AnswerFolder,
         progress: Callable[[str, int, int], None],
-    ) -> Rows:
+    ) -> JsonRows:
         assert benchmark.games and benchmark.settings.max_prompt_tokens
         name, count, environment = benchmark.name, benchmark.size, benchmark.games.settings
         samples, limit = benchmark.sampling.group_size, benchmark.settings.max_prompt_tokens
         size = chunks.even_size(count, benchmark.sampling.prompts)
-        write = self.responder.turns(
-            models, dataclasses.replace(benchmark.sampling, prompts=size), limit
-        )
+        sampling = dataclasses.replace(benchmark.sampling, prompts=size)
         rows = folder.resume(name, samples, size, count)
-        with games.open_pool(environment, evaluating=True) as pool:
+        with playing.open_pool(environment, games.eval_options(environment)) as pool:
             player = Player(pool, self.chat, None, environment.max_turns, limit)
             for first in range(len(rows) // samples, count, size):
                 progress(name, first, count)
@@ -156,10 +153,12 @@ class Evaluator:
                 seeds = [
                     game for game in range(first, min(first + size, count)) for _ in range(samples)
                 ]
-                played = hosts.interruptible(player.play, seeds, write, len(rows))
+                played = hosts.interruptible(
+                    player.play, seeds, respond.generator, sampling, len(rows)
+                )
                 new = [
                     {"index": episode.seed, "sample": place % samples}
-                    | games.outcome(episode)
+                    | episode.outcome()
                     | {"moves": games.transcript(episode, self.chat)}
                     for place, episode in enumerate(played.episodes)
                 ]
@@ -171,31 +170,32 @@ class Evaluator:
     def _answer(
         self,
         benchmark: Benchmark,
-        models: Models,
+        respond: Responder,
         folder: AnswerFolder,
         progress: Callable[[str, int, int], None],
-    ) -> Rows:
+    ) -> JsonRows:
         name, examples, sampling = benchmark.name, benchmark.examples, benchmark.sampling
         if benchmark.is_graded:
-            models = models._replace(teacher=None)
+            respond = dataclasses.replace(respond, teacher=None)
         # The same shapes for all sources, so that they share a compiled program.
-        longest = [max(e.lengths[i] for b in self.benchmarks for e in b.examples) for i in (0, 1)]
+        ours, theirs = zip(*(e.lengths for b in self.benchmarks for e in b.examples), strict=True)
         size = chunks.even_size(max(len(b.examples) for b in self.benchmarks), sampling.prompts)
+        sampling, widths = dataclasses.replace(sampling, prompts=size), (max(ours), max(theirs))
 
         rows = folder.resume(name, sampling.group_size, size, len(examples))
         # Saved answers are graded again, since the grader or the references may have changed.
         grading = [self._grade(benchmark, rows)]
         for first in range(len(rows) // sampling.group_size, len(examples), size):
             progress(name, first, len(examples))
-            chosen = list(examples[first : first + size])
-            padded = chosen + chosen[:1] * (size - len(chosen))
-            batch = PromptPair(
-                pad([example.student_ids for example in padded], longest[0]),
-                pad([example.teacher_ids for example in padded], longest[1]),
+            responses, passes = respond(
+                examples[first : first + size], sampling, widths, _STREAM, first
             )
-            responses, passes = self.responder(models, chosen, batch, sampling, _STREAM, first)
+            if not all(math.isfinite(response.summed_kl) for response in responses):
+                raise generator.not_finite("teacher")
             new = [
-                self._row(response, *divmod(place, sampling.group_size), models.teacher is not None)
+                self._row(
+                    response, *divmod(place, sampling.group_size), respond.teacher is not None
+                )
                 for place, response in enumerate(responses, len(rows))
             ]
             folder.append(name, new, len(rows), passes)
@@ -226,7 +226,7 @@ class Evaluator:
             row |= {"kl": response.summed_kl / (tokens or math.nan), "kl_tokens": tokens}
         return row
 
-    def _grade(self, benchmark: Benchmark, rows: Rows) -> tuple[Rows, SharedGrades]:
+    def _grade(self, benchmark: Benchmark, rows: JsonRows) -> tuple[JsonRows, SharedGrades]:
         graded, submitted = [], []
         for row in rows:
             problem = benchmark.examples[row["index"]].problem
@@ -239,9 +239,9 @@ class Evaluator:
         return graded, SharedGrades(self.graders, submitted, hosts.Channel("scores"))
 
 
-def _counts(benchmark: Benchmark, rows: Rows) -> dict[str, float]:
+def _counts(benchmark: Benchmark, rows: JsonRows) -> dict[str, float]:
     if benchmark.games:
-        ended = {"games": benchmark.size} | games.losses(rows)
+        ended = {"games": benchmark.size} | playing.losses(rows)
         return {f"eval/{benchmark.name}/{name}": count for name, count in ended.items()}
     counts = {
         "problems": len(benchmark.examples),

@@ -1,18 +1,22 @@
-"""One evaluation's folder: its answers, saved as they come, and what they are answers of."""
+"""An evaluation's folder holds its answers, saved as they come, and what they answer."""
 
 import json
+import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts, keeping, storage
 
+_log = logging.getLogger(__name__)
+
 RECORD = "evaluation.json"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty if the folder holds no evaluation of `eval.sources`."""
+    """Returns nothing if the folder holds no evaluation of `eval.sources`."""
     try:
         record = json.loads((folder / RECORD).read_bytes())
     except (OSError, ValueError):
@@ -21,7 +25,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def is_standalone(folder: Path) -> bool:
-    """Whether the `eval` command wrote it, and not a training run."""
+    """Says whether the `eval` command wrote it, and not a training run."""
     return "model" in read_record(folder)
 
 
@@ -61,7 +65,7 @@ class AnswerFolder:
     def resume(
         self, source: str, samples: int, batch_size: int, total: int
     ) -> list[dict[str, Any]]:
-        """The rows of whole batches, so that the rest is sampled as it would have been."""
+        """Returns the rows of whole batches, so that the rest is sampled as it would have been."""
         return hosts.from_first(self._whole_batches, source, samples, batch_size, total)
 
     def _whole_batches(
@@ -79,7 +83,7 @@ class AnswerFolder:
 
     @property
     def decode_steps(self) -> float:
-        """The passes that all its answers took, or NaN if some were saved without their count."""
+        """Counts the passes that all its answers took. It is NaN if some were saved without."""
         if not all("0" in self._passes.get(source, {}) for source in self._record["sources"]):
             return math.nan
         return sum(sum(by_batch.values()) for by_batch in self._passes.values())
@@ -103,3 +107,21 @@ class AnswerFolder:
     def _write_record(self, record: Mapping[str, Any]) -> None:
         text = json.dumps(storage.strict({**record, "decode_steps": self._passes}), indent=2)
         keeping.write(self._folder / RECORD, text + "\n")
+
+
+def named_folder(workdir: Path, record: Mapping[str, Any]) -> Path:
+    model = re.sub(r"[^\w-]+", "_", Path(record["model"]).name)[:60]
+    return workdir / "eval" / f"{model}-{record['digest'][:8]}"
+
+
+@hosts.first_only
+def make_way(workdir: Path) -> None:
+    """Frees step 0 for a training run that starts where `eval` has run before."""
+    first = workdir / "eval" / "0"
+    if is_standalone(first):
+        # Its metrics are in the folder too.
+        keeping.remove(workdir / "metrics.jsonl")
+        moved = named_folder(workdir, read_record(first))
+        keeping.set_aside([moved], "the same evaluation takes its place")
+        storage.move(first, moved)
+        _log.info("The earlier evaluation in %s has moved to %s", first, moved)

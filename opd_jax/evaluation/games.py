@@ -1,15 +1,15 @@
-"""Evaluation in an environment: which games are played, and what is kept of each episode."""
+"""This chooses the games that an evaluation plays."""
 
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from opd_jax.config import schema
 from opd_jax.environments import Description, EnvironmentPool
 from opd_jax.errors import UserError
-from opd_jax.sampling.episodes import Episode
+from opd_jax.sampling.playing import Episode, open_pool
 from opd_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
@@ -28,19 +28,9 @@ def _split(options: Mapping[str, Any]) -> Any:
     return options.get("split", "train")
 
 
-def open_pool(settings: schema.Environment, evaluating: bool = False) -> EnvironmentPool:
-    return EnvironmentPool(
-        settings.name,
-        eval_options(settings) if evaluating else settings.options,
-        history=settings.history,
-        workers=settings.workers,
-        timeout_seconds=settings.timeout_seconds,
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Games:
-    """The games of the seeds from 0 to `count`."""
+    """These are the games of the seeds from 0 to `count`."""
 
     settings: schema.Environment
     description: Description
@@ -50,7 +40,7 @@ class Games:
     reserved: int = 0
 
     def identity(self) -> list[Any]:
-        """All of the environment that decides the episodes."""
+        """Returns all of the environment that decides the episodes."""
         own = self.settings
         return [self.description.digest, eval_options(own), own.max_turns, own.history]
 
@@ -71,14 +61,14 @@ def key(pool: EnvironmentPool, options: Mapping[str, Any]) -> str:
 
 
 def training_key(settings: schema.Environment) -> str:
-    with open_pool(settings) as pool:
+    with open_pool(settings, settings.options) as pool:
         return key(pool, settings.options)
 
 
 def find(settings: schema.Settings) -> Games:
     """Where training has the same finite set of games, evaluation takes at most half of it."""
     own, options = settings.environment, eval_options(settings.environment)
-    with open_pool(own, evaluating=True) as pool:
+    with open_pool(own, options) as pool:
         try:
             description, played = pool.describe(), key(pool, options)
         except UserError as error:
@@ -113,21 +103,6 @@ def find_shared(settings: schema.Settings) -> dict[str, int]:
     return {found.key: found.reserved}
 
 
-def outcome(episode: Episode) -> dict[str, Any]:
-    """A lost episode is no success."""
-    latest, kinds = episode.latest, [move.answer.kind for move in episode.moves]
-    return {
-        "seed": episode.seed,
-        "kind": next(filter(None, (latest.kind, *kinds)), ""),
-        "success": latest.success,
-        "score": latest.score,
-        "turns": len(episode.moves),
-        "invalid_actions": sum(not move.answer.valid for move in episode.moves),
-        "failure": latest.failure,
-        "overflowed": episode.overflowed,
-    }
-
-
 def transcript(episode: Episode, chat: ChatFormat) -> list[dict[str, Any]]:
     return [
         {
@@ -139,11 +114,3 @@ def transcript(episode: Episode, chat: ChatFormat) -> list[dict[str, Any]]:
         }
         for move in episode.moves
     ]
-
-
-def losses(outcomes: Sequence[Mapping[str, Any]]) -> dict[str, int]:
-    """How many episodes ended early, by cause."""
-    return {
-        "failed": sum(row["failure"] is not None for row in outcomes),
-        "overflowed": sum(row["overflowed"] for row in outcomes),
-    }

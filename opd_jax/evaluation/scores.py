@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opd_jax.evaluation import statistics
-from opd_jax.evaluation.repetition import repeated_tokens
 from opd_jax.evaluation.statistics import Estimate
 
 Row = Mapping[str, Any]
@@ -137,3 +136,9 @@ def as_table(by_source: Mapping[str, Estimates], sign: str = "") -> str:
             value, low, high = (format(x, sign + form) for x in dataclasses.astuple(estimate))
             lines.append(f"{source:{width}}  {name:{name_width}} {value:>8}  [{low}, {high}]")
     return "\n".join(lines)
+
+
+def repeated_tokens(ids: Sequence[int]) -> int:
+    """Counts the tokens that end a 3-gram that occurred earlier in the response."""
+    trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return len(trigrams) - len(set(trigrams))

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from opd_jax import hosts
 from opd_jax.config import schema, templates, validation
-from opd_jax.data import loading, overlap
+from opd_jax.data import attempts, loading, overlap
 from opd_jax.data.examples import Example, Limits, tokenise
 from opd_jax.data.problem import Problem
 from opd_jax.errors import UserError, suggestion
-from opd_jax.evaluation import attempts
 from opd_jax.evaluation.games import Games, find
 from opd_jax.text.chat import ChatFormat
 

@@ -20,8 +20,8 @@ _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 )
 
 
-class KeysValues(NamedTuple):
-    """[..., rows, N, S, H] each."""
+class KVCache(NamedTuple):
+    """The keys and the values are [..., rows, N, S, H] each."""
 
     keys: jax.Array
     values: jax.Array
@@ -34,7 +34,7 @@ class Prefix(NamedTuple):
     included, is computed the same way: from the tokens before t.
     """
 
-    cache_LP: KeysValues
+    cache_LP: KVCache
     lengths_P: jax.Array
     last_ids_P: jax.Array
 
@@ -60,20 +60,20 @@ class Decoder(nnx.Module):
     def head_weight_VD(self) -> jax.Array:
         return (self.lm_head or self.embed_tokens).weight[...]
 
-    def read_prompts(self, prompts: Prompts, dtype: jnp.dtype, remat: bool = False) -> Prefix:
+    def prefill(self, prompts: Prompts, dtype: jnp.dtype, remat: bool = False) -> Prefix:
         """Computes each prompt once, for all the responses that will continue it."""
         # Up to a prompt for every shard. Otherwise each would compute them all.
         if spare := -len(prompts.lengths_P) % sharding.row_shards():
             prompts = Prompts(
                 jnp.pad(prompts.ids_PS, [(0, spare), (0, 0)]),
-                jnp.pad(prompts.lengths_P, (0, spare), constant_values=1),
+                jnp.pad(prompts.lengths_P, (0, spare)),
             )
         _, cache_LP = self._run(prompts.ids_PS, None, None, dtype, remat)
-        lengths_P = prompts.lengths_P - 1
+        lengths_P = (prompts.lengths_P - 1).clip(0)  # A prompt of padding is empty.
         last_ids_P = jnp.take_along_axis(prompts.ids_PS, lengths_P[:, None], axis=1)[:, 0]
         return Prefix(cache_LP, lengths_P, last_ids_P)
 
-    def read_responses(
+    def extend(
         self,
         prefix: Prefix,
         prompt_B: jax.Array | None,
@@ -81,9 +81,9 @@ class Decoder(nnx.Module):
         dtype: jnp.dtype,
         remat: bool = False,
     ) -> jax.Array:
-        """The hidden states that predict `ids_BT`, whose row b continues prompt `prompt_B[b]`.
+        """Returns the hidden states that predict `ids_BT`.
 
-        With None, it continues prompt b.
+        Row b continues prompt `prompt_B[b]`, or with None prompt b.
         """
         first_B = sharding.take_rows(prefix.last_ids_P, prompt_B)
         inputs_BT = jnp.concatenate([first_B[:, None], ids_BT[:, :-1]], axis=1)
@@ -104,15 +104,15 @@ class Decoder(nnx.Module):
         angles = self.architecture.rope.angles(start_B[:, None] + jnp.arange(length))
 
         def run_layer(
-            hidden_BTD: jax.Array, inputs: tuple[Layer, KeysValues | None]
-        ) -> tuple[jax.Array, KeysValues | None]:
+            hidden_BTD: jax.Array, inputs: tuple[Layer, KVCache | None]
+        ) -> tuple[jax.Array, KVCache | None]:
             layer = jax.tree.map(lambda raw, w: raw.view(w.dtype), inputs[0], self.layers)
             cache_P = inputs[1]
 
             def attend(
                 queries: jax.Array, keys: jax.Array, values: jax.Array
-            ) -> tuple[jax.Array, KeysValues | None]:
-                own = KeysValues(by_row_and_head(keys), by_row_and_head(values))
+            ) -> tuple[jax.Array, KVCache | None]:
+                own = KVCache(by_row_and_head(keys), by_row_and_head(values))
                 if cache_P is None:
                     return attention.attend_causally(queries, keys, values, start_B), own
                 keys, values = (

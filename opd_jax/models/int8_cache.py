@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from opd_jax.models.decoder import KeysValues
+from opd_jax.models.decoder import KVCache
 from opd_jax.models.layers import Attend
 
 # What the prompts' largest value becomes. A response is clipped at about twice that.
 _LARGEST = 64
 
 
-def scales(prompts_LP: KeysValues, lengths_P: jax.Array) -> KeysValues:
+def scales(prompts_LP: KVCache, lengths_P: jax.Array) -> KVCache:
     """[L, N, H] each, from the first `lengths_P` positions of the first prompts."""
     keys, values = (x.astype(jnp.float32) for x in prompts_LP)
     lengths_P = jnp.pad(lengths_P, (0, keys.shape[1] - len(lengths_P)))
@@ -29,10 +29,10 @@ def scales(prompts_LP: KeysValues, lengths_P: jax.Array) -> KeysValues:
 
     # RoPE turns channels in pairs, so at a later position either may have the pair's whole length.
     pair_lengths = jnp.hypot(*jnp.split(keys, 2, axis=-1))
-    return KeysValues(jnp.tile(scale(pair_lengths), 2), scale(jnp.abs(values)))
+    return KVCache(jnp.tile(scale(pair_lengths), 2), scale(jnp.abs(values)))
 
 
-def rounded(exact: KeysValues, scales: KeysValues) -> KeysValues:
+def rounded(exact: KVCache, scales: KVCache) -> KVCache:
     """For one layer or a stack of them."""
 
     def to_int8(x_BNSH: jax.Array, scale_NH: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ def rounded(exact: KeysValues, scales: KeysValues) -> KeysValues:
     return jax.tree.map(to_int8, exact, scales)
 
 
-def rounding(attend: Attend, scales_NH: KeysValues | None) -> Attend:
+def rounding(attend: Attend, scales_NH: KVCache | None) -> Attend:
     """`attend` gets its keys and values in int8. Without scales, it stays as it is."""
     if scales_NH is None:
         return attend
@@ -51,7 +51,7 @@ def rounding(attend: Attend, scales_NH: KeysValues | None) -> Attend:
         sharing = queries.shape[2] // keys.shape[1]
         keys_QH, values_QH = (scale_NH.repeat(sharing, axis=0) for scale_NH in scales_NH)
         scaled = (queries * keys_QH).astype(queries.dtype)
-        mixed, kept = attend(scaled, *rounded(KeysValues(keys, values), scales_NH))
+        mixed, kept = attend(scaled, *rounded(KVCache(keys, values), scales_NH))
         return (mixed * values_QH).astype(queries.dtype), kept
 
     return in_int8

@@ -1,20 +1,54 @@
-"""An AD-OPSD-style target: the teacher, mixed with the student as it began."""
+"""The anchored target, after AD-OPSD, mixes the teacher with the student as it began."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from opd_jax.objectives.inputs import nan_where_any
+from opd_jax.objectives.contract import Metrics
+from opd_jax.objectives.inputs import Arrays, nan_where_any
+from opd_jax.objectives.weighting import highest_entropy
 from opd_jax.ops.distribution import Distribution, floored
+from opd_jax.types import Rows
+
+NEEDS_ONE_VOCABULARY = (
+    "objective.anchor_share mixes the teacher with the student as it began, so the two "
+    "need one vocabulary. Choose a teacher with the student's tokenizer, or set it to 0."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchor:
+    # Of each response's positions: those of highest entropy are anchored.
+    share: float
+    temperature: float
+
+    def extras(self, rows: Rows) -> Arrays:
+        """Returns what `target` needs to know of whole responses."""
+        return {"is_anchored": highest_entropy(rows, self.share)}
+
+    def target(
+        self,
+        teacher: Distribution,
+        reference: Distribution,
+        log_p_M: jax.Array,
+        log_q_M: jax.Array,
+        extras_M: Arrays,
+    ) -> tuple[Distribution, Metrics]:
+        """Returns what stands in for the teacher. p and q are those of the sampled token."""
+        weight_M = weight(log_p=log_p_M, log_q=log_q_M, temperature=self.temperature)
+        weight_M *= extras_M["is_anchored"]
+        return mixture(teacher, reference, weight_M), {"anchor_weight": weight_M}
 
 
 def weight(*, log_p: jax.Array, log_q: jax.Array, temperature: float) -> jax.Array:
-    """`U = sigmoid(p r / temperature)` where the teacher suppresses the sampled token, else 0."""
+    """Returns `U = sigmoid(p r / temperature)` where the teacher suppresses the token, else 0."""
     ratio = floored(log_p) - floored(log_q)
     return jnp.where(ratio <= 0, 0, jax.nn.sigmoid(jnp.exp(log_p) * ratio / temperature))
 
 
 def mixture(teacher: Distribution, anchor: Distribution, weight_M: jax.Array) -> Distribution:
-    """`U anchor + (1 - U) teacher`. The heads may be padded differently."""
+    """Returns `U anchor + (1 - U) teacher`. The heads may be padded differently."""
     size = teacher.logits_MV.shape[1]
     anchor_MV = anchor.logprobs_MV[:, :size]
     anchor_MV = jnp.pad(

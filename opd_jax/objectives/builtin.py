@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 
 from opd_jax.errors import UserError
 from opd_jax.objectives.contract import LossInputs, Metrics, objective
-from opd_jax.objectives.divergences import kl, never_negative
+from opd_jax.objectives.inputs import kl, never_negative
 
 
 @objective("support")

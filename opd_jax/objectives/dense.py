@@ -8,7 +8,7 @@ import numpy as np
 
 from opd_jax.config import schema, validation
 from opd_jax.errors import UserError
-from opd_jax.objectives import inputs, recipe, supports
+from opd_jax.objectives import inputs, recipe
 from opd_jax.objectives.contract import LossFunction
 from opd_jax.ops.distribution import Distribution, logsumexp
 
@@ -81,7 +81,7 @@ def loss_inputs(
     ids: jax.Array,
     advantages: jax.Array | None = None,
 ) -> inputs.Arrays:
-    """What `loss` needs, with all positions on one axis."""
+    """Returns what `loss` needs, with all positions on one axis."""
     *shape, size = student_V.shape
     # An id one past the vocabulary stands for every id that is no token.
     tokens_M = jnp.where((ids >= 0) & (ids < size), ids.astype(jnp.int32), size).ravel()
@@ -92,7 +92,7 @@ def loss_inputs(
     )
     chosen = None
     if "support" in loss.needs:
-        chosen = supports.choose(
+        chosen = inputs.choose_support(
             loss.settings,
             student_MV=student.logits_MV,
             teacher_MV=teacher.logits_MV,
@@ -109,7 +109,7 @@ def loss_inputs(
         arrays |= inputs.of_returns(log_p_M, None, log_p_M - sampled["log_q_sampled"])
     is_token_M = tokens_M < size
     advantages_M = jnp.where(is_token_M, 0.0 if advantages is None else advantages.ravel(), 0)
-    log_p_M = jnp.where(is_token_M, summaries[0].sampled_logprobs_T, 0)
+    log_p_M = jnp.where(is_token_M, summaries[0].sampled_logprob, 0)
     arrays = inputs.of_student(loss.needs, log_p_M, None, advantages_M) | arrays
     if "vocabulary" in loss.needs:
         arrays |= inputs.of_vocabulary(student, teacher, size)

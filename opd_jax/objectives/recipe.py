@@ -1,15 +1,15 @@
-"""An objective together with its settings: checked, and ready to apply to many positions."""
+"""A recipe is an objective with its settings, checked and ready to apply to many positions."""
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from opd_jax.config import methods, schema
 from opd_jax.errors import UserError, suggestion
-from opd_jax.objectives import builtin
+from opd_jax.objectives import anchor, builtin
 from opd_jax.objectives.contract import LossFunction, LossInputs, Metrics
 
 
@@ -28,7 +28,7 @@ class Recipe:
 
     @property
     def compares_tokens(self) -> bool:
-        """Whether it needs the teacher's next-token distribution, or just a text's likelihood."""
+        """Says whether it needs the teacher's distributions, and not just a text's likelihood."""
         return bool(self.needs & {"support", "vocabulary", "entropy", "sampled"})
 
     @property
@@ -37,21 +37,36 @@ class Recipe:
         return bool(self.needs - {"support", "position"})
 
     @property
-    def needs_both_heads(self) -> bool:
-        """Whether the teacher's targets cannot be reduced to a few numbers ahead of the update."""
-        is_anchored = self.settings.anchor_share > 0
-        return "vocabulary" in self.needs or self.settings.support != "teacher" or is_anchored
+    def needs_rewards(self) -> bool:
+        return "advantage" in self.needs
 
-    def __call__(self, arrays_M: Mapping[str, jax.Array]) -> tuple[jax.Array, Metrics]:
-        """Float32 losses and metrics, [M] each."""
+    @property
+    def with_reference(self) -> anchor.Anchor | None:
+        """Returns how the target is made from the teacher and a reference model, if it is."""
+        share, temperature = self.settings.anchor_share, self.settings.anchor_temperature
+        return anchor.Anchor(share, temperature) if share else None
+
+    @property
+    def needs_both_heads(self) -> bool:
+        """Says whether a few numbers a position cannot stand for the teacher."""
+        is_mixed = self.with_reference is not None
+        return "vocabulary" in self.needs or self.settings.support != "teacher" or is_mixed
+
+    def check_vocabularies(self, differ: bool) -> None:
+        if differ and self.with_reference:
+            raise UserError(anchor.NEEDS_ONE_VOCABULARY)
+
+    def __call__(self, arrays_M: dict[str, jax.Array]) -> tuple[jax.Array, Metrics]:
+        """Returns float32 losses and metrics, [M] each."""
         return self.weighted(*self.alone(arrays_M), arrays_M)
 
-    def alone(self, arrays_M: Mapping[str, jax.Array]) -> tuple[jax.Array, Metrics]:
-        """The function's own, before `objective.weight` and the reward's term."""
-        return jax.vmap(self._at_one_position)(dict(arrays_M))
+    @property
+    def alone(self) -> Callable[[dict[str, jax.Array]], tuple[jax.Array, Metrics]]:
+        """This gives the function's own, before `objective.weight` and the reward's term."""
+        return jax.vmap(self._at_one_position)
 
     def weighted(
-        self, losses_M: jax.Array, metrics_M: Metrics, arrays_M: Mapping[str, jax.Array]
+        self, losses_M: jax.Array, metrics_M: Metrics, arrays_M: dict[str, jax.Array]
     ) -> tuple[jax.Array, Metrics]:
         settings = self.settings
         total_M = losses_M if settings.weight == 1 else settings.weight * losses_M
@@ -63,7 +78,7 @@ class Recipe:
         return total_M + settings.reward_weight * reward_M, metrics_M | parts_M
 
     def _at_one_position(self, arrays: dict[str, jax.Array]) -> tuple[jax.Array, Metrics]:
-        result = self.function(LossInputs(**arrays), **self.settings.options)
+        result = self.function.function(LossInputs(**arrays), **self.settings.options)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         name = self.function.__name__
         if not isinstance(metrics, Mapping) or not all(isinstance(key, str) for key in metrics):
@@ -109,6 +124,10 @@ def from_settings(settings: schema.Objective) -> Recipe:
     return Recipe(function, settings)
 
 
+def has_rewards(settings: schema.Objective) -> bool:
+    return from_settings(settings).needs_rewards
+
+
 def _check_additions(function: LossFunction, settings: schema.Objective) -> None:
     name = function.__name__
     for option in sorted(settings.reward_options.keys() - {"clip", "dual_clip"}):
@@ -142,8 +161,11 @@ def function_of(name: object) -> LossFunction:
     return builtin.BY_NAME[str(name)]
 
 
-def caveats(settings: schema.Settings) -> list[str]:
-    """What a run may do on purpose, but must not do unawares."""
+def caveats(settings: schema.Settings, informs_teacher: bool) -> list[str]:
+    """Lists what a run may do on purpose, but must not do unawares.
+
+    `informs_teacher` says that a source adds to the teacher's prompts.
+    """
     recipe, rollout = from_settings(settings.objective), settings.rollout
     found = []
     if recipe.function is builtin.topk_raw:
@@ -174,10 +196,12 @@ def caveats(settings: schema.Settings) -> list[str]:
             "objective.gamma=1 has the gradient of the sequence-level KL only with "
             "objective.reduction=sum: a mean divides by a length that was itself sampled."
         )
-    return found + _caveats_of_method(recipe, settings)
+    return found + _caveats_of_method(recipe, settings, informs_teacher)
 
 
-def _caveats_of_method(recipe: Recipe, settings: schema.Settings) -> list[str]:
+def _caveats_of_method(
+    recipe: Recipe, settings: schema.Settings, informs_teacher: bool
+) -> list[str]:
     found, mask, teacher, responses = [], settings.mask, settings.teacher, settings.responses
     name = recipe.function.__name__
     if not recipe.needs_teacher and (mask.strings or mask.tokens or mask.stop == "mask"):
@@ -193,7 +217,7 @@ def _caveats_of_method(recipe: Recipe, settings: schema.Settings) -> list[str]:
             "sft on the student's own responses only makes it surer of them. Set responses.writer "
             "to data or teacher, with no responses.student_share."
         )
-    sees_the_same = responses.writer != "rewrite" and all(
+    sees_the_same = not informs_teacher and all(
         getattr(teacher, key) == value for key, value in vars(settings.student).items()
     )
     # Beside a reward, a frozen copy of the student is a KL penalty.

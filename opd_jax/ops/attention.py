@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from opd_jax import sharding
-from opd_jax.ops import chunks, cudnn, kernels
+from opd_jax.ops import backends, chunks, cudnn
 
 QUERY_BLOCK = 256
 # For rematerialisation policies.
@@ -44,7 +44,7 @@ def attend_causally(
     The keys are a right-padded prefix, which may be empty, followed by the queries' own T keys.
     """
     arrays = queries_BTQH, keys_BNSH, values_BNSH, prefix_lengths_B
-    kernel = kernels.for_sequences(queries_BTQH.dtype, queries_BTQH.shape[-1])
+    kernel = backends.for_sequences(queries_BTQH.dtype, queries_BTQH.shape[-1])
     if kernel == "plain":
         return in_blocks(*arrays)
     fused: Callable[..., jax.Array] = _by_cudnn_if_it_accepts

@@ -43,16 +43,23 @@ def map_time(function: Callable[..., Any], *arrays_BT: jax.Array, limit: int) ->
     return jax.tree.map(lambda result: join_time(result, length), results)
 
 
-def map_positions(function: Callable[..., Any], *trees_BT: Any, limit: int) -> Any:
-    """`map_time` for a function of positions on one axis, [M, ...], whatever their rows."""
-    leaves, structure = jax.tree.flatten(trees_BT)
+def map_positions(function: Callable[[Any], Any], tree_BT: Any, limit: int) -> Any:
+    """Applies a function of positions on one axis, [M, ...], to `limit` of each row's at a time."""
+    rows, length = jax.tree.leaves(tree_BT)[0].shape[:2]
+    size = even_size(length, limit)
+    chunks = jax.tree.map(lambda x_BT: jax.lax.collapse(split_time(x_BT, size), 1, 3), tree_BT)
+    if size == length:
+        only = jax.tree.map(lambda x: x[0], chunks)
+        results = jax.tree.map(lambda x_M: x_M[None], function(only))
+    else:
+        results = jax.lax.map(function, chunks)
+    return jax.tree.map(
+        lambda x: join_time(x.reshape(len(x), rows, size, *x.shape[2:]), length), results
+    )
 
-    def on_chunk(*leaves_BC: jax.Array) -> Any:
-        flat = [jax.lax.collapse(leaf, 0, 2) for leaf in leaves_BC]
-        results = function(*jax.tree.unflatten(structure, flat))
-        return jax.tree.map(lambda x: x.reshape(*leaves_BC[0].shape[:2], *x.shape[1:]), results)
 
-    return map_time(on_chunk, *leaves, limit=limit)
+def at_positions(array_BT: jax.Array, positions_BC: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row_T, chosen_C: row_T[chosen_C])(array_BT, positions_BC)
 
 
 def sum_into(values_BU: jax.Array, places_BU: jax.Array, length: int) -> jax.Array:

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.ops import chunks, linear, topk
+from opd_jax.ops import chunks, linear
 from opd_jax.ops.distribution import Distribution
-from opd_jax.types import Targets
 
 # Positions that one device projects onto the vocabulary at once.
 CHUNK_TOKENS = 256
@@ -89,11 +88,12 @@ def update_chunk_length(head: Head, hidden_BTD: jax.Array) -> int:
 def token_logprobs(
     head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, temperature: float
 ) -> jax.Array:
-    def chunk_logprobs(hidden_MD: jax.Array, ids_M: jax.Array) -> jax.Array:
+    def chunk_logprobs(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        hidden_MD, ids_M = chunk
         model = Distribution.of(logits(head, hidden_MD, temperature))
         return model.at_token(event_ids(head, ids_M))
 
-    return chunks.map_positions(chunk_logprobs, hidden_BTD, ids_BT, limit=chunk_length(hidden_BTD))
+    return chunks.map_positions(chunk_logprobs, (hidden_BTD, ids_BT), chunk_length(hidden_BTD))
 
 
 def gathered_products(weight_VD: jax.Array, hidden_MD: jax.Array, ids_MK: jax.Array) -> jax.Array:
@@ -154,25 +154,3 @@ def _add_gradient(
     if ids_MK is None:
         return linear.add_gradient(sum_VD, cotangent_MK, hidden_MD)
     return sum_VD.at[ids_MK].add(cotangent_MK[..., None] * hidden_MD[:, None], mode="clip")
-
-
-# Kept for callers outside opd_jax. The step uses `step.score.Scorer` and `step.fused`.
-
-
-def top_targets(
-    head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, k: int, temperature: float
-) -> Targets:
-    """The K likeliest tokens at each position, and the log-probability of `ids_BT`."""
-
-    def chunk_targets(hidden_MD: jax.Array, ids_M: jax.Array) -> Targets:
-        model = Distribution.of(logits(head, hidden_MD, temperature))
-        _, top_MK = topk.top_k(model.logits_MV, k)
-        return Targets(top_MK, model.at(top_MK), model.at_token(event_ids(head, ids_M)))
-
-    return chunks.map_positions(chunk_targets, hidden_BTD, ids_BT, limit=chunk_length(hidden_BTD))
-
-
-def support_logits(weight_VD: jax.Array, hidden_BTD: jax.Array, ids_BTK: jax.Array) -> jax.Array:
-    """`gathered_products` of whole responses, in chunks forward and backward."""
-    products = jax.checkpoint(lambda *chunk: gathered_products(weight_VD, *chunk))
-    return chunks.map_positions(products, hidden_BTD, ids_BTK, limit=chunk_length(hidden_BTD))

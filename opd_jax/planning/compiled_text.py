@@ -1,9 +1,13 @@
-"""This parses a compiled program's text into its computations, instructions and arrays."""
+"""A compiled program's text shows its arrays, and what each token loop reads and exchanges."""
 
+import collections
+import functools
 import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from opd_jax.sampling.sampler import TOKEN_LOOP
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(
@@ -15,6 +19,17 @@ _NAME = re.compile(r"%([^\s,})]+)")
 _CALLED = re.compile(
     r"\b(?:calls|body|condition|to_apply|\w+_computations?)=\{?((?:%[^\s,}]+(?:, )?)+)"
 )
+_COLLECTIVE = re.compile(
+    r"(all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-done)?"
+)
+_CONTROL = ("while", "conditional", "call")
+# These only give an array another name.
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+# Of their first operand, the first kind reads as much as it returns, and the second nothing.
+_SLICING = ("slice", "dynamic-slice", "gather")
+_IN_PLACE = ("scatter", "dynamic-update-slice")
+# No other array that a token loop carries has this many axes.
+_CACHE_AXES = 4
 
 
 class Array(NamedTuple):
@@ -47,7 +62,7 @@ class Instruction(NamedTuple):
 Computation = dict[str, Instruction]
 
 
-class Program:
+class CompiledText:
     def __init__(self, text: str) -> None:
         self._computations: dict[str, Computation] = {}
         current: Computation = {}
@@ -89,3 +104,117 @@ class Program:
             for name, words in marks.items()
             if any(all(word in line for word in words) for line in calls)
         ]
+
+
+class Collective(NamedTuple):
+    operation: str
+    results: tuple[Array, ...]
+    times: int
+
+
+class TokenLoop(NamedTuple):
+    """The figures are for one pass on one device. The attempts of top-p count once."""
+
+    # The keys of one layer, or on a TPU of all.
+    cache: Array | None
+    # What its operations take from memory. A TPU's paged kernel reads the live pages on top.
+    bytes_read: int
+    cache_bytes_read: int
+    collectives: list[Collective]
+    # By operation, how often it writes a new array of the cache's size.
+    cache_copies: dict[str, int]
+
+
+def token_loops(program: CompiledText, layers: int) -> list[TokenLoop]:
+    """Returns the loops from the shortest cache to the longest. A TPU's program has one."""
+    loops = [
+        _measure(program, instruction, layers)
+        for instruction in program.instructions()
+        if instruction.operation == "while" and f'/{TOKEN_LOOP}/while"' in instruction.line
+    ]
+    if not loops:
+        raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
+    return sorted(loops, key=lambda loop: loop.cache.size if loop.cache else 0)
+
+
+def _measure(program: CompiledText, loop: Instruction, layers: int) -> TokenLoop:
+    carried = [array for array in loop.results if len(array.shape) >= _CACHE_AXES]
+    cache = max(carried, key=lambda array: array.size, default=None)
+    is_cache, read, cache_read = functools.partial(_is_like, cache), 0, 0
+    exchanged = collections.Counter[tuple[str, tuple[Array, ...]]]()
+    copies = collections.Counter[str]()
+    for instruction, around, times in _operations(program, loop, 1, layers):
+        if match := _COLLECTIVE.fullmatch(instruction.operation):
+            exchanged[match[1], instruction.results] += times
+        if instruction.operation.endswith("-done"):
+            continue
+        is_paged_kernel = "tpu_custom_call" in instruction.line
+        for place, name in enumerate(instruction.operands):
+            for array in around[name].results:
+                if not (is_paged_kernel and is_cache(array)):
+                    size = times * min(array.bytes, _read(program, instruction, place, array))
+                    read += size
+                    cache_read += size * is_cache(array)
+        parts = [instruction, *_fused(program, instruction).values()]
+        updated = [a for part in parts if part.operation in _IN_PLACE for a in part.results]
+        made, kept = (sum(map(is_cache, arrays)) for arrays in (instruction.results, updated))
+        if made > kept:
+            copies[instruction.operation] += times * (made - kept)
+    collectives = [Collective(*kind, times) for kind, times in exchanged.most_common()]
+    return TokenLoop(cache, read, cache_read, collectives, dict(copies))
+
+
+def _is_like(cache: Array | None, array: Array) -> bool:
+    """Says whether it may be the cache in another shape, or in another type."""
+    if cache is None or array.size != cache.size:
+        return False
+    return array.dtype == cache.dtype or sorted(array.shape) == sorted(cache.shape)
+
+
+def _operations(
+    program: CompiledText, caller: Instruction, times: int, layers: int
+) -> Iterator[tuple[Instruction, Computation, int]]:
+    """Yields what does work inside `caller`, with its computation and how often it runs."""
+    for computation in program.called_by(caller):
+        for instruction in computation.values():
+            if instruction.operation in _CONTROL:
+                is_scan = instruction.operation == "while" and '/layers/while"' in instruction.line
+                yield from _operations(
+                    program, instruction, times * (layers if is_scan else 1), layers
+                )
+            elif instruction.operation not in _FREE:
+                yield instruction, computation, times
+
+
+def _fused(program: CompiledText, instruction: Instruction) -> Computation:
+    return program.called_by(instruction)[0] if instruction.operation == "fusion" else {}
+
+
+def _read(program: CompiledText, instruction: Instruction, place: int, array: Array) -> int:
+    """Returns the bytes that `instruction` takes of `array`, its operand at `place`."""
+    if inner := _fused(program, instruction):
+        (parameter,) = (each for each in inner.values() if f" parameter({place})" in each.line)
+        return _read_by_users(program, inner, parameter, array)
+    if place == 0 and instruction.operation in _SLICING:
+        return instruction.results[0].size * array.bytes // max(array.size, 1)
+    return 0 if place == 0 and instruction.operation in _IN_PLACE else array.bytes
+
+
+def _read_by_users(
+    program: CompiledText, inner: Computation, value: Instruction, array: Array
+) -> int:
+    """Inside a fusion, a change of shape or type computes only the elements that are asked for."""
+    uses = [
+        (user, place)
+        for user in inner.values()
+        for place, name in enumerate(user.operands)
+        if name == value.name
+    ]
+    if not uses and value.operation != "parameter":  # It is the fusion's result.
+        return array.bytes
+    return sum(
+        _read_by_users(program, inner, user, array)
+        if user.operation in ("bitcast", "reshape", "transpose", "convert")
+        else _read(program, user, place, array)
+        for user, place in uses
+    )

@@ -1,6 +1,6 @@
-"""What a step is likely to hold on a device, from its shapes alone.
+"""This estimates what a step is likely to hold on a device, from its shapes alone.
 
-Quick enough to try hundreds of layouts. It can be too high, so it chooses a layout and never
+It is quick enough to try hundreds of layouts. It can be too high, so it chooses a layout and never
 refuses a run: `memory.py` does that by a lower bound. `plan` has the compiler's own account.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
@@ -18,14 +19,20 @@ from opd_jax.config import schema
 from opd_jax.models import decoding, lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
-from opd_jax.objectives import recipe
-from opd_jax.sampling import rewrites, sampler
-from opd_jax.step import microbatches, program, roles, writing
+from opd_jax.ops.backends import Backend
+from opd_jax.sampling import sampler
+from opd_jax.sources import method as methods
+from opd_jax.sources.base import Sampler
+from opd_jax.sources.method import Method
+from opd_jax.step import microbatches, spec
+
+# By the model that samples.
+SAMPLING_PHASES = {"student": "rollout", "teacher": "teacher writes"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What a layout cannot change."""
+    """This is what a layout cannot change."""
 
     student: Architecture
     teacher: Architecture
@@ -45,9 +52,16 @@ class Job:
     def mesh_sizes(self, settings: schema.Settings) -> dict[str, int]:
         return sharding.sizes_on_slices(settings.mesh, self.devices, self.slices)
 
+    def method(self, settings: schema.Settings) -> Method:
+        dtype = jnp.dtype(jnp.bfloat16 if self.compute_bytes == 2 else jnp.float32)
+        shards = self.devices // self.mesh_sizes(settings)["tensor"]
+        backend = Backend(self.platform, dtype, settings.mesh.attention, shards)
+        widths = self.prompt_tokens, self.teacher_prompt_tokens or self.prompt_tokens
+        return methods.of(settings, backend, widths)
+
 
 class Footprint(NamedTuple):
-    """Bytes by part. The phases follow each other, and share their memory."""
+    """These are bytes by part. The phases follow each other, and share their memory."""
 
     held: dict[str, float]
     phases: dict[str, dict[str, float]]
@@ -58,14 +72,14 @@ class Footprint(NamedTuple):
 
 
 def cache_width(model: Architecture) -> int:
-    """The keys and values of one token."""
+    """Counts the keys and values of one token."""
     return 2 * model.layers * model.kv_heads * model.head_width
 
 
 def weights_per_device(
-    model: Architecture, sizes: Mapping[str, int], resident: bool = False
+    model: Architecture, sizes: Mapping[str, int], decoding_layout: bool = False
 ) -> int:
-    return _weights_per_device(model, tuple(sizes.values()), resident)
+    return _weights_per_device(model, tuple(sizes.values()), decoding_layout)
 
 
 def trained_per_device(model: Architecture, sizes: Mapping[str, int], adapters: schema.Lora) -> int:
@@ -74,10 +88,13 @@ def trained_per_device(model: Architecture, sizes: Mapping[str, int], adapters: 
 
 @functools.cache
 def _weights_per_device(
-    model: Architecture, sizes: tuple[int, ...], resident: bool, adapters: schema.Lora | None = None
+    model: Architecture,
+    sizes: tuple[int, ...],
+    decoding_layout: bool,
+    adapters: schema.Lora | None = None,
 ) -> int:
     mesh = AbstractMesh(sizes, sharding.AXES)
-    rules = sharding.RESIDENT if resident else sharding.TRAINING
+    rules = sharding.DECODING if decoding_layout else sharding.TRAINING
 
     def shard_size(weight: Any, axes: sharding.Axes) -> int:
         place = jax.NamedSharding(mesh, sharding.partition(mesh, weight.shape, axes, rules))
@@ -92,18 +109,12 @@ def _cache_bytes(model: Architecture, job: Job, tokens: float, tensor: int) -> f
     return job.compute_bytes * tokens * cache_width(model) / split
 
 
-def teacher_prompt_tokens(settings: schema.Settings, job: Job) -> int:
-    longest = job.teacher_prompt_tokens or job.prompt_tokens
-    is_rewriting = "rewrite" in writing.writers(settings)
-    return rewrites.prompt_cap(settings, longest) if is_rewriting else longest
-
-
 def _prompts_per_device(job: Job, prompts: int, sizes: Mapping[str, int]) -> int:
     return math.ceil(prompts * sizes["tensor"] / job.devices)
 
 
 def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> float:
-    """The arrays of one layer's forward pass."""
+    """Estimates the arrays of one layer's forward pass."""
     return job.compute_bytes * tokens * (3 * model.mlp_width / tensor + 4 * model.width)
 
 
@@ -126,37 +137,31 @@ def held_weights(
     """Frozen weights count as stored in 16 bits."""
     frozen_student = 2.0 * weights_per_device(student, sizes)
     trained = 4.0 * trained_per_device(student, sizes, settings.lora)
+    places = spec.places(settings)
     held = {
         "student": trained + frozen_student * bool(settings.lora.rank),
         "optimiser": 2 * trained,
-        "teacher": _teacher_bytes(settings, teacher, sizes) * roles.holds_teacher(settings),
-        "average": trained * (settings.teacher.weights == "ema"),
-        "anchor": frozen_student * roles.holds_anchor(settings),
+        "teacher": _teacher_bytes(settings, teacher, sizes) * ("teacher" in places),
+        "average": trained * ("average" in places),
+        "anchor": frozen_student * ("reference" in places),
     }
     return {name: size for name, size in held.items() if size}
 
 
 def estimate(settings: schema.Settings, job: Job) -> Footprint:
-    sizes = job.mesh_sizes(settings)
+    sizes, method = job.mesh_sizes(settings), job.method(settings)
     held = held_weights(settings, job.student, job.teacher, sizes)
     if job.idle_teachers:
         held["idle teachers"] = sum(_teacher_bytes(settings, t, sizes) for t in job.idle_teachers)
-    phases, update = {}, _update(settings, job)
-    if writing.student_samples(settings):
-        phases["rollout"] = _rollout(
-            settings, job, job.student, settings.rollout, job.prompt_tokens
-        )
-        if settings.precision.int8_cache:
-            phases["rollout"]["cache"] /= job.compute_bytes
-    if writing.teacher_samples(settings):
-        sampling, prompt = writing.teacher_sampling(settings), teacher_prompt_tokens(settings, job)
-        phases["teacher writes"] = _rollout(settings, job, job.teacher, sampling, prompt)
-    if recipe.from_settings(settings.objective).needs_teacher:
-        phases["score"] = _score(settings, job)
-        if not program.scores_ahead(settings, job.platform):
-            heads = 2 if settings.objective.anchor_share else 1
-            inside = _score(settings, job, settings.train.updates_per_rollout)
-            update["teacher's head"] = heads * inside["head"]
+    phases = {
+        SAMPLING_PHASES[name]: sampling(settings, job, own) for name, own in method.samplers.items()
+    }
+    update, objective = _update(settings, job, method), method.spec.objective
+    if objective.needs_teacher:
+        phases["score"] = _score(settings, job, method)
+        if not method.spec.scores_ahead:
+            inside = _score(settings, job, method, method.spec.updates)
+            update["teacher's head"] = (2 if objective.with_reference else 1) * inside["head"]
             update["teacher's prompts"] = inside["prompts"]
             # The teacher's layers finish before the student's start.
             students = update["kept activations"] + update["one layer or the loss"]
@@ -164,10 +169,9 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
     return Footprint(held, phases | {"update": update})
 
 
-def _rollout(
-    settings: schema.Settings, job: Job, model: Architecture, rollout: schema.Sampling, prompt: int
-) -> dict[str, float]:
-    training = job.mesh_sizes(settings)
+def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, float]:
+    (name, rollout, prompt), training = own, job.mesh_sizes(settings)
+    model: Architecture = getattr(job, name)
     sizes = sharding.decoding_sizes(training, rollout.tensor)
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
     slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
@@ -183,23 +187,25 @@ def _rollout(
         padding = sum(prompt + stage for stage in stages) / length
         is_one_cpu = job.platform == "cpu" and job.devices == 1
         padding *= 1 + decoding.tail_slots(rollout, slots, is_one_cpu) / slots
-    prompts = rollout.rows if settings.environment.name else rollout.prompts
-    prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
+    if name == "student" and settings.precision.int8_cache:
+        padding /= job.compute_bytes
+    prompt_tokens = prompt * _prompts_per_device(job, rollout.prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
     return {
-        "weights for decoding": job.compute_bytes * weights_per_device(model, sizes, resident=True),
+        "weights for decoding": job.compute_bytes
+        * weights_per_device(model, sizes, decoding_layout=True),
         "cache": padding * _cache_bytes(model, job, slots * length, tensor),
         "prompts": _cache_bytes(model, job, 2 * prompt_tokens, training["tensor"]),
         "weights in transit": job.compute_bytes * moving * model.width,
     }
 
 
-def _at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]:
-    """A device's prompts and response positions, if a step's rows come in so many parts."""
+def _at_once(settings: schema.Settings, job: Job, method: Method, parts: int) -> tuple[int, int]:
+    """Returns a device's prompts and response positions, if a step's rows come in so many parts."""
     rollout, sizes = settings.rollout, job.mesh_sizes(settings)
     length, shards = rollout.max_new_tokens, job.devices // sizes["tensor"]
     tokens = settings.train.microbatch_tokens
-    if settings.has_prompt_per_row:
+    if method.has_prompt_per_row:
         rows = settings.most_rows // parts
         rows = microbatches.rows_per_shard(rows, job.prompt_tokens + length, tokens, shards)
         return rows, rows * length
@@ -207,10 +213,11 @@ def _at_once(settings: schema.Settings, job: Job, parts: int) -> tuple[int, int]
     return _prompts_per_device(job, math.ceil(rollout.prompts / parts), sizes), rows * length
 
 
-def _score(settings: schema.Settings, job: Job, parts: int = 1) -> dict[str, float]:
+def _score(settings: schema.Settings, job: Job, method: Method, parts: int = 1) -> dict[str, float]:
     model, sizes = job.teacher, job.mesh_sizes(settings)
-    prompts, tokens = _at_once(settings, job, parts)
-    prompt_tokens = prompts * teacher_prompt_tokens(settings, job)
+    prompts, tokens = _at_once(settings, job, method, parts)
+    writer = method.samplers.get("teacher")
+    prompt_tokens = prompts * (writer.width if writer else method.sources[0].widths[1])
     tokens = max(tokens, prompt_tokens)
     return {
         "prompts": _cache_bytes(model, job, prompt_tokens, sizes["tensor"]),
@@ -219,10 +226,10 @@ def _score(settings: schema.Settings, job: Job, parts: int = 1) -> dict[str, flo
     }
 
 
-def _update(settings: schema.Settings, job: Job) -> dict[str, float]:
+def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, float]:
     model, sizes = job.student, job.mesh_sizes(settings)
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
-    prompts, tokens = _at_once(settings, job, settings.train.updates_per_rollout)
+    prompts, tokens = _at_once(settings, job, method, settings.train.updates_per_rollout)
     prompt_tokens, is_full = prompts * job.prompt_tokens, not settings.lora.rank
     kept: float = model.width
     if not settings.train.remat:
@@ -232,7 +239,7 @@ def _update(settings: schema.Settings, job: Job) -> dict[str, float]:
     # Each shard of rows sums the head's gradient by itself, and then they add theirs up.
     head_gradient = 8 * head if job.devices > tensor and is_full else 0
     backward = 2.3 * _layer_bytes(model, job, max(tokens, prompt_tokens), tensor)
-    gathered_layer = 2 * weights_per_device(model, sizes, resident=True) / model.layers
+    gathered_layer = 2 * weights_per_device(model, sizes, decoding_layout=True) / model.layers
     return {
         "gradients": 4 * trained_per_device(model, sizes, settings.lora),
         "kept activations": job.compute_bytes * (tokens + prompt_tokens) * model.layers * kept,

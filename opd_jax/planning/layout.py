@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.models.architecture import Architecture
+from opd_jax.ops.backends import compute_dtype
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import microbatches, precision, writing
+from opd_jax.step import microbatches
 
 # The share of a device's memory that an estimate may fill.
 USABLE = 0.9
@@ -67,7 +70,7 @@ def job_for(
     return Job(
         *models,
         prompt_tokens=prompt_tokens,
-        compute_bytes=precision.compute_dtype(settings.precision, devices[0]).itemsize,
+        compute_bytes=compute_dtype(settings.precision, devices[0]).itemsize,
         platform=devices[0].platform,
         devices=len(devices),
         bytes_per_device=bytes_per_device or min(hosts.all_gather(chips.bytes_per_device(devices))),
@@ -77,18 +80,18 @@ def job_for(
 
 
 def _closely_linked(devices: Sequence[jax.Device]) -> int:
-    """The size of a TPU slice, or of a GPU machine. A token cannot wait for a slower network."""
+    """Returns the size of a TPU slice or a GPU machine. A token cannot wait for a slower link."""
     return min(collections.Counter(getattr(d, "slice_index", 0) for d in devices).values())
 
 
 def opened(settings: schema.Settings) -> schema.Settings:
-    """With all of the layout left to `choose`."""
+    """Returns the settings with all of the layout left to `choose`."""
     mesh = dataclasses.replace(settings.mesh, data=1, fsdp=-1, tensor=1)
     return Layout(mesh, 0, 0, 0).applied(settings)
 
 
 def overrides(settings: schema.Settings, job: Job) -> dict[str, int | bool]:
-    """The layout as config keys."""
+    """Returns the layout as config keys."""
     return {
         **{f"mesh.{axis}": size for axis, size in job.mesh_sizes(settings).items()},
         "rollout.tensor": settings.rollout.tensor or job.mesh_sizes(settings)["tensor"],
@@ -103,7 +106,7 @@ def is_likely_to_fit(settings: schema.Settings, job: Job) -> bool:
 
 
 def choose(settings: schema.Settings, job: Job) -> schema.Settings:
-    """The first of the candidates that is estimated to fit, or else the smallest."""
+    """Returns the first of the candidates that is estimated to fit, or else the smallest."""
     candidates = list(_candidates(settings, job))
     for candidate in candidates:
         if is_likely_to_fit(candidate, job):
@@ -138,19 +141,23 @@ def with_idle_teachers(jobs: Mapping[str, Job], teachers: Mapping[str, str]) -> 
     }
 
 
-def for_sampling(settings: schema.Settings, devices: Sequence[jax.Device]) -> schema.Settings:
-    """Chooses decoding's tensor degree alone, where nothing is trained."""
-    job = job_on(devices, dataclasses.replace(settings, teacher=schema.Teacher()))
-    tensor = _decoding_tensors(settings, job, job.mesh_sizes(settings))[0]
-    return of(settings)._replace(decoding_tensor=tensor).applied(settings)
+def decoding_tensor(model: Architecture, mesh: Mesh, dtype: jnp.dtype) -> int:
+    """Chooses decoding's tensor degree for one model, where nothing is trained."""
+    devices = list(mesh.devices.flat)
+    most = min(Job.most_tensor, _closely_linked(devices))
+    job = Job(model, model, 0, dtype.itemsize, devices[0].platform, mesh.size, 0, most_tensor=most)
+    return _decoding_tensors(job, mesh.shape, [model])[0]
 
 
 def _candidates(settings: schema.Settings, job: Job) -> Iterator[schema.Settings]:
-    """The fastest first. Waves come last, since decoding is most of a step."""
+    """Yields the fastest first. Waves come last, since decoding is most of a step."""
+    asked, samplers = settings.rollout.tensor, [job.student]
+    if schema.WRITERS[settings.responses.writers[0]].teacher:
+        samplers.append(job.teacher)
     for slots in _slots(settings):
         for mesh in _meshes(settings, job):
             sizes = sharding.sizes_on_slices(mesh, job.devices, job.slices)
-            for tensor in _decoding_tensors(settings, job, sizes):
+            for tensor in [asked] if asked else _decoding_tensors(job, sizes, samplers):
                 for tokens in _microbatches(settings, job):
                     yield Layout(mesh, tensor, slots, tokens).applied(settings)
 
@@ -179,7 +186,7 @@ def _microbatches(settings: schema.Settings, job: Job) -> list[int]:
 
 
 def _degrees(job: Job, devices: int, *heads: int) -> list[int]:
-    """The tensor degrees that leave whole key-value heads on each device."""
+    """Returns the tensor degrees that leave whole key-value heads on each device."""
     counts = (devices, *heads)
     return [n for n in range(1, job.most_tensor + 1) if all(count % n == 0 for count in counts)]
 
@@ -189,7 +196,7 @@ def _starting_at(first: int, degrees: list[int]) -> list[int]:
 
 
 def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
-    """No more tensor parallelism than it takes to give every device a row of an update."""
+    """Offers no more tensor parallelism than it takes to give every device a row of an update."""
     if settings.mesh != opened(settings).mesh:
         return [settings.mesh]
     within_slice = job.devices // job.slices
@@ -201,12 +208,13 @@ def _meshes(settings: schema.Settings, job: Job) -> list[schema.Mesh]:
     ]
 
 
-def _decoding_tensors(settings: schema.Settings, job: Job, sizes: dict[str, int]) -> list[int]:
+def _decoding_tensors(
+    job: Job, sizes: Mapping[str, int], samplers: Sequence[Architecture]
+) -> list[int]:
     """Every token reads a chip's share of the weights, so a large model is split widely."""
-    if settings.rollout.tensor:
-        return [settings.rollout.tensor]
-    writers = [job.student, job.teacher][: 1 + writing.teacher_samples(settings)]
-    degrees = _degrees(job, sizes["fsdp"] * sizes["tensor"], *(w.kv_heads for w in writers))
+    degrees = _degrees(
+        job, sizes["fsdp"] * sizes["tensor"], *(model.kv_heads for model in samplers)
+    )
     whole = footprint.weights_per_device(job.student, dict.fromkeys(sharding.AXES, 1))
     worthwhile = [n for n in degrees if job.compute_bytes * whole / n >= _LEAST_DECODING_BYTES]
     as_in_training = [n for n in degrees if n <= sizes["tensor"]]

@@ -9,14 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from opd_jax import sharding
 from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
+from opd_jax.models.architecture import Architecture
+from opd_jax.ops.backends import compute_dtype
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import cache_width, weights_per_device
 from opd_jax.sampling import sampler
-from opd_jax.step import microbatches, precision, writing
+from opd_jax.step import microbatches
 
 # A preset is recommended only if it has this much room above its lower bound.
 _HEADROOM = 1.2
@@ -30,7 +34,7 @@ _ADVICE = (
 def least_bytes_per_device(
     settings: schema.Settings, devices: int, compute_bytes: int, prompt_tokens: int = 0
 ) -> float:
-    """A lower bound: what is always held, plus the largest arrays of the hungriest phase."""
+    """Returns a lower bound: what is always held, plus the hungriest phase's largest arrays."""
     sizes = sharding.mesh_sizes(settings.mesh, devices)
     decoding = sharding.decoding_sizes(sizes, settings.rollout.tensor)
     student = shapes.of_model(settings.student.model)
@@ -43,8 +47,11 @@ def least_bytes_per_device(
     slots = sampler.slot_count(rollout, rollout.rows, devices // decoding["tensor"])
     cache = slots * (prompt_tokens + length) * cache_width(student) / devices
     cache *= 1 if settings.precision.int8_cache else compute_bytes
-    sampling = compute_bytes * weights_per_device(student, decoding, resident=True) + cache
-    sampling *= writing.student_samples(settings)
+    sampling = compute_bytes * weights_per_device(student, decoding, decoding_layout=True) + cache
+    method = footprint.Job(student, teacher, prompt_tokens, compute_bytes, "", devices, 0).method(
+        settings
+    )
+    sampling *= "student" in method.samplers
 
     update_rows = rollout.rows // train.updates_per_rollout
     tokens = length * microbatches.rows_per_shard(
@@ -52,7 +59,7 @@ def least_bytes_per_device(
     )
     # An update's prompts all run at once, ahead of its micro-batches.
     tokens += prompt_tokens * -(-rollout.prompts // (train.updates_per_rollout * shards))
-    if settings.has_prompt_per_row:  # Each row's prompt is part of its micro-batch.
+    if method.has_prompt_per_row:  # Each row's prompt is part of its micro-batch.
         tokens = prompt_tokens + length
     kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
     gradients = 4 * footprint.trained_per_device(student, sizes, settings.lora)
@@ -67,7 +74,7 @@ def require_fit(
     available = chips.bytes_per_device(devices)
 
     def needed(candidate: schema.Settings, prompt_tokens: int) -> float:
-        dtype = precision.compute_dtype(candidate.precision, devices[0])
+        dtype = compute_dtype(candidate.precision, devices[0])
         return least_bytes_per_device(candidate, len(devices), dtype.itemsize, prompt_tokens)
 
     if not settings.mesh.check_memory or (least := needed(settings, prompt_tokens)) <= available:
@@ -85,15 +92,12 @@ def require_fit(
     raise _too_small(least, devices)
 
 
-def require_sampling_fits(settings: schema.Settings, devices: Sequence[jax.Device]) -> None:
-    """For the student alone: a lower bound is its weights as they decode."""
-    if not settings.mesh.check_memory:
-        return
-    sizes = sharding.mesh_sizes(settings.mesh, len(devices))
-    sizes = sharding.decoding_sizes(sizes, settings.rollout.tensor)
-    student = shapes.of_model(settings.student.model)
-    compute_bytes = precision.compute_dtype(settings.precision, devices[0]).itemsize
-    least = compute_bytes * weights_per_device(student, sizes, resident=True)
+def require_sampling_fits(
+    model: Architecture, mesh: Mesh, decoding_tensor: int, dtype: jnp.dtype
+) -> None:
+    """Checks one model alone, for which a lower bound is its weights as they decode."""
+    sizes, devices = sharding.decoding_sizes(mesh.shape, decoding_tensor), list(mesh.devices.flat)
+    least = dtype.itemsize * weights_per_device(model, sizes, decoding_layout=True)
     if least > chips.bytes_per_device(devices):
         raise _too_small(least, devices)
 

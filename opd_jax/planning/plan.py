@@ -1,4 +1,4 @@
-"""Whether a config fits its devices, by the compiler's account, and what would if it does not."""
+"""The compiler's account says whether a config fits its devices, and what would if it does not."""
 
 import dataclasses
 import logging
@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from opd_jax.config import schema, validation
-from opd_jax.planning import chips, footprint, layout, lowering, roofline, slices, token_loops
+from opd_jax.config import stages as staging
+from opd_jax.config.stages import Stage, Stages
+from opd_jax.models import source
+from opd_jax.planning import chips, compiled_text, footprint, layout, lowering, roofline, slices
 from opd_jax.planning.footprint import Job
-from opd_jax.step import roles, writing
+from opd_jax.step import spec
 
 _log = logging.getLogger(__name__)
 
@@ -20,12 +23,13 @@ _log = logging.getLogger(__name__)
 _MOST_ATTEMPTS = 3
 # After the compiler has refused a layout, the next must be estimated at this share of it or less.
 _SHRINK = 0.8
+_WRITING = "It is not compiled. It needs no more memory than training on its teacher's responses."
 
 Tasks = Mapping[str, schema.Settings]
 
 
-def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
-    """The content of plan.json. With several tasks it is the worst one's, and `tasks` has all."""
+def _of_run(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
+    """Of several tasks it returns the worst one's plan, in which `tasks` has all."""
     devices, tasks = slices.devices(target), validation.by_task(settings)
     limit = slices.usable_bytes(target)
     jobs = {
@@ -33,7 +37,7 @@ def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
         for name, task in tasks.items()
     }
     if not settings.mesh.offload_teachers:
-        held = {name: t.teacher.model for name, t in tasks.items() if roles.holds_teacher(t)}
+        held = {name: t.teacher.model for name, t in tasks.items() if "teacher" in spec.places(t)}
         jobs = layout.with_idle_teachers(jobs, held)
     chosen = layout.choose_together(tasks, jobs)
     plan = _assess_all(chosen, jobs, target)
@@ -67,9 +71,8 @@ def _compiled(
     accounts = [lowering.account(program.lowered) for program in programs]
     if not all(account.bytes_per_chip for account in accounts):
         return lowering.Account(None)
-    # A program's account leaves out the weights that it does not read.
     needed = max(
-        (account.bytes_per_chip or 0) + sum(held[part] for part in held.keys() - program.reads)
+        (account.bytes_per_chip or 0) + program.bytes_beside
         for account, program in zip(accounts, programs, strict=True)
     )
     fits = all(account.program for account in accounts)
@@ -84,9 +87,9 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
     compile_seconds = time.perf_counter() - started
     needed = account.bytes_per_chip or round(estimate.peak)
     loops = []
-    if account.program and (writing.student_samples(settings) or writing.teacher_samples(settings)):
-        writer = job.student if writing.student_samples(settings) else job.teacher
-        loops = [*map(_loop, token_loops.find(account.program, writer.layers))]
+    if account.program and (samplers := job.method(settings).samplers):
+        writer = getattr(job, next(iter(samplers)))  # The first program is its.
+        loops = [*map(_loop, compiled_text.token_loops(account.program, writer.layers))]
     return {
         "topology": str(target),
         "chips": job.devices,
@@ -106,7 +109,7 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
     }
 
 
-def _loop(loop: token_loops.TokenLoop) -> dict[str, Any]:
+def _loop(loop: compiled_text.TokenLoop) -> dict[str, Any]:
     collectives = [
         {
             "operation": collective.operation,
@@ -128,8 +131,8 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
     shape = rollout.prompts, rollout.group_size
     if settings.environment.name:
         shape = settings.most_rows, 1
-    prompts_P = np.full(shape[0], job.prompt_tokens)
-    responses_PG = np.full(shape, rollout.max_new_tokens)
+    prompts_P, prompt_R = np.full(shape[0], job.prompt_tokens), np.arange(shape[0]).repeat(shape[1])
+    lengths = prompts_P, prompt_R, np.full(len(prompt_R), rollout.max_new_tokens)
     return {
         phase: {
             "seconds": work.seconds(chip),
@@ -137,7 +140,9 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
             "flops_per_chip": work.flops,
             "bytes_per_chip": work.bytes,
         }
-        for phase, work in roofline.of_step(settings, job, prompts_P, responses_PG).items()
+        for phase, work in roofline.of_step(
+            settings, job, job.method(settings).samplers, *lengths
+        ).items()
     }
 
 
@@ -160,7 +165,7 @@ def _proposal(
 def _alternative(
     asked: Tasks, jobs: Mapping[str, Job], target: slices.Slice, budget: float = math.inf
 ) -> tuple[Tasks, dict[str, Job], slices.Slice] | None:
-    """A layout that is estimated to fit `budget`: on this slice, or else on the smallest larger."""
+    """Finds a layout that is estimated to fit `budget`, here or on the smallest larger slice."""
     free = {name: layout.opened(task) for name, task in asked.items()}
     rematerialised = {
         name: dataclasses.replace(task, train=dataclasses.replace(task.train, remat=True))
@@ -180,3 +185,40 @@ def _alternative(
             if all(layout.is_likely_to_fit(task, limited[name]) for name, task in tasks.items()):
                 return tasks, resized, place
     return None
+
+
+def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
+    """Returns what plan.json holds. Of stages it is the worst one's, and `stages` has them all."""
+    if not settings.stages:
+        return _of_run(settings, target)
+    stages, plans = staging.resolve(settings), dict[str, dict[str, Any]]()
+    for name, stage in stages.items():
+        if stage.command == "write":
+            plans[name] = {"command": "write", "note": _WRITING}
+            continue
+        _log.info("Planning the stage %s.", name)
+        with staging.about_stage(name):
+            own = _of_run(_with_stand_ins(stage, stages), target)
+        for part in filter(None, (own, own["proposal"])):
+            part["layout"] = {f"stages.{name}.{key}": size for key, size in part["layout"].items()}
+        plans[name] = own | {"command": "train"}
+    trained = [name for name, stage in stages.items() if stage.command == "train"]
+    worst = max(trained, key=lambda name: (not plans[name]["fits"], plans[name]["bytes_per_chip"]))
+    return plans[worst] | {"stage": worst, "stages": plans}
+
+
+def _with_stand_ins(stage: Stage, stages: Stages) -> schema.Settings:
+    """A stage's export has the shapes of the model that it descends from."""
+    models = {value for key, value in stage.paths().items() if key.endswith(".model")}
+    taken = sorted(set(stage.references().values()))
+
+    def stand_in(name: str) -> str:
+        origin = staging.first_hand(stages, name)
+        others = {staging.first_hand(stages, other) for other in taken if other != name}
+        if stages[name].command == "write" or origin not in models | others:
+            return origin
+        # Models of one name are held once, so these other weights get another spelling of it.
+        files = source.open_model(origin)
+        return f"{files.weights_folder}{'/' * (taken.index(name) + 2)}"
+
+    return validation.resolve(stage.config(stand_in))

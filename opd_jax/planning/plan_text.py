@@ -47,7 +47,23 @@ def _pass(loop: Mapping[str, Any]) -> str:
     )
 
 
-def describe(plan: Mapping[str, Any]) -> str:
+def describe(whole: Mapping[str, Any]) -> str:
+    if "stages" not in whole:
+        return _of_run(whole)
+    parts = [
+        f"The stage {name}\n{own.get('note') or _of_run(own)}"
+        for name, own in whole["stages"].items()
+    ]
+    misfits = ", ".join(name for name, own in whole["stages"].items() if own.get("fits") is False)
+    verdict = (
+        f"These stages do not fit {whole['topology']}: {misfits}."
+        if misfits
+        else f"Every training stage fits {whole['topology']}. The largest is {whole['stage']}."
+    )
+    return "\n\n".join([*parts, verdict])
+
+
+def _of_run(plan: Mapping[str, Any]) -> str:
     lines = [f"Layout on {plan['chips']} chip(s)", f"  {as_flags(plan['layout'])}", "Memory a chip"]
     if "tasks" in plan:
         sizes = ", ".join(

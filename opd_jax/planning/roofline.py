@@ -1,7 +1,7 @@
-"""The arithmetic and the memory traffic of a step, from its shapes alone."""
+"""The arithmetic and the memory traffic of a step follow from its shapes alone."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,10 @@ from opd_jax.objectives import recipe
 from opd_jax.planning.chips import Chip
 from opd_jax.planning.footprint import Job, cache_width, trained_per_device
 from opd_jax.sampling import sampler
-from opd_jax.step import writing
 
 
 class Work(NamedTuple):
-    """Of one device. Padding and rematerialisation do not count."""
+    """This is one device's. Padding and rematerialisation do not count."""
 
     flops: float
     bytes: float
@@ -48,13 +47,21 @@ def decoding_steps(lengths: Iterable[int], slots: int) -> int:
 
 
 def of_step(
-    settings: schema.Settings, job: Job, prompts_P: np.ndarray, responses_PG: np.ndarray
+    settings: schema.Settings,
+    job: Job,
+    samplers: Collection[str],
+    prompts_P: np.ndarray,
+    prompt_R: np.ndarray,
+    responses_R: np.ndarray,
 ) -> dict[str, Work]:
-    """By phase, for prompts and responses of these lengths."""
-    prompts_P, responses_PG = prompts_P.astype(float), responses_PG.astype(float)
-    tokens = responses_PG.sum()
+    """Returns the work by phase, for prompts and responses of these lengths.
+
+    `samplers` names the models that sample, and `prompt_R` the prompt of each response.
+    """
+    prompts_P, responses_R = prompts_P.astype(float), responses_R.astype(float)
+    tokens = responses_R.sum()
     # Pairs of a query and a key that it sees.
-    response_pairs = (responses_PG * (prompts_P[:, None] + responses_PG / 2)).sum()
+    response_pairs = (responses_R * (prompts_P[prompt_R] + responses_R / 2)).sum()
     pairs = response_pairs + (prompts_P**2 / 2).sum()
 
     def forward(model: Architecture, head: bool = True) -> float:
@@ -64,8 +71,8 @@ def of_step(
 
     student, teacher = job.student, job.teacher
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
-    slots = sampler.slot_count(settings.rollout, responses_PG.size, job.devices // sizes["tensor"])
-    steps = decoding_steps(responses_PG.ravel(), slots)
+    slots = sampler.slot_count(settings.rollout, len(responses_R), job.devices // sizes["tensor"])
+    steps = decoding_steps(responses_R, slots)
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
         weights_read = steps * all_weights(model) / sizes["tensor"]
@@ -74,12 +81,12 @@ def of_step(
         return Work(forward(model), job.compute_bytes * weights_read + cache_read)
 
     work, objective = {}, recipe.from_settings(settings.objective)
-    if writing.student_samples(settings):
+    if "student" in samplers:
         work["rollout"] = writing_by(student, settings.precision.int8_cache)
-    if writing.teacher_samples(settings):
+    if "teacher" in samplers:
         work["teacher writes"] = writing_by(teacher)
     if objective.needs_teacher:
-        scorers = [teacher, student][: 1 + (settings.objective.anchor_share > 0)]
+        scorers = [teacher, student] if objective.with_reference else [teacher]
         read = (
             job.compute_bytes * sum(map(all_weights, scorers)) / job.mesh_sizes(settings)["tensor"]
         )
@@ -96,7 +103,7 @@ def of_step(
 
 
 def utilisation(work: dict[str, Work], chip: Chip, seconds: float) -> dict[str, float]:
-    """Over a whole step, since one program has no clock for its phases."""
+    """Measures over a whole step, since one program has no clock for its phases."""
     decoded = sum(work[phase].bytes for phase in ("rollout", "teacher writes") if phase in work)
     return {
         "perf/mfu": sum(phase.flops for phase in work.values()) / chip.flops / seconds,

@@ -1,28 +1,52 @@
-"""The on-device sampler: a pool of slots, each at its own position, fed from a queue of rows."""
+"""The sampler is a pool of slots on the device, each at its own position, fed from a queue."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.errors import UserError
-from opd_jax.models import decoding
-from opd_jax.models import int8_cache as int8
-from opd_jax.models.decoder import Decoder, KeysValues, Prefix
-from opd_jax.ops import kernels, sampling
+from opd_jax.models import decoding, int8_cache
+from opd_jax.models.decoder import Decoder, KVCache, Prefix
+from opd_jax.ops import backends, sampling
+from opd_jax.ops.backends import Backend
 from opd_jax.ops.distribution import Distribution
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import DecodeCounts, Prompts, Rollout, Sampled
+from opd_jax.types import DecodeCounts, Prompts, Rows, Sampled
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
 
 
-class _Written(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SampleSpec:
+    backend: Backend
+    sampling: schema.Sampling
+    # At which the log-probabilities are recorded.
+    logprob_temperature: float
+    int8_cache: bool
+
+
+class Request(NamedTuple):
+    """A token's randomness comes from the stream, its prompt's number, its sample and its position.
+
+    So the number of slots does not change what is sampled.
+    """
+
+    prompts: Prompts
+    # The seed, and then the numbers that are folded into its key.
+    stream_J: jax.Array
+    # The last ones may be -1, and get no response.
+    numbers_P: jax.Array
+    # If given, prompt p is a copy of `prompts[copies_P[p]]`, which is prefilled only once.
+    copies_P: jax.Array | None = None
+
+
+class _Output(NamedTuple):
     ids_RT: jax.Array
     logprobs_RT: jax.Array
     entropy_RT: jax.Array
@@ -37,41 +61,20 @@ class _Pool(NamedTuple):
     length_B: jax.Array
     last_ids_B: jax.Array
     next_row: jax.Array
-    written: _Written
-
-
-def is_broken(rollout: Rollout) -> np.ndarray:
-    """[P, G], on the host: whether a response has a token from logits that were not finite.
-
-    Such a token has an ordinary id, since the compiled loop cannot raise.
-    """
-    return np.isnan(rollout.logprobs_PGT).any(-1)
-
-
-def require_finite(rollout: Rollout, whose: str = "model's") -> None:
-    if is_broken(rollout).any():
-        raise not_finite(whose)
-
-
-def not_finite(whose: str) -> UserError:
-    return UserError(
-        f"The {whose} outputs are not finite. If it has been trained, it has diverged: go back to "
-        "earlier weights, and lower optimizer.learning_rate. Otherwise try "
-        "precision.compute=float32, and `opd selfcheck` to find a broken kernel."
-    )
+    output: _Output
 
 
 def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
-    """How many rows decode at once: the same number on every shard."""
+    """Returns how many rows decode at once: the same number on every shard."""
     return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
 
 
 def _in_slots(decode: Callable[[_Pool], _Pool], pool: _Pool, chosen_J: jax.Array) -> _Pool:
-    """`decode` on a pool of these slots alone."""
+    """Runs `decode` on a pool of these slots alone."""
 
     def split(pool: _Pool) -> tuple[Any, Any]:
-        *by_slot, next_row, written = pool
-        return by_slot, (next_row, written)
+        *by_slot, next_row, output = pool
+        return by_slot, (next_row, output)
 
     by_slot, common = split(pool)
     chosen, common = split(decode(_Pool(*jax.tree.map(lambda x: x[chosen_J], by_slot), *common)))
@@ -92,53 +95,31 @@ def _logprobs(logits_BV: jax.Array, ids_B: jax.Array, stops_E: jax.Array | None)
 
 
 @jax.named_scope("rollout")
-def sample(
-    model: Decoder,
-    prompts: Prompts,
-    key: jax.Array,
-    tables: TokenTables,
-    settings: schema.Sampling,
-    dtype: jnp.dtype,
-    loss_temperature: float | None = None,
-    first_prompt: jax.Array | int = 0,
-    numbers_P: jax.Array | None = None,
-    copies_P: jax.Array | None = None,
-    int8_cache: bool = False,
-) -> Sampled:
-    """Writes `settings.group_size` responses to each prompt, and returns when all have stopped.
-
-    A token's randomness comes from `key`, its prompt (counted from `first_prompt`), its sample and
-    its position, so the number of slots does not change what is written. The recorded
-    log-probabilities are at `loss_temperature`, by default the sampling one.
-
-    `numbers_P` numbers the prompts otherwise. The last ones may have -1, and get no response.
-    With `copies_P`, prompt p is a copy of `prompts[copies_P[p]]`, which is read only once.
-    """
-    if numbers_P is None:
-        count = len(prompts.lengths_P if copies_P is None else copies_P)
-        numbers_P = first_prompt + jnp.arange(count)
-    prefix = model.read_prompts(prompts, dtype)
-    temperature = loss_temperature or settings.loss_temperature
-    with sharding.for_decoding(settings.tensor):
+def sample(spec: SampleSpec, model: Decoder, tables: TokenTables, request: Request) -> Sampled:
+    """Samples a group of responses to each prompt, and returns when all have stopped."""
+    dtype, (seed, *path) = spec.backend.dtype, request.stream_J
+    key = functools.reduce(jax.random.fold_in, path, jax.random.key(seed))
+    prefix = model.prefill(request.prompts, dtype)
+    with sharding.for_decoding(spec.sampling.tensor):
         # Whatever passes between the two meshes has to be placed on the other.
         cache_LP = jax.tree.map(
             lambda x: sharding.constrain(x, None, "rows", "heads"), prefix.cache_LP
         )
         prefix = Prefix(cache_LP, *_everywhere(prefix[1:]))
-        key, tables, numbers_P, copies_P = _everywhere((key, tables, numbers_P, copies_P))
+        key, tables, request = _everywhere((key, tables, request))
         scales = None
-        if int8_cache:
-            scales = int8.scales(cache_LP, _everywhere(prompts.lengths_P))
-            prefix = prefix._replace(cache_LP=int8.rounded(cache_LP, scales))
+        if spec.int8_cache:
+            scales = int8_cache.scales(cache_LP, request.prompts.lengths_P)
+            prefix = prefix._replace(cache_LP=int8_cache.rounded(cache_LP, scales))
         decoder = token_decoder(model, tables.is_token_V, dtype, scales)
-        sampled = _decode(decoder, prefix, key, tables, settings, temperature, numbers_P, copies_P)
+        sampled = _decode(spec, decoder, prefix, key, tables, request)
     return _everywhere(sampled)
 
 
 def token_decoder(
-    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KeysValues | None = None
-) -> Any:
-    if not kernels.pages_the_cache(dtype):
+    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KVCache | None = None
+) -> decoding.SlotDecoder:
+    if not backends.pages_the_cache(dtype):
         return decoding.TokenDecoder(model, is_token_V, dtype, scales)
     from opd_jax.models import paged_decoding  # Pallas takes a second to import.
 
@@ -146,15 +127,15 @@ def token_decoder(
 
 
 def _decode(
-    decoder: Any,
+    spec: SampleSpec,
+    decoder: decoding.SlotDecoder,
     prefix: Prefix,
     key: jax.Array,
     tables: TokenTables,
-    settings: schema.Sampling,
-    temperature: float,
-    numbers_P: jax.Array,
-    copies_P: jax.Array | None,
+    request: Request,
 ) -> Sampled:
+    settings, temperature = spec.sampling, spec.logprob_temperature
+    numbers_P, copies_P = request.numbers_P, request.copies_P
     prompt_count, prompt_cap = len(numbers_P), prefix.cache_LP.keys.shape[3]
     group, cap = settings.group_size, settings.max_new_tokens
     rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
@@ -178,18 +159,18 @@ def _decode(
         row_B = pool.next_row + jnp.cumsum(free_B) - 1
         row_B = jnp.where(row_B < wanted_rows, row_B, rows)
         return pool._replace(
-            cache=decoder.load_prompts(pool.cache, prefix, prefix_of(row_B), free_B),
+            cache=decoder.insert(pool.cache, prefix, prefix_of(row_B), free_B),
             row_B=jnp.where(free_B, row_B, pool.row_B),
             length_B=jnp.where(free_B, 0, pool.length_B),
             last_ids_B=jnp.where(free_B, prefix.last_ids_P[prefix_of(row_B)], pool.last_ids_B),
             next_row=jnp.minimum(pool.next_row + free_B.sum(), wanted_rows),
         )
 
-    def write_token(pool: _Pool) -> _Pool:
+    def decode_step(pool: _Pool) -> _Pool:
         positions_B = prefix.lengths_P[prefix_of(pool.row_B)] + pool.length_B
         # A free slot has nothing to attend over.
         positions_B = jnp.where(pool.row_B < rows, positions_B, 0)
-        logits_BV, cache = decoder(pool.cache, pool.last_ids_B, positions_B)
+        logits_BV, cache = decoder.decode(pool.cache, pool.last_ids_B, positions_B)
         logits_BV = sharding.constrain(logits_BV, "rows", "vocabulary")
         logits_BV = sharding.constrain(logits_BV, "whole_rows")
         drawn = sampling.draw(
@@ -206,21 +187,21 @@ def _decode(
         drawn = _everywhere(drawn)
         # A free slot's row is out of bounds, so what it draws is dropped.
         place, length_B = (pool.row_B, pool.length_B), pool.length_B + 1
-        written = _Written(
-            pool.written.ids_RT.at[place].set(drawn.ids_B, mode="drop"),
-            pool.written.logprobs_RT.at[place].set(drawn.logprobs_B, mode="drop"),
-            pool.written.entropy_RT.at[place].set(drawn.entropy_B, mode="drop"),
-            pool.written.lengths_R.at[pool.row_B].set(length_B, mode="drop"),
-            pool.written.counts.plus(DecodeCounts(passes=1, slot_passes=len(length_B))),
+        output = _Output(
+            pool.output.ids_RT.at[place].set(drawn.ids_B, mode="drop"),
+            pool.output.logprobs_RT.at[place].set(drawn.logprobs_B, mode="drop"),
+            pool.output.entropy_RT.at[place].set(drawn.entropy_B, mode="drop"),
+            pool.output.lengths_R.at[pool.row_B].set(length_B, mode="drop"),
+            pool.output.counts.plus(DecodeCounts(passes=1, slot_passes=len(length_B))),
         )
         free_B = (pool.row_B == rows) | is_stop_V[drawn.ids_B] | (length_B == cap)
         row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
-        return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, written)))
+        return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, output)))
 
     def has_work(pool: _Pool, for_more_than: int = 0) -> jax.Array:
         return (pool.next_row < wanted_rows) | ((pool.row_B < rows).sum() > for_more_than)
 
-    def decode_in_stages(pool: _Pool, room: int, *later: int) -> _Written:
+    def decode_in_stages(pool: _Pool, room: int, *later: int) -> _Output:
         """Until a response fills the cache's `room`. Only then does the next stage take memory."""
 
         def has_room(pool: _Pool) -> jax.Array:
@@ -232,9 +213,9 @@ def _decode(
                 return jnp.where(is_waiting, busy_B.all(), busy_B.sum() > down_to) & has_room(pool)
 
             with jax.named_scope(TOKEN_LOOP):
-                return jax.lax.while_loop(needs_no_refill, write_token, pool)
+                return jax.lax.while_loop(needs_no_refill, decode_step, pool)
 
-        def go_on(pool: _Pool) -> _Written:
+        def go_on(pool: _Pool) -> _Output:
             cache = decoder.grown(pool.cache, later[0] - room)
             return decode_in_stages(pool._replace(cache=cache), *later)
 
@@ -248,8 +229,8 @@ def _decode(
             longest_B = jnp.argsort(jnp.where(pool.row_B < rows, -pool.length_B, 1))
             pool = _in_slots(decode, pool, longest_B[:few])
         if not later:
-            return pool.written
-        return jax.lax.cond(has_work(pool), go_on, lambda pool: pool.written, pool)
+            return pool.output
+        return jax.lax.cond(has_work(pool), go_on, lambda pool: pool.output, pool)
 
     stages = decoder.stages(prompt_cap, cap)
     zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
@@ -259,7 +240,7 @@ def _decode(
         length_B=zeros_B,
         last_ids_B=zeros_B,
         next_row=jnp.int32(0),
-        written=_Written(
+        output=_Output(
             zeros_RT.astype(jnp.int32),
             zeros_RT,
             zeros_RT,
@@ -267,11 +248,11 @@ def _decode(
             DecodeCounts(*jnp.zeros(3, jnp.int32)),
         ),
     )
-    written = decode_in_stages(pool, *stages)
+    output = decode_in_stages(pool, *stages)
 
-    truncated_R = ~is_stop_V[written.ids_RT[jnp.arange(rows), written.lengths_R - 1]]
-    rollout = Rollout(
-        written.ids_RT, written.lengths_R, truncated_R, written.logprobs_RT, written.entropy_RT
+    truncated_R = ~is_stop_V[output.ids_RT[jnp.arange(rows), output.lengths_R - 1]]
+    ids_RT, logprobs_RT, entropy_RT, lengths_R, counts = output
+    responses = Rows(
+        jnp.arange(rows) // group, ids_RT, lengths_R, truncated_R, logprobs_RT, entropy_RT
     )
-    rollout = jax.tree.map(lambda x: x.reshape(prompt_count, group, *x.shape[1:]), rollout)
-    return Sampled(rollout, written.counts._replace(kept_tokens=written.lengths_R.sum()))
+    return Sampled(responses, counts._replace(kept_tokens=lengths_R.sum()))

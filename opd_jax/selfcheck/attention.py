@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opd_jax.ops import attention, cudnn, kernels, live_attention
+from opd_jax.ops import attention, backends, cudnn, live_attention
 from opd_jax.selfcheck.results import Check, Result, Skipped
 
 # Of the worst vector, relative to its length and the typical one. Rounding gives about 0.01.
@@ -39,7 +39,7 @@ def checks(tiny: bool) -> list[Check]:
 
 def _require_served(kernel: str) -> None:
     platform = jax.default_backend()
-    if kernel == "cudnn" and kernels.for_sequences(jnp.dtype(jnp.bfloat16), 128) != "cudnn":
+    if kernel == "cudnn" and backends.for_sequences(jnp.dtype(jnp.bfloat16), 128) != "cudnn":
         raise Skipped("It needs an NVIDIA GPU, Ampere or later.")
     if kernel in ("splash", "paged") and platform == "gpu":
         raise Skipped("It is a TPU's.")

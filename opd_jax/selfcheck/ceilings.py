@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opd_jax.planning import chips
-from opd_jax.selfcheck import timing
-from opd_jax.selfcheck.results import Check, Result, Skipped
+from opd_jax.selfcheck.results import Check, Result, Skipped, per_turn
 
 # Of its maker's figure. A sound device reaches well over half.
 _LEAST_SHARE = 0.4
@@ -43,7 +42,7 @@ def bandwidth(tiny: bool) -> Rate:
         array = jax.lax.fori_loop(0, turns, add, jnp.arange(size, dtype=jnp.int32))
         return (array == jnp.arange(size) + turns * (turns - 1) // 2).all()
 
-    is_right, seconds = timing.per_turn(loop, turns)
+    is_right, seconds = per_turn(loop, turns)
     return Rate(2 * 4 * size / seconds, bool(is_right))
 
 
@@ -64,7 +63,7 @@ def flops(tiny: bool) -> Rate:
         return before, after[0]
 
     right = right * size**-0.5
-    rows, seconds = timing.per_turn(functools.partial(loop, left, right), 17)
+    rows, seconds = per_turn(functools.partial(loop, left, right), 17)
     before, after, matrix = (np.asarray(x).astype(np.float32) for x in (*rows, right))
     is_right = np.linalg.norm(before @ matrix - after) < 0.02 * np.linalg.norm(after)
     return Rate(2 * size**3 / seconds, bool(is_right))
@@ -113,6 +112,6 @@ def _all_reduce(result: Result) -> None:
         own = jnp.full((16, 3584), jax.lax.axis_index("all"), jnp.float32)
         return jax.lax.fori_loop(0, turns, average, own)
 
-    means, seconds = timing.per_turn(loop, 17)
+    means, seconds = per_turn(loop, 17)
     result.record(microseconds=1e6 * seconds / _UNROLLED)
     result.require(np.allclose(means, (count - 1) / 2, rtol=1e-3), "The sum is wrong.")

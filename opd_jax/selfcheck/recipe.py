@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,11 @@ from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.models import weights
 from opd_jax.planning import footprint, layout, shapes
-from opd_jax.selfcheck import chain, phases, synthetic, timing
-from opd_jax.selfcheck.results import Check, Result, Skipped
-from opd_jax.step import optimizer, precision, work
+from opd_jax.selfcheck import chain, phases, synthetic
+from opd_jax.selfcheck.results import Check, Result, Skipped, timed
+from opd_jax.step import optimizer
+from opd_jax.tracking import metrics
+from opd_jax.types import PromptPair
 
 # With less time left, the lengths are a quarter of the recipe's.
 _SECONDS_FOR_FULL_LENGTHS = 600
@@ -26,7 +28,8 @@ class _Prepared(NamedTuple):
     settings: schema.Settings
     job: footprint.Job
     mesh: Mesh
-    programs: phases.Phases
+    # The rollout, the scoring and the updates.
+    programs: list[jax.stages.Compiled]
     compile_seconds: float
 
 
@@ -59,21 +62,20 @@ def _prepare(tiny: bool, deadline: float) -> _Prepared:
         raise Skipped(f"It needs about {needed / 1e9:.0f} GB a device.")
 
     mesh = sharding.make_mesh(settings.mesh, jax.devices())
-    operands = phases.Operands(
-        optimizer.abstract_state(job.student, mesh, settings),
-        weights.abstract(job.teacher, mesh, jnp.bfloat16),
-        synthetic.tables(job.student.vocabulary, mesh),
-        synthetic.inputs(settings.rollout.prompts, prompt, mesh),
+    state = optimizer.abstract_state(job.student, mesh, settings.lora, has_average=False)
+    learner = synthetic.learner(
+        settings, mesh, state, weights.abstract(job.teacher, mesh, jnp.bfloat16)
     )
-    dtype = precision.compute_dtype(settings.precision, jax.devices()[0])
-    jitted = phases.jitted(settings, job.student, mesh, dtype)
-    return _Prepared(settings, job, mesh, *timing.timed(phases.compiled, jitted, operands, mesh))
+    request = synthetic.request(settings.rollout.prompts, prompt)
+    return _Prepared(
+        settings, job, mesh, *timed(phases.compiled, learner, settings.rollout, request)
+    )
 
 
 def _compile(prepared: _Prepared, result: Result) -> None:
     settings, job, _, programs, seconds = prepared
     estimate = footprint.estimate(settings, job)
-    accounts = [program.memory_analysis() for program in programs]
+    accounts: list[Any] = [program.memory_analysis() for program in programs]
     scratch = max(
         each.temp_size_in_bytes + each.output_size_in_bytes - each.alias_size_in_bytes
         for each in accounts
@@ -95,21 +97,26 @@ def _step(prepared: _Prepared, result: Result) -> None:
         "early", rollout.max_new_tokens, job.student.vocabulary, job.student.width
     )
     student = synthetic.model(job.student, mesh, jnp.float32, 0, early)
-    operands = phases.Operands(
-        optimizer.initial_state(student, mesh, settings),
-        synthetic.model(job.teacher, mesh, jnp.bfloat16, 1),
-        synthetic.tables(job.student.vocabulary, mesh),
-        synthetic.inputs(rollout.prompts, job.prompt_tokens, mesh),
+    teacher = synthetic.model(job.teacher, mesh, jnp.bfloat16, 1)
+    learner = synthetic.learner(
+        settings, mesh, optimizer.initial_state(student, mesh, False), teacher
     )
-    with jax.set_mesh(mesh):
-        _, outputs, seconds = phases.run(programs, operands)
-    outputs, prompts = jax.device_get((outputs, operands.inputs.prompts.student))
+    request, seconds = synthetic.request(rollout.prompts, job.prompt_tokens), {}
+    prompts = PromptPair(request.prompts, request.prompts)
+    arguments = learner.student.program(rollout, request).placed_arguments()
+    (rows, decoded), seconds["rollout"] = timed(programs[0], *arguments)
+    rows, seconds["score"] = timed(
+        programs[1], *phases.scoring(learner, prompts, rows).placed_arguments()
+    )
+    arguments = phases.updating(learner, prompts, rows).placed_arguments()
+    (_, outputs), seconds["update"] = timed(programs[2], *arguments)
+    outputs = jax.device_get(outputs)
     result.require(np.all(outputs.updates.applied), "The loss or its gradient is not finite.")
 
     result.record(**{f"{phase}_seconds": taken for phase, taken in seconds.items()})
-    result.record(mean_length=float(outputs.rollout.lengths_PG.mean()))
-    real = [ids[:length] for ids, length in zip(*prompts, strict=True)]
-    counts = work.scalars(outputs, real)
+    result.record(mean_length=float(outputs.rows.lengths_R.mean()))
+    real = [ids[:length] for ids, length in zip(*request.prompts, strict=True)]
+    counts = metrics.of_work(outputs, decoded, real)
     result.record(**{name.removeprefix("perf/"): count for name, count in counts.items()})
     result.record(estimate_gb=footprint.estimate(settings, job).peak / 1e9)
     # The device keeps one peak for the whole process, which may be an earlier check's.

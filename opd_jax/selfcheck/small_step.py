@@ -11,20 +11,23 @@ from jax.sharding import Mesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
+from opd_jax.ops.backends import Backend
 from opd_jax.planning import shapes
+from opd_jax.sampling.generator import Generator
 from opd_jax.selfcheck import chain, synthetic
 from opd_jax.selfcheck.results import Check, Result, Skipped
-from opd_jax.step import optimizer, program, writing
-from opd_jax.types import Rollout
+from opd_jax.sources import on_policy
+from opd_jax.step import learn, optimizer
+from opd_jax.types import Batch, PromptPair, Rows
 
 _VOCABULARY, _PROMPT = 384, 21
 _STUDENT = shapes.from_sizes(_VOCABULARY, 256, 512, layers=2, heads=4, kv_heads=2, tied_head=True)
 _TEACHER = shapes.from_sizes(_VOCABULARY, 384, 512, layers=2, heads=6, kv_heads=2)
-_BFLOAT16, _FLOAT32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+_BFLOAT16, _FLOAT32 = schema.Precision("bfloat16"), schema.Precision("float32")
 
 
 class _Step(NamedTuple):
-    outputs: program.StepOutputs
+    outputs: learn.StepOutputs
     gradients: list[np.ndarray]
 
 
@@ -55,31 +58,35 @@ def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
         train=schema.Train(microbatch_tokens=2 * cap, length_buckets=2),
         optimizer=schema.Optimizer(clip_norm=0),
         teacher=schema.Teacher("random"),
+        precision=_BFLOAT16,
     )
 
 
-def _step(settings: schema.Settings, mesh: Mesh, dtype: jnp.dtype, given: Rollout | None) -> _Step:
+def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
     """Samples its responses, unless they are given."""
-    state = optimizer.initial_state(synthetic.model(_STUDENT, mesh, jnp.float32, 0), mesh, settings)
-    teacher = synthetic.model(_TEACHER, mesh, jnp.bfloat16, 1)
+    state = optimizer.initial_state(synthetic.model(_STUDENT, mesh, jnp.float32, 0), mesh, False)
+    teacher, sampling = synthetic.model(_TEACHER, mesh, jnp.bfloat16, 1), settings.rollout
     # With so many stop tokens, some responses end early and some reach the cap.
-    tables = synthetic.tables(_VOCABULARY, mesh, _VOCABULARY // settings.rollout.max_new_tokens)
-    arguments = state, teacher, tables, synthetic.inputs(settings.rollout.prompts, _PROMPT, mesh)
-    with jax.set_mesh(mesh):
-        if given is None:
-            state, outputs = program.jit_step(settings, _STUDENT, mesh, dtype)(*arguments)
-        else:
-            learn = program.jit_step(settings, _STUDENT, mesh, dtype, program.learn)
-            state, outputs = learn(*arguments, sharding.replicate(given, mesh), None)
-        # After one update, Adam's first moment is the gradient times a constant.
-        gradients = program.jit_replicated(jax.tree.leaves, mesh)(state.adam.mu)
+    learner = synthetic.learner(
+        settings, mesh, state, teacher, _VOCABULARY // sampling.max_new_tokens
+    )
+    request = synthetic.request(sampling.prompts, _PROMPT)
+    if given is None:
+        spec = on_policy.FusedSpec(learner.student.spec(sampling), learner.spec)
+        program = learner.program(on_policy.sample_and_learn, spec, request, request.prompts)
+        state, (outputs, _) = program.start()
+    else:
+        batch = Batch(PromptPair(request.prompts, request.prompts), given)
+        state, outputs = learner.program(learn.learn, learner.spec, batch).start()
+    # After one update, Adam's first moment is the gradient times a constant.
+    gradients = jax.jit(jax.tree.leaves, out_shardings=sharding.replicated(mesh))(state.adam.mu)
     return _Step(*jax.device_get((outputs, gradients)))
 
 
 @functools.cache
 def _as_in_training(cap: int) -> _Step:
     settings = _settings(cap)
-    return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), _BFLOAT16, None)
+    return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), None)
 
 
 def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
@@ -87,8 +94,8 @@ def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
     mesh = (
         sharding.make_mesh(settings.mesh, jax.devices()) if is_sharded else synthetic.one_device()
     )
-    plain = dataclasses.replace(settings, mesh=schema.Mesh(attention="plain"))
-    return _step(plain, mesh, _FLOAT32, _as_in_training(cap).outputs.rollout)
+    plain = dataclasses.replace(settings, mesh=schema.Mesh(attention="plain"), precision=_FLOAT32)
+    return _step(plain, mesh, _as_in_training(cap).outputs.rows)
 
 
 def _sampler_gap(cap: int, result: Result) -> None:
@@ -135,14 +142,12 @@ def _distribution(result: Result) -> None:
     # The final norm turns an embedding's 1 into 8.
     tables = chain.Weights(np.ones((shape.vocabulary, 1)), logits_V[:, None] / 8)
     mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
-    arguments = (
+    model, backend = (
         synthetic.model(shape, mesh, jnp.float32, 0, tables),
-        synthetic.tables(shape.vocabulary, mesh),
-        synthetic.inputs(sampling.prompts, 2, mesh),
+        Backend.of(mesh, _BFLOAT16, "auto"),
     )
-    with jax.set_mesh(mesh):
-        write = writing.jit_student(schema.Settings(rollout=sampling), mesh, _BFLOAT16)
-        ids_RT = np.asarray(write(*arguments).rollout.ids_PGT).reshape(sampling.rows, -1)
+    generator = Generator(model, synthetic.tables(shape.vocabulary, mesh), backend, mesh, (0, 1))
+    ids_RT = generator.program(sampling, synthetic.request(sampling.prompts, 2)).run().rows.ids_RT
 
     odds_V = np.exp(logits_V / sampling.temperature)
     likeliest_V = np.argsort(-odds_V)

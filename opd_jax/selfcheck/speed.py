@@ -18,13 +18,13 @@ from opd_jax.config import schema
 from opd_jax.errors import first_line
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
-from opd_jax.ops import attention, kernels
+from opd_jax.ops import attention, backends
 from opd_jax.planning import footprint, layout, roofline, shapes
 from opd_jax.sampling import sampler
-from opd_jax.selfcheck import ceilings, phases, synthetic, timing
-from opd_jax.selfcheck.results import Check, Result, Skipped
+from opd_jax.selfcheck import ceilings, phases, synthetic
+from opd_jax.selfcheck.results import Check, Result, Skipped, per_turn, timed
 from opd_jax.step import optimizer
-from opd_jax.types import Rollout
+from opd_jax.types import PromptPair, Rows
 
 _DTYPE = jnp.dtype(jnp.bfloat16)
 _SLOTS, _PROMPT = 32, 128
@@ -34,8 +34,8 @@ _LEAVES = 0.45
 
 def checks(tiny: bool) -> list[Check]:
     """`auto` is the device's own kernel, and `plain` follows where that is another."""
-    own = kernels.for_sequences(_DTYPE, 128)
-    decoders = {"paged": "auto"} if kernels.pages_the_cache(_DTYPE) else {}
+    own = backends.for_sequences(_DTYPE, 128)
+    decoders = {"paged": "auto"} if backends.pages_the_cache(_DTYPE) else {}
     decoders |= {"live" if jax.default_backend() == "cpu" else "plain": "plain"}
     if own == "cudnn":
         decoders["cudnn"] = "cudnn"
@@ -72,7 +72,7 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
             decoder = sampler.token_decoder(model, jnp.ones(shape.vocabulary, bool), _DTYPE)
 
             def one_pass(_: jax.Array, last: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-                return decoder(last[1], last[0].argmax(-1), positions_B)
+                return decoder.decode(last[1], last[0].argmax(-1), positions_B)
 
             first = jnp.eye(_SLOTS, shape.vocabulary), decoder.empty_cache(_SLOTS, length)
             return jax.lax.fori_loop(0, passes, one_pass, first)[0]
@@ -80,7 +80,7 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
     for name, live in (("all_live", _SLOTS), ("one_live", 1)):
         positions_B = np.where(np.arange(_SLOTS) < live, length - 1, 0).astype(np.int32)
         try:
-            logits_BV, seconds = timing.per_turn(functools.partial(decode, model, positions_B), 33)
+            logits_BV, seconds = per_turn(functools.partial(decode, model, positions_B), 33)
         except (RuntimeError, ValueError) as error:
             if choice == "cudnn":
                 raise Skipped(f"cuDNN refuses it: {first_line(error)}.") from error
@@ -95,7 +95,7 @@ def _decoding_by(choice: str) -> contextlib.AbstractContextManager[Any]:
     """No run decodes with cuDNN. It replaces plain attention here, to show what it would gain."""
     if choice == "cudnn":
         return mock.patch.object(attention, "attend", _to_each_length)
-    return kernels.choice(choice)
+    return backends.choice(choice)
 
 
 def _to_each_length(
@@ -124,27 +124,24 @@ def _passes(choice: Any, tiny: bool, result: Result) -> None:
         train=schema.Train(microbatch_tokens=2 * cap, remat=True, length_buckets=1),
         mesh=schema.Mesh(attention=choice),
         teacher=schema.Teacher("random"),
+        precision=schema.Precision("bfloat16"),
     )
-    state = optimizer.initial_state(synthetic.model(shape, mesh, jnp.float32, 0), mesh, settings)
-    teacher = synthetic.model(shape, mesh, _DTYPE, 1)
-    ids_PGT = np.random.default_rng(0).integers(shape.vocabulary, size=(2, 4, cap), dtype=np.int32)
-    lengths_PG, zeros_PGT = np.full((2, 4), cap, np.int32), np.zeros(ids_PGT.shape, np.float32)
-    arrays: Any = ids_PGT, lengths_PG, lengths_PG > 0, zeros_PGT, zeros_PGT
-    inputs = synthetic.inputs(2, _PROMPT, mesh)
-    common = synthetic.tables(shape.vocabulary, mesh), inputs, Rollout(*arrays)
-
-    programs, seconds = phases.jitted(settings, shape, mesh, _DTYPE), {}
-    with jax.set_mesh(mesh):
-        for _ in range(2):  # The first time compiles.
-            targets, seconds["score"] = timing.timed(programs.score, teacher, *common)
-            (state, report), seconds["update"] = timing.timed(
-                programs.update, state, *common, targets
-            )
-    result.require(np.all(report.applied), "The loss or its gradient is not finite.")
+    state = optimizer.initial_state(synthetic.model(shape, mesh, jnp.float32, 0), mesh, False)
+    learner = synthetic.learner(settings, mesh, state, synthetic.model(shape, mesh, _DTYPE, 1))
+    ids_RT = np.random.default_rng(0).integers(shape.vocabulary, size=(8, cap))
+    zeros_RT, own = np.zeros(ids_RT.shape, np.float32), synthetic.request(2, _PROMPT).prompts
+    rows = Rows.of(ids_RT.tolist(), 4, cap, ())._replace(logprobs_RT=zeros_RT, entropy_RT=zeros_RT)
+    prompts, seconds = PromptPair(own, own), {}
+    for _ in range(2):  # The first time compiles.
+        scored, seconds["score"] = timed(phases.scoring(learner, prompts, rows).start)
+        (state, outputs), seconds["update"] = timed(phases.updating(learner, prompts, scored).start)
+        learner = dataclasses.replace(learner, state=state)
+    result.require(np.all(outputs.updates.applied), "The loss or its gradient is not finite.")
 
     job = layout.job_for((shape, shape), jax.local_devices()[:1], settings, _PROMPT, np.inf)
-    job = dataclasses.replace(job, compute_bytes=_DTYPE.itemsize)
-    work = roofline.of_step(settings, job, np.asarray(inputs.prompts.student.lengths_P), lengths_PG)
+    work = roofline.of_step(
+        settings, job, (), *map(np.asarray, (own.lengths_P, rows.prompt_R, rows.lengths_R))
+    )
     for phase, taken in seconds.items():
         share = work[phase].flops / taken / ceilings.flops(tiny).per_second
         result.record(**{f"{phase}_seconds": taken, f"{phase}_of_peak": share})

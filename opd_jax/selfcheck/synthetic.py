@@ -1,5 +1,6 @@
 """The checks' models and prompts are made on the spot, with random weights drawn on the devices."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -13,10 +14,14 @@ from opd_jax.config import schema
 from opd_jax.models import weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
+from opd_jax.ops.backends import Backend
+from opd_jax.sampling.sampler import Request
 from opd_jax.selfcheck import chain
-from opd_jax.step import program
+from opd_jax.sources.base import Learner
+from opd_jax.step import spec
+from opd_jax.step.optimizer import TrainState
 from opd_jax.text import masks
-from opd_jax.types import PromptPair, Prompts
+from opd_jax.types import Prompts
 
 
 def one_device() -> Mesh:
@@ -61,10 +66,26 @@ def tables(vocabulary: int, mesh: Mesh, stops: int = 1) -> masks.TokenTables:
     )
 
 
-def inputs(prompts: int, longest: int, mesh: Mesh) -> program.StepInputs:
+def request(prompts: int, longest: int) -> Request:
     """The prompts' lengths run from one token to `longest`."""
     ids_PS = np.random.default_rng(0).integers(chain.START_IDS, size=(prompts, longest))
-    lengths_P = np.linspace(longest, 1, prompts)
-    both: Any = [Prompts(ids_PS.astype(np.int32), lengths_P.astype(np.int32))] * 2  # type: ignore[arg-type]
-    values = PromptPair(*both), np.int32(0), np.int32(1), np.float32(1e-6)
-    return program.StepInputs(*sharding.replicate(values, mesh))
+    arrays = (
+        ids_PS,
+        np.linspace(longest, 1, prompts),
+        np.array([0, 1]),
+        np.arange(prompts),
+    )  # Step 1.
+    whole: list[Any] = [x.astype(np.int32) for x in arrays]
+    return Request(Prompts(*whole[:2]), *whole[2:])
+
+
+def learner(
+    settings: schema.Settings, mesh: Mesh, state: TrainState, teacher: Decoder, stops: int = 1
+) -> Learner:
+    """The teacher scores ahead, also on a CPU, so that the phases can be timed apart."""
+    backend = Backend.of(mesh, settings.precision, settings.mesh.attention)
+    own = dataclasses.replace(
+        spec.of(settings, backend, has_prompt_per_row=False), scores_ahead=True
+    )
+    shared = tables(state.student.architecture.vocabulary, mesh, stops)
+    return Learner(own, mesh, state, {"teacher": teacher}, shared, shared, step=1, rate=1e-6)

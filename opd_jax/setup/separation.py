@@ -13,13 +13,13 @@ import numpy as np
 
 from opd_jax.config import schema, validation
 from opd_jax.data import loading, overlap
+from opd_jax.data.game_set import GameSet
 from opd_jax.data.overlap import Keys, Reserved
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.errors import UserError
 from opd_jax.evaluation import games, suite
 from opd_jax.models import pair
-from opd_jax.setup import task
-from opd_jax.setup.task import Setup
+from opd_jax.setup.task import Task, load_benchmarks, prompt_set
 from opd_jax.workdir import migrations
 from opd_jax.workdir.record import TRAIN_ON, RunRecord
 
@@ -30,29 +30,29 @@ ON_PURPOSE = "To train on it on purpose, set eval.allow_training=True."
 
 
 def separate(
-    setups: Mapping[str, Setup], resumed: RunRecord | None, by_others: Reserved
-) -> dict[str, Setup]:
+    tasks: Mapping[str, Task], resumed: RunRecord | None, by_others: Reserved
+) -> dict[str, Task]:
     """Takes out of each task's training what any task evaluates on, or any other stage."""
     reserved = Reserved()
-    for name, setup in setups.items():
-        heldout = setup.prompts.heldout_keys if setup.prompts else Keys()
-        reserved |= _of_task(name, heldout, setup.benchmarks)
-        if setup.games_key and not setup.settings.eval.every and not resumed:
+    for name, task in tasks.items():
+        reserved |= _of_task(name, task.data.heldout_keys, task.benchmarks)
+        is_finite = isinstance(task.data, GameSet) and task.data.key
+        if is_finite and not task.settings.eval.every and not resumed:
             # The `eval` command would play them.
             with validation.about_task(name):
-                reserved |= Reserved(games=games.find_shared(setup.settings))
+                reserved |= Reserved(games=games.find_shared(task.settings))
     reserved |= by_others
     separated = {}
-    for name, setup in setups.items():
+    for name, task in tasks.items():
         before = resumed and resumed.of_task(name)
         with validation.about_task(name):
-            if setup.environment:
-                setup = _without_games(setup, reserved, before)
+            if isinstance(task.data, GameSet):
+                task = dataclasses.replace(task, data=_without_games(task.data, reserved, before))
             elif before:
-                _leave_out_as_before(setup, reserved, before)
+                _leave_out_as_before(task.data, task.pair, reserved, before)
             else:
-                _leave_out(setup, reserved)
-        separated[name] = setup
+                _leave_out(task.data, task.settings.data.source, reserved)
+        separated[name] = task
     return separated
 
 
@@ -70,14 +70,14 @@ def reserved_by(
     for name, own in validation.by_task(settings).items():
         heldout, before = Keys(), begun and begun.of_task(name)
         with validation.about_task(name):
-            benchmarks = task.load_benchmarks(own)
+            benchmarks = load_benchmarks(own)
             if own.holdout:
                 problems = loading.load(own.data, responses=own.responses.writer == "data")
                 student, teacher = pair.open_members(own, {}, datetime.date.today(), student)
                 for member in (student, teacher):
                     pair.checked_tokens(member)
                 chats = student.chat, teacher.chat
-                prompts = task.prompt_set(problems, chats, own, before, among)
+                prompts = prompt_set(problems, chats, own, before, among)
                 heldout = prompts.heldout_keys
                 if must_fill and len(prompts.heldout) < own.holdout:
                     heldout |= PromptSet(problems, *chats, own).heldout_keys
@@ -120,8 +120,7 @@ def ways_out(counts: Mapping[str, int], reserved: Reserved) -> str:
     return " ".join(ways)
 
 
-def _leave_out(setup: Setup, reserved: Reserved) -> None:
-    prompts, source = setup.prompts, setup.settings.data.source
+def _leave_out(prompts: PromptSet, source: str, reserved: Reserved) -> None:
     counts = by_cause(prompts.training_keys(reserved.keys), reserved)
     if sum(counts.values()) == len(prompts.training):
         raise UserError(
@@ -142,12 +141,13 @@ def _leave_out(setup: Setup, reserved: Reserved) -> None:
         )
 
 
-def _leave_out_as_before(setup: Setup, reserved: Reserved, before: RunRecord) -> None:
-    prompts: PromptSet = setup.prompts
+def _leave_out_as_before(
+    prompts: PromptSet, both: pair.Pair, reserved: Reserved, before: RunRecord
+) -> None:
     prompts.leave_out(overlap.from_text(before.left_out))
     if prompts.digest() != before.prompts_digest:
         # Otherwise the data has changed, and the comparison of the two records says so.
-        models = setup.pair.student.source, setup.pair.teacher.source
+        models = both.student.source, both.teacher.source
         migrations.require_same_prompts(prompts, models, before.prompts_digest, TRAIN_ON)
     elif counts := by_cause(prompts.training_keys(reserved.keys), reserved):
         # What a run holds out cannot change once it has begun.
@@ -164,24 +164,23 @@ def leak(counts: Mapping[str, int], way_out: str) -> UserError:
     )
 
 
-def _without_games(setup: Setup, reserved: Reserved, before: RunRecord | None) -> Setup:
-    assert setup.environment
-    count, total = reserved.games.get(setup.games_key, 0), setup.environment.games
-    if before and before.prompts_digest == setup.environment.digest:
+def _without_games(own: GameSet, reserved: Reserved, before: RunRecord | None) -> GameSet:
+    count, total = reserved.games.get(own.key, 0), own.description.games
+    if before and before.prompts_digest == own.description.digest:
         require_games_unplayed(count, before)
         count = before.heldout_games
     if total and count >= total:
         raise UserError(
-            f"Evaluations play all {total} games of {setup.environment.name}, so none is left to "
+            f"Evaluations play all {total} games of {own.description.name}, so none is left to "
             f"train on. Give them others with environment.eval_options. {ON_PURPOSE}"
         )
     if count:
         _log.warning(
             "%d of the %d games of %s are left out of training, for evaluation. To train on all, "
             "give evaluation its own with environment.eval_options.",
-            *(count, total, setup.environment.name),
+            *(count, total, own.description.name),
         )
-    return dataclasses.replace(setup, heldout_games=count)
+    return dataclasses.replace(own, heldout_games=count)
 
 
 def require_games_unplayed(count: int, before: RunRecord) -> None:

@@ -1,30 +1,31 @@
-"""A run's inputs, with every check that needs no weights."""
+"""Settings become a task here, with every check that needs no weights."""
 
 import contextlib
 import dataclasses
 import datetime
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema, templates
-from opd_jax.data import loading, overlap
+from opd_jax.data import attempts, loading, overlap
+from opd_jax.data.game_set import GameSet, training_seeds
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
-from opd_jax.environments import Description
 from opd_jax.errors import UnusableTemplate, UserError
-from opd_jax.evaluation import attempts, evaluator, games, heldout, scores, suite
+from opd_jax.evaluation import evaluator, games, heldout, scores, suite
 from opd_jax.models.pair import Member, Pair, open_pair
 from opd_jax.objectives import fingerprint, recipe
+from opd_jax.ops.backends import Backend
 from opd_jax.planning import layout, memory
 from opd_jax.planning.footprint import Job
-from opd_jax.sampling import episodes
-from opd_jax.step import precision, writing
+from opd_jax.sampling import playing
+from opd_jax.sources import method as methods
+from opd_jax.sources.method import Method
 from opd_jax.text.chat import ChatFormat
 from opd_jax.tracking import metrics
 from opd_jax.workdir.record import TRAIN_ON, RunRecord
@@ -36,77 +37,67 @@ _STARTS_TRIED = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
-    """Of one task. Its settings have the layout that was chosen."""
+class Task:
+    """A task is ready to train but for its weights. Its settings have the chosen layout."""
 
-    settings: schema.Settings
-    mesh: Mesh
-    dtype: jnp.dtype
-    pair: Pair
-    # None in an environment.
-    prompts: PromptSet
-    # Only for a user's own objective.
-    objective: fingerprint.Fingerprint | None = None
-    benchmarks: Sequence[suite.Benchmark] = ()
-    # Which training problems' rollouts are graded.
-    graded: attempts.Coverage = "none"
     # Empty if the config has no `tasks`.
-    name: str = ""
-    environment: Description | None = None
-    job: Job = None  # type: ignore[assignment]
+    name: str
+    settings: schema.Settings
+    pair: Pair
+    data: PromptSet | GameSet
+    job: Job
+    benchmarks: Sequence[suite.Benchmark]
+    # Which training problems' rollouts are graded.
+    graded: attempts.Coverage
     # As in `RunRecord`.
-    rewards: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    heldout_games: int = 0
-    # Empty unless the environment has a finite set of games.
-    games_key: str = ""
+    objective_fingerprint: dict[str, str] | None
+    rewards: Mapping[str, str]
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return sharding.make_mesh(self.settings.mesh, jax.devices())
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        return Backend.of(self.mesh, self.settings.precision, self.settings.mesh.attention)
+
+    @functools.cached_property
+    def method(self) -> Method:
+        return methods.of(self.settings, self.backend, self.data.longest, self.pair)
+
+    @property
+    def longest_prompts(self) -> tuple[int, int]:
+        """These are the student's and the teacher's, with the responses that a source adds."""
+        added = self.method.responses_in_teacher_prompt * self.settings.rollout.max_new_tokens
+        return self.data.longest[0], self.data.longest[1] + added
+
+    def holds(self, name: str) -> bool:
+        """Says whether a frozen model needs weights of its own: "teacher" or "reference"."""
+        return name in (self.method.spec.teacher, self.method.spec.reference)
+
+    def caveats(self) -> list[str]:
+        return recipe.caveats(self.settings, self.method.responses_in_teacher_prompt > 0)
 
     def record(self) -> RunRecord:
         student, teacher = self.pair.student, self.pair.teacher
         return RunRecord(
             self.settings,
             model_revisions={m.chat.role: m.source.revision() for m in (student, teacher)},
-            prompts_digest=self.environment.digest if self.environment else self.prompts.digest(),
+            prompts_digest=self.data.digest(),
             start_date=student.chat.date.isoformat(),
             stop_ids=self.pair.stop_ids,
             student_template=student.chat.tokenizer.chat_template,
-            objective_fingerprint=self.objective and self.objective._asdict(),
+            objective_fingerprint=self.objective_fingerprint,
             rewards=self.rewards,
-            left_out=overlap.as_text(self.prompts.left_out_keys) if self.prompts else "",
-            heldout_among=overlap.as_text(self.prompts.among) if self.prompts else "",
-            heldout_games=self.heldout_games,
+            left_out=overlap.as_text(self.data.left_out_keys),
+            heldout_among=overlap.as_text(self.data.among),
+            heldout_games=self.data.heldout_games if isinstance(self.data, GameSet) else 0,
         )
-
-    def data_metrics(self, task_step: int) -> dict[str, int]:
-        """Counts what never trains, at a task's first step or for as long as a count can grow."""
-        if self.environment:
-            return {"data/left_out_games": self.heldout_games} if task_step == 1 else {}
-        if task_step > 1 and not self.prompts.is_lazy:
-            return {}
-        skipped, left_out = self.prompts.skipped, self.prompts.left_out
-        return {"data/skipped_prompts": skipped, "data/left_out_prompts": left_out}
-
-    def training_seeds(self, task_step: int, games: int, group_size: int) -> list[int]:
-        assert self.environment
-        return episodes.training_seeds(
-            self.settings.seed,
-            task_step,
-            games,
-            group_size,
-            self.heldout_games,
-            self.environment.games or 1,
-        )
-
-    @property
-    def teacher_place(self) -> str:
-        """The same for tasks that share a teacher, however they spell its name."""
-        source = self.pair.teacher.source
-        return source.place
 
     def logged_metrics(self) -> list[str]:
         """Lists the metrics that every evaluation gives."""
         names = [*heldout.metric_names(self.settings), *evaluator.metric_names(self.benchmarks)]
-        held = self.prompts.heldout if self.prompts else ()
-        if any(attempts.is_covered(example.problem, self.graded) for example in held):
+        if any(attempts.is_covered(example.problem, self.graded) for example in self.data.heldout):
             names.append(heldout.ACCURACY)
         return [metrics.in_task(self.name, name) for name in names]
 
@@ -118,13 +109,11 @@ class Setup:
             for kind in (benchmark.games.description.kinds if benchmark.games else ())
         ]
 
-    def laid_out(self, chosen: schema.Settings) -> "Setup":
-        """With the layout of `chosen`."""
+    def laid_out(self, chosen: schema.Settings) -> "Task":
+        """Returns the task with the layout of `chosen`."""
         settings = layout.of(chosen).applied(self.settings)
         benchmarks = [suite.laid_out(b, settings.rollout) for b in self.benchmarks]
-        return dataclasses.replace(
-            self, settings=settings, mesh=make_mesh(settings), benchmarks=benchmarks
-        )
+        return dataclasses.replace(self, settings=settings, benchmarks=benchmarks)
 
 
 def set_up(
@@ -133,7 +122,7 @@ def set_up(
     name: str = "",
     student: Member | None = None,
     among: overlap.Keys = frozenset(),
-) -> Setup:
+) -> Task:
     """Sets up one task, from which `TaskSet` then takes what evaluations need.
 
     `student` is that of the run's first task, if this is a later one. `among` is as in `PromptSet`.
@@ -141,7 +130,8 @@ def set_up(
     objective = recipe.from_settings(settings.objective)
     with _with_a_way_on(resumed):
         templates.check_placeholders(settings)
-    mesh, devices = make_mesh(settings), jax.devices()
+    devices = jax.devices()
+    sharding.make_mesh(settings.mesh, devices)  # A wrong mesh is told first.
     job = layout.job_on(devices, settings)
     memory.require_fit(layout.choose(settings, job), devices)
     benchmarks = load_benchmarks(settings)
@@ -154,41 +144,32 @@ def set_up(
         pair = _open_as_before(settings, resumed, student)
     chats = pair.student.chat, pair.teacher.chat
     traced = fingerprint.take(objective, vocabulary=len(pair.tables.is_token_V))
-    for caveat in recipe.caveats(settings):
-        _log.warning(caveat)
-    environment, games_key = _environment(settings, pair)
-    prompts: Any = None
-    if not environment:
-        prompts = prompt_set(problems, chats, settings, resumed, among)
-    longest = prompts.longest if prompts else (settings.data.max_prompt_tokens,) * 2
-    job = dataclasses.replace(job, prompt_tokens=longest[0], teacher_prompt_tokens=longest[1])
+    if settings.environment.name:
+        data: PromptSet | GameSet = _games(settings, pair)
+    else:
+        data = prompt_set(problems, chats, settings, resumed, among)
+    job = dataclasses.replace(
+        job, prompt_tokens=data.longest[0], teacher_prompt_tokens=data.longest[1]
+    )
     chosen = layout.choose(settings, job)
     memory.require_fit(chosen, devices, job.prompt_tokens)
-    if settings.responses.writer == "rewrite":
-        longest = longest[0], longest[1] + settings.rollout.max_new_tokens
-    for member, length in zip((pair.student, pair.teacher), longest, strict=True):
-        warn_past_context(member, length, settings.rollout.max_new_tokens, "rollout")
-
-    if settings.objective.anchor_share and pair.tables.translation:
-        raise UserError(
-            "objective.anchor_share mixes the teacher with the student as it began, so the two "
-            "need one vocabulary. Choose a teacher with the student's tokenizer, or set it to 0."
-        )
-    return Setup(
-        settings,
-        mesh,
-        precision.compute_dtype(settings.precision, devices[0]),
-        pair,
-        prompts,
-        traced if callable(settings.objective.name) else None,
-        [suite.tokenised(benchmark, *chats) for benchmark in benchmarks],
-        graded,
+    objective.check_vocabularies(differ=pair.tables.translation is not None)
+    task = Task(
         name,
-        environment,
+        settings,
+        pair,
+        data,
         job,
-        _rewards(settings, problems),
-        games_key=games_key,
+        benchmarks=[suite.tokenised(benchmark, *chats) for benchmark in benchmarks],
+        graded=graded,
+        objective_fingerprint=traced._asdict() if callable(settings.objective.name) else None,
+        rewards=_rewards(settings, problems),
     ).laid_out(chosen)
+    for caveat in task.caveats():
+        _log.warning(caveat)
+    for member, length in zip((pair.student, pair.teacher), task.longest_prompts, strict=True):
+        warn_past_context(member, length, settings.rollout.max_new_tokens, "rollout")
+    return task
 
 
 def prompt_set(
@@ -221,7 +202,7 @@ def _graded(settings: schema.Settings, problems: Sequence[Problem]) -> attempts.
     if settings.environment.name:
         return "none"
     covered = attempts.coverage(problems, settings.eval)
-    if not writing.has_rewards(settings):
+    if not recipe.has_rewards(settings.objective):
         return covered if settings.log.accuracy else "none"
     if not any(attempts.is_covered(problem, covered) for problem in problems):
         raise UserError(
@@ -234,7 +215,7 @@ def _graded(settings: schema.Settings, problems: Sequence[Problem]) -> attempts.
 
 def _rewards(settings: schema.Settings, problems: Sequence[Problem]) -> dict[str, str]:
     """Without a reward these only measure, and a resumed run may change them."""
-    if settings.environment.name or not writing.has_rewards(settings):
+    if settings.environment.name or not recipe.has_rewards(settings.objective):
         return {}
     return {
         "the edit to eval.grader": attempts.grader_label(settings.eval.grader),
@@ -244,14 +225,13 @@ def _rewards(settings: schema.Settings, problems: Sequence[Problem]) -> dict[str
     }
 
 
-def _environment(settings: schema.Settings, pair: Pair) -> tuple[Description | None, str]:
-    if not settings.environment.name:
-        return None, ""
-    with games.open_pool(settings.environment) as pool:
-        limits = settings.environment.max_turns, settings.data.max_prompt_tokens
-        player = episodes.Player(pool, pair.student.chat, pair.teacher.chat, *limits)
-        player.require_a_start(episodes.training_seeds(settings.seed, 1, _STARTS_TRIED, 1))
-        return pool.describe(), games.key(pool, settings.environment.options)
+def _games(settings: schema.Settings, pair: Pair) -> GameSet:
+    own, limit = settings.environment, settings.data.max_prompt_tokens
+    with playing.open_pool(own, own.options) as pool:
+        player = playing.Player(pool, pair.student.chat, pair.teacher.chat, own.max_turns, limit)
+        player.require_a_start(training_seeds(settings.seed, 1, _STARTS_TRIED, 1))
+        description, key = pool.describe(), games.key(pool, own.options)
+    return GameSet(description, key, settings.seed, settings.rollout, (limit, limit))
 
 
 def _open_as_before(
@@ -268,10 +248,6 @@ def _open_as_before(
         if getattr(resumed.settings, role) == getattr(settings, role)
     }
     return open_pair(settings, revisions, datetime.date.fromisoformat(resumed.start_date), student)
-
-
-def make_mesh(settings: schema.Settings) -> Mesh:
-    return sharding.make_mesh(settings.mesh, jax.devices())
 
 
 def warn_past_context(member: Member, longest: int, new_tokens: int, section: str) -> None:

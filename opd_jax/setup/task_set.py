@@ -1,7 +1,10 @@
-"""All of a run's tasks, set up on one mesh for one student. A plain config has a single one."""
+"""A run's tasks share one mesh and one student, and take turns. A plain config has one task."""
 
 import dataclasses
+import heapq
 import logging
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 
 import jax
 
@@ -12,10 +15,8 @@ from opd_jax.evaluation import heldout
 from opd_jax.models import importing
 from opd_jax.objectives import recipe
 from opd_jax.planning import layout, memory
-from opd_jax.setup import separation, task
-from opd_jax.setup.rotation import Rotation
-from opd_jax.setup.task import Setup
-from opd_jax.step import roles
+from opd_jax.setup import separation
+from opd_jax.setup.task import Task, set_up
 from opd_jax.workdir.record import RunRecord
 
 _log = logging.getLogger(__name__)
@@ -31,15 +32,15 @@ class TaskSet:
         """`reserved` is what a run's other stages evaluate on."""
         reserved = reserved or Reserved()
         asked = validation.by_task(settings)
-        self.setups: dict[str, Setup] = {}
+        self._tasks: dict[str, Task] = {}
         student = None
         for name, own in asked.items():
             with validation.about_task(name):
-                self.setups[name] = task.set_up(
+                self._tasks[name] = set_up(
                     own, resumed and resumed.of_task(name), name, student, reserved.among
                 )
-            student = self.setups[name].pair.student
-        self.setups = separation.separate(self.setups, resumed, reserved)
+            student = self._tasks[name].pair.student
+        self._tasks = separation.separate(self._tasks, resumed, reserved)
         if len(asked) > 1:
             self._share_a_mesh(asked)
         # Those of a single task gain their layout in its set-up.
@@ -48,67 +49,65 @@ class TaskSet:
         self._rotation = Rotation(weights or {"": 1})
         self._check_best_metric()
 
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._tasks.values())
+
     @property
-    def first(self) -> Setup:
-        return next(iter(self.setups.values()))
+    def first(self) -> Task:
+        return next(iter(self))
 
     def settle_head(self) -> None:
         """Reads from the student's weights whether its head is tied, as its config may err."""
         student = self.first.pair.student
         stored = importing.as_stored(student.source, student.architecture)
         student = dataclasses.replace(student, architecture=stored)
-        for name, setup in self.setups.items():
-            pair = dataclasses.replace(setup.pair, student=student)
-            self.setups[name] = dataclasses.replace(setup, pair=pair)
+        for name, task in self._tasks.items():
+            pair = dataclasses.replace(task.pair, student=student)
+            self._tasks[name] = dataclasses.replace(task, pair=pair)
 
-    def at(self, step: int) -> tuple[Setup, int]:
-        """The task of `step`, and how many steps it has had with this one."""
+    def at(self, step: int) -> tuple[Task, int]:
+        """Returns the task of `step`, and how many steps it has had with this one."""
         name, task_step = self._rotation.at(step)
-        return self.setups[name], task_step
+        return self._tasks[name], task_step
 
     def record(self) -> RunRecord:
         if not self.settings.tasks:
             return self.first.record()
-        return RunRecord.of_tasks(self.settings, {n: s.record() for n, s in self.setups.items()})
+        return RunRecord.of_tasks(self.settings, {n: s.record() for n, s in self._tasks.items()})
 
     def describe(self) -> None:
-        for name, setup in self.setups.items():
-            if setup.environment:
-                subject = f"in {setup.environment.name}"
-            else:
-                counts = len(setup.prompts.training), len(setup.prompts.heldout)
-                subject = "on {} prompts, with {} more held out".format(*counts)
+        for name, task in self._tasks.items():
             _log.info(
                 "%s%s %s. Mesh %s on %s, in %s.",
                 f"{name}: " if name else "",
-                _method(setup.settings),
-                subject,
-                dict(setup.mesh.shape),
-                setup.mesh.devices.flat[0].device_kind,
-                setup.dtype,
+                _method(task.settings),
+                task.data,
+                dict(task.mesh.shape),
+                task.mesh.devices.flat[0].device_kind,
+                task.backend.dtype,
             )
-            if setup.mesh.size > 1 or setup.settings.rollout.slots:
-                chosen = layout.overrides(setup.settings, setup.job)
+            if task.mesh.size > 1 or task.settings.rollout.slots:
+                chosen = layout.overrides(task.settings, task.job)
                 _log.info("Layout: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
 
     def _share_a_mesh(self, asked: dict[str, schema.Settings]) -> None:
         places = {
-            name: setup.teacher_place
-            for name, setup in self.setups.items()
-            if roles.holds_teacher(setup.settings)
+            name: task.pair.teacher.source.place
+            for name, task in self._tasks.items()
+            if task.holds("teacher")
         }
-        jobs = {name: setup.job for name, setup in self.setups.items()}
+        jobs = {name: task.job for name, task in self._tasks.items()}
         if not next(iter(asked.values())).mesh.offload_teachers:
             jobs = layout.with_idle_teachers(jobs, places)
         for name, chosen in layout.choose_together(asked, jobs).items():
             with validation.about_task(name):
                 memory.require_fit(chosen, jax.devices(), jobs[name].prompt_tokens)
-            self.setups[name] = dataclasses.replace(
-                self.setups[name].laid_out(chosen), job=jobs[name]
+            self._tasks[name] = dataclasses.replace(
+                self._tasks[name].laid_out(chosen), job=jobs[name]
             )
 
     def _check_best_metric(self) -> None:
-        names = [name for setup in self.setups.values() for name in setup.evaluated_metrics()]
+        names = [name for task in self._tasks.values() for name in task.evaluated_metrics()]
         if (metric := self.settings.checkpoint.best) and metric not in names:
             fix = suggestion(metric, names)
             if not names or (metric in heldout.METRICS and not self.settings.holdout):
@@ -125,3 +124,23 @@ def _method(settings: schema.Settings) -> str:
     if settings.teacher.weights != "own":
         return f"Distilling {student} from itself ({settings.teacher.weights})"
     return f"Distilling {settings.teacher.model} into {student}"
+
+
+class Rotation:
+    """Tasks take turns in proportion to their weights, spread evenly and with no randomness.
+
+    Equal weights give round-robin, in the order of the names.
+    """
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._gaps = {name: 1 / Fraction(str(weight)) for name, weight in weights.items()}
+        self._due = sorted((gap / 2, name, 1) for name, gap in self._gaps.items())
+        self._past: list[tuple[str, int]] = []
+
+    def at(self, step: int) -> tuple[str, int]:
+        """Returns the task of `step`, and how many steps it has had with this one."""
+        while len(self._past) < step:
+            time, name, count = self._due[0]
+            heapq.heapreplace(self._due, (time + self._gaps[name], name, count + 1))
+            self._past.append((name, count))
+        return self._past[step - 1]

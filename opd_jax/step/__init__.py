@@ -1,1 +1,1 @@
-"""One training step: rollout, score and update, compiled together."""
+"""This is the traced code with which the student learns from a batch."""

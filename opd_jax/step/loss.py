@@ -1,156 +1,267 @@
-"""The objective on one micro-batch, from hidden states."""
+"""The objective and its gradient are computed a chunk of positions at a time, from hidden states.
 
+Each position's weight in the loss is known beforehand, so a chunk's backward pass follows its
+forward pass at once. No logits are kept, and none are computed twice.
+"""
+
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.objectives import divergences, returns
+from opd_jax.objectives import builtin, inputs, weighting
 from opd_jax.objectives.contract import Metrics
-from opd_jax.ops import chunks, head
-from opd_jax.ops.distribution import floored
-from opd_jax.step import heads, probes
-from opd_jax.step.fused import FusedLoss, Outcome, Positions
-from opd_jax.types import Alignment, IfNeeded, Targets
+from opd_jax.objectives.recipe import Recipe
+from opd_jax.ops import chunks, head, linear
+from opd_jax.ops.distribution import Distribution, floored
+from opd_jax.step import score
+from opd_jax.step.spec import StepSpec
+from opd_jax.text.masks import TokenTables
+from opd_jax.types import IfNeeded, Rows, Summary, Targets
 
-# Positions of each response at which the trainer's log-probability is set against the sampler's.
-# All of them would cost the pass over the student's whole head that `topk` exists to avoid.
-GAP_POSITIONS = 4
+# Inside a span the teacher has no next-token distribution, only the span's likelihood.
+_INSIDE_SPANS = Recipe(builtin.sampled, schema.Objective(name="sampled"))
 
 
-class Rows(NamedTuple):
-    """Scored responses, as an update sees them."""
+class Positions(NamedTuple):
+    """The loss reads this of a position. The arrays are [B, T, ...], or in a chunk [M, ...]."""
 
-    # None if row b continues prompt b.
-    prompt_B: jax.Array | None
-    ids_BT: jax.Array
-    lengths_B: jax.Array
-    sampler_logprobs_BT: IfNeeded
-    loss_mask_BT: jax.Array
+    hidden_D: jax.Array
+    token: jax.Array
+    weight: jax.Array
     targets: Targets
-    alignment: Alignment | None = None
-    advantages_B: IfNeeded = None
-    is_anchored_BT: IfNeeded = None
-
-    def cut(self, length: int) -> "Rows":
-        """The first `length` positions, of rows without an alignment."""
-        by_position = {name: x for name, x in self._asdict().items() if name.endswith("_BT")}
-        by_position["targets"] = self.targets._replace(probed=None)
-        rows = self._replace(**jax.tree.map(lambda x_BT: x_BT[:, :length], by_position))
-        probed = jax.tree.map(lambda x: x[:, : probes.per_response(length)], self.targets.probed)
-        return rows._replace(targets=rows.targets._replace(probed=probed))
+    position: jax.Array
+    length: jax.Array
+    # The rows' other extras.
+    extras: inputs.Arrays
+    # None if the student has yet to read the token.
+    sampler_logprob: IfNeeded
+    return_to_go: IfNeeded
+    # Only with different tokenizers.
+    is_inside_span: IfNeeded
 
 
-class Sums(NamedTuple):
-    """A micro-batch's part of the loss, and its metrics summed over `measured` positions."""
+class PositionLosses(NamedTuple):
+    """This is what the loss gives for each of the `Positions`."""
 
     loss: jax.Array
     metrics: Metrics
-    measured: jax.Array
-    signals: IfNeeded = None
+    teacher_logprob: IfNeeded
+    hidden_gradient_D: jax.Array
+    # The student's log-probability and entropy, if it had not read the token before.
+    reading: IfNeeded
 
 
-def apply(
-    fused: FusedLoss,
-    head_sum_VD: jax.Ref | None,
-    hidden_BTD: jax.Array,
-    rows: Rows,
-    weights_BT: jax.Array,
-    settings: schema.Settings,
-) -> tuple[Sums, Outcome]:
-    """The outcome's arrays are [B, T, ...]. The head's own gradient is added into `head_sum_VD`."""
-    position_BT, length_BT = jnp.broadcast_arrays(
-        jnp.arange(weights_BT.shape[1]), rows.lengths_B[:, None]
-    )
-    targets = rows.targets._replace(probed=None)
-    at = Positions(hidden_BTD, rows.ids_BT, weights_BT, targets, position_BT, length_BT)
-    old_BT = jax.tree.map(floored, rows.sampler_logprobs_BT)
-    at = at._replace(sampler_logprobs_M=old_BT, is_anchored_M=rows.is_anchored_BT)
-    if rows.advantages_B is not None:
-        at = at._replace(advantages_M=jnp.broadcast_to(rows.advantages_B[:, None], length_BT.shape))
-    span_BT, measured_BT = rows.alignment and rows.alignment.span_T, rows.loss_mask_BT
-    if span_BT is not None and fused.recipe.compares_tokens:
-        at = at._replace(inside_span_M=span_BT != position_BT)
-        measured_BT &= ~at.inside_span_M
-    if "returns" in fused.recipe.needs or at.inside_span_M is not None:
-        ours_BT = old_BT if span_BT is None else chunks.sum_into(old_BT, span_BT, old_BT.shape[1])
-        log_ratios_BT = ours_BT - floored(rows.targets.text_logprobs_T)
-        at = at._replace(
-            returns_M=returns.returns_to_go(
-                log_ratios_BT, rows.loss_mask_BT, settings.objective.gamma, span_BT
+class _Products(NamedTuple):
+    """Hidden states are multiplied by all rows of the head, the support's, or the merged stops'."""
+
+    all_MV: IfNeeded
+    support_MK: IfNeeded
+    stops_ME: IfNeeded
+
+
+class _Target(NamedTuple):
+    # Only if the objective needs both heads.
+    distribution: Distribution | None
+    summary: Summary
+    # The teacher's own, for the logs, also where a reference model is mixed in.
+    logprobs_M: IfNeeded
+    metrics_M: Metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    spec: StepSpec
+    tables: TokenTables
+    student_head: head.Head
+    # By name, in the student's ids.
+    frozen_heads: dict[str, head.Head]
+
+    def positions(self, hidden_BTD: jax.Array, rows: Rows) -> Positions:
+        objective, extras = self.spec.objective, dict(rows.extras)
+        targets, loss_mask_BT = extras.pop("targets", Targets()), extras.pop("loss_mask")
+        extras.pop("probed", None)
+        position_BT, length_BT = jnp.broadcast_arrays(
+            jnp.arange(rows.ids_RT.shape[1]), rows.lengths_R[:, None]
+        )
+        extras = {
+            name: x if x.ndim > 1 else jnp.broadcast_to(x[:, None], length_BT.shape)
+            for name, x in extras.items()
+        }
+        old_BT = jax.tree.map(floored, rows.logprobs_RT)
+        span_BT, inside_BT, returns_BT = rows.alignment and rows.alignment.span_RT, None, None
+        if span_BT is not None and objective.compares_tokens:
+            inside_BT = span_BT != position_BT
+        if "returns" in objective.needs or inside_BT is not None:
+            ours_BT = (
+                old_BT if span_BT is None else chunks.sum_into(old_BT, span_BT, old_BT.shape[1])
             )
+            returns_BT = weighting.returns_to_go(
+                ours_BT - floored(targets.text_logprob),
+                loss_mask_BT,
+                objective.settings.gamma,
+                span_BT,
+            )
+        return Positions(
+            hidden_D=hidden_BTD,
+            token=head.event_ids(self.student_head, rows.ids_RT),
+            weight=extras.pop("weight"),
+            targets=targets,
+            position=position_BT,
+            length=length_BT,
+            extras=extras,
+            sampler_logprob=old_BT,
+            return_to_go=returns_BT,
+            is_inside_span=inside_BT,
         )
 
-    limit = head.chunk_length(hidden_BTD)
-    if fused.differentiates_all_rows(at) or fused.recipe.needs_both_heads:
-        limit = head.update_chunk_length(fused.student_head, hidden_BTD)
-    with head.summing_by_shard(head_sum_VD) as head_sums:
-        outcome = chunks.map_positions(functools.partial(fused, head_sums), at, limit=limit)
-    sums = Sums(
-        loss=(weights_BT * outcome.losses_M).sum(),
-        metrics=jax.tree.map(lambda x: jnp.where(measured_BT, x, 0).sum(), outcome.metrics_M),
-        measured=measured_BT.sum(),
-    )
-    if (probed := rows.targets.probed) is not None:
-        own = heads.shared_only(fused.student_head, fused.tables)
-        response = rows.ids_BT, rows.lengths_B
-        temperature = fused.student_temperature
-        signals = probes.sums(
-            own, hidden_BTD, *response, probed, rows.alignment, temperature, by_length=True
+    def chunk_length(self, at: Positions) -> int:
+        if self._differentiates_all_rows(at) or self.spec.objective.needs_both_heads:
+            return head.update_chunk_length(self.student_head, at.hidden_D)
+        return head.chunk_length(at.hidden_D)
+
+    def of_chunk(self, head_sum_VD: jax.Ref | None, at: Positions) -> PositionLosses:
+        """Adds the head's gradient of `sum(weight * loss)` into `head_sum_VD`."""
+        objective, weight_VD, hidden_MD = (
+            self.spec.objective,
+            self.student_head.weight_VD,
+            at.hidden_D,
         )
-        sums = sums._replace(signals=signals)
-    return sums, outcome
+        products = _Products(
+            linear.project(hidden_MD, weight_VD, jnp.float32),
+            None,
+            head.stop_products(self.student_head, hidden_MD),
+        )
+        target, reading_M = self._target(at, products), None
+        support_MK = target.summary.support_ids_K
+        if at.sampler_logprob is None and self._differentiates_all_rows(at):
+            own = self._student(products, shared_only=False)
+            reading_M = own.at_token(at.token), own.entropy()
+        if "support" in objective.needs and not objective.needs_student_normaliser:
+            gathered_MK = head.gathered_products(weight_VD, hidden_MD, support_MK)
+            products = products._replace(support_MK=gathered_MK)
+        if not self._differentiates_all_rows(at):
+            # The compiler drops this product, unless the student's top-K has just read it.
+            products = products._replace(all_MV=None)
 
+        of_products: Any = functools.partial(self._losses, at, target)
+        losses_M, backward, (metrics_M, student_M) = jax.vjp(of_products, products, has_aux=True)
+        (cotangents,) = backward(at.weight)
+        stops = self.student_head.stops
+        stop_ids_ME = stops and jnp.broadcast_to(stops.ids_E, products.stops_ME.shape)
+        counts_M = at.weight > 0
+        gradient_MD = jnp.zeros(hidden_MD.shape, jnp.float32)
+        for cotangent, ids in zip(cotangents, (None, support_MK, stop_ids_ME), strict=True):
+            if cotangent is not None:
+                # Weight 0 is not enough: padding may have given NaN.
+                cotangent = jnp.where(counts_M[:, None], cotangent, 0)
+                gradient_MD += head.backward(weight_VD, head_sum_VD, hidden_MD, cotangent, ids)
+        nans_M = inputs.nan_where_any(
+            student_M, at.sampler_logprob, target.summary.sampled_logprob, target.logprobs_M
+        )
+        losses_M, metrics_M = jax.tree.map(
+            lambda x: jnp.where(counts_M, x + nans_M, 0), (losses_M, metrics_M | target.metrics_M)
+        )
+        gradient_MD = gradient_MD.astype(hidden_MD.dtype)
+        return PositionLosses(losses_M, metrics_M, target.logprobs_M, gradient_MD, reading_M)
 
-def sampler_gap(
-    student_head: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float
-) -> jax.Array:
-    """Estimates the sum over tokens of the absolute gap between the two log-probabilities."""
-    if rows.sampler_logprobs_BT is None:
-        return jnp.float32(0)
-    last_B1 = (rows.lengths_B[:, None] - 1).clip(0)
-    positions_BC = last_B1 * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
-    logprobs_BC = head.token_logprobs(
-        student_head,
-        probes.at(hidden_BTD, positions_BC),
-        probes.at(rows.ids_BT, positions_BC),
-        temperature=temperature,
-    )
-    gap_B = jnp.abs(logprobs_BC - probes.at(rows.sampler_logprobs_BT, positions_BC)).mean(-1)
-    return jnp.where(rows.lengths_B > 0, gap_B * rows.lengths_B, 0).sum()
+    def _differentiates_all_rows(self, at: Positions) -> bool:
+        return self.spec.objective.needs_student_normaliser or at.is_inside_span is not None
 
+    def _student(self, products: _Products, shared_only: bool) -> Distribution:
+        own = (
+            score.shared_only(self.student_head, self.tables) if shared_only else self.student_head
+        )
+        ids_V, temperature = jnp.arange(len(own.is_token_V)), self.spec.student_temperature
+        logits_MV = head.finish(own, products.all_MV, ids_V, products.stops_ME, temperature)
+        return Distribution.of(jnp.where(own.is_token_V, logits_MV, -jnp.inf))
 
-# Kept for callers outside opd_jax. The step uses `apply`.
+    def _target(self, at: Positions, products: _Products) -> _Target:
+        objective, temperature = self.spec.objective, self.spec.teacher_temperature
+        if not at.targets.hidden_D:
+            return _Target(None, at.targets.summary, at.targets.text_logprob, {})
+        frozen = {
+            name: Distribution.of(head.logits(self.frozen_heads[name], hidden_MD, temperature))
+            for name, hidden_MD in at.targets.hidden_D.items()
+        }
+        target, support, metrics_M = frozen["teacher"], None, Metrics()
+        log_q_M, spans_M = target.at_token(at.token), at.targets.span_logprob
+        if mixing := objective.with_reference:
+            target, metrics_M = mixing.target(
+                target, frozen["reference"], at.sampler_logprob, log_q_M, at.extras
+            )
+        if "support" in objective.needs:
+            support = inputs.choose_support(
+                objective.settings,
+                student_MV=self._student(products, shared_only=True).logits_MV,
+                teacher_MV=target.logits_MV,
+                tokens_M=at.token,
+                is_compared_V=self.tables.is_compared_V,
+            )
+        summary = inputs.summarise(objective.needs, target, support, at.token)
+        return _Target(target, summary, log_q_M if spans_M is None else spans_M, metrics_M)
 
+    def _losses(
+        self, at: Positions, target: _Target, products: _Products
+    ) -> tuple[jax.Array, tuple[Metrics, jax.Array]]:
+        """Beside the metrics, it returns a number that is NaN where the student's logits are."""
+        objective, returns = self.spec.objective, {}
+        student = None if products.all_MV is None else self._student(products, shared_only=True)
+        arrays = self._comparison(at, target, products, student) if objective.needs_teacher else {}
+        if "position" in objective.needs:
+            arrays |= {"position": at.position, "length": at.length}
+        if student:
+            own = self._student(products, shared_only=False) if self.tables.translation else student
+            logprobs_M = floored(own.at_token(at.token))
+            # With one update, the weights have not moved since the rollout.
+            old_M = at.sampler_logprob if self.spec.updates > 1 else None
+            arrays |= inputs.of_student(
+                objective.needs, logprobs_M, old_M, at.extras.get("advantage")
+            )
+            if (returns_M := at.return_to_go) is not None:
+                if old_M is None:
+                    # The trainer rounds as the teacher's scoring does, and the sampler otherwise.
+                    # In bfloat16 that would leave a gradient between equal models.
+                    returns_M = returns_M - at.sampler_logprob + logprobs_M
+                returns = inputs.of_returns(logprobs_M, old_M, returns_M)
 
-def with_gradients(
-    fused: FusedLoss,
-    head_sum_VD: jax.Ref,
-    hidden_BTD: jax.Array,
-    rows: Rows,
-    weights_BT: jax.Array,
-    settings: schema.Settings,
-) -> tuple[Sums, jax.Array, jax.Array]:
-    """Of `apply`: the sums, the teacher's log-probabilities, and the hidden states' gradient."""
-    sums, outcome = apply(fused, head_sum_VD, hidden_BTD, rows, weights_BT, settings)
-    return sums, outcome.teacher_logprobs_M, outcome.hidden_gradient_MD
+        losses_M, metrics_M = objective.alone(
+            arrays | (returns if "returns" in objective.needs else {})
+        )
+        if at.is_inside_span is not None:
+            losses_M = jnp.where(at.is_inside_span, _INSIDE_SPANS(returns)[0], losses_M)
+        losses_M, metrics_M = objective.weighted(losses_M, metrics_M, arrays)
+        return losses_M, (metrics_M, logprobs_M if student else products.support_MK.sum(-1))
 
+    def _comparison(
+        self, at: Positions, target: _Target, products: _Products, student: Distribution | None
+    ) -> inputs.Arrays:
+        needs, theirs = self.spec.objective.needs, target.summary
+        if products.support_MK is not None:
+            logits_MK = head.finish(
+                self.student_head,
+                products.support_MK,
+                theirs.support_ids_K,
+                products.stops_ME,
+                self.spec.student_temperature,
+            )
+            ours = Summary(support_logprobs_K=logits_MK)
+        else:
+            assert student
+            support = inputs.Support(theirs.support_ids_K, theirs.in_support_K)
+            ours = inputs.summarise(
+                needs, student, support if "support" in needs else None, at.token
+            )
 
-def token_losses(
-    head_VD: jax.Array,
-    hidden_BTD: jax.Array,
-    targets: Targets,
-    is_token_V: jax.Array,
-    temperature: float,
-) -> jax.Array:
-    """`topk` alone on `head.top_targets`, for callers that take the gradient themselves."""
-    head_VD = sharding.constrain(head_VD, "vocabulary", None)
-    ids_BTK = targets.support_ids_TK
-    return divergences.reverse_kl(
-        student_logits=head.support_logits(head_VD, hidden_BTD, ids_BTK) / temperature,
-        teacher_logits=targets.support_logprobs_TK,
-        valid=is_token_V.at[ids_BTK].get(mode="fill", fill_value=False),
-    )
+        arrays = inputs.from_summaries(needs, ours, theirs)
+        if "sampled" in needs:
+            arrays |= inputs.of_sampled(ours, theirs, at.token, self.tables.is_compared_V)
+        if "vocabulary" in needs:
+            assert student and target.distribution
+            arrays |= inputs.of_vocabulary(
+                student, target.distribution, len(self.tables.is_token_V)
+            )
+        return arrays

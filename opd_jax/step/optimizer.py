@@ -1,4 +1,4 @@
-"""The student's state, and AdamW with clipping, a schedule and skipped updates."""
+"""AdamW moves the student's state, with clipping, a schedule and skipped updates."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from opd_jax.models.decoder import Decoder
 
 
 class TrainState(NamedTuple):
-    """All that changes. Randomness and data order follow from the seed and the step."""
+    """This is all that changes. Randomness and data order follow from the seed and the step."""
 
     student: Decoder
     # Of the trainable weights, like `average`.
@@ -26,34 +26,32 @@ class TrainState(NamedTuple):
     average: lora.Trainable = None
 
     def without_base(self) -> "TrainState":
-        """What a checkpoint holds: of a student with adapters, only those."""
+        """Returns what a checkpoint holds: of a student with adapters, only those."""
         return self._replace(student=lora.trainable(self.student))
 
 
 def abstract_state(
-    architecture: Architecture, mesh: Mesh, settings: schema.Settings | None = None
+    architecture: Architecture, mesh: Mesh, adapters: schema.Lora, has_average: bool
 ) -> TrainState:
-    settings = settings or schema.Settings()
     # A frozen base stays as it is stored, which as a rule is in 16 bits.
-    base = weights.abstract(architecture, mesh, jnp.bfloat16 if settings.lora.rank else jnp.float32)
-    student = lora.attach(base, settings.lora, mesh)
+    base = weights.abstract(architecture, mesh, jnp.bfloat16 if adapters.rank else jnp.float32)
+    student = lora.attach(base, adapters, mesh)
     trained = lora.trainable(student)
     counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
-    average = trained if settings.teacher.weights == "ema" else None
+    average = trained if has_average else None
     return TrainState(student, optax.ScaleByAdamState(counter, trained, trained), counter, average)
 
 
-def initial_state(
-    student: Decoder, mesh: Mesh, settings: schema.Settings | None = None
-) -> TrainState:
-    """`student` has its adapters, if `settings` ask for any."""
-    shapes = abstract_state(student.architecture, mesh, settings)
-    adam, skipped_updates = jax.tree.map(
-        lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
-        (shapes.adam, shapes.skipped_updates),
+def initial_state(student: Decoder, mesh: Mesh, has_average: bool) -> TrainState:
+    """Starts the optimiser for the student's adapters, or if it has none for all its weights."""
+    trained = lora.trainable(student)
+    mean, square = (
+        jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), trained)
+        for _ in range(2)
     )
-    average = None if shapes.average is None else jax.tree.map(jnp.copy, lora.trainable(student))
-    return TrainState(student, adam, skipped_updates, average)
+    count, skipped = (jnp.zeros((), jnp.int32, device=sharding.replicated(mesh)) for _ in range(2))
+    average = jax.tree.map(jnp.copy, trained) if has_average else None
+    return TrainState(student, optax.ScaleByAdamState(count, mean, square), skipped, average)
 
 
 def averaged(state: TrainState, decay: float) -> TrainState:
@@ -69,7 +67,7 @@ def averaged(state: TrainState, decay: float) -> TrainState:
 
 
 def learning_rate(settings: schema.Optimizer, step: int, steps: int) -> float:
-    """The rate of all updates of `step`, counted from 1. It is never 0, so no step is wasted."""
+    """Returns the rate of `step`, counted from 1. It is never 0, so no step is wasted."""
     if step <= settings.warmup_steps:
         return settings.learning_rate * step / settings.warmup_steps
     progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
@@ -91,7 +89,7 @@ def apply_gradients(
     rate: jax.Array,
     settings: schema.Optimizer,
 ) -> TrainState:
-    """One AdamW update, or none at all unless `usable`. `norm` is the gradients' global norm."""
+    """Makes one AdamW update, or none unless `usable`. `norm` is the gradients' global norm."""
     if settings.clip_norm:
         gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
     _, moments = optax.scale_by_adam(settings.beta1, settings.beta2).update(gradients, state.adam)

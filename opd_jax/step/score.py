@@ -1,133 +1,161 @@
-"""The teacher scores every prefix of the responses."""
+"""Models read responses with no gradient: the teacher to score them, the student if it has not."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from opd_jax.config import schema
 from opd_jax.models.decoder import Decoder
-from opd_jax.objectives import inputs, recipe, supports
-from opd_jax.ops import chunks, head
+from opd_jax.objectives import inputs
+from opd_jax.objectives.recipe import Recipe
+from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution
-from opd_jax.step import buckets, heads, microbatches, probes
+from opd_jax.step import signals
+from opd_jax.step.spec import ScoreSpec, StepSpec
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Alignment, Prompts, Targets
+from opd_jax.types import Batch, PromptPair, Rows, Summary, Targets
+
+
+def student_head(student: Decoder, tables: TokenTables, dtype: jnp.dtype) -> head.Head:
+    return head.make_head(student.head_weight_VD, tables.is_token_V, dtype, tables.merged_stops_E)
+
+
+def shared_only(own: head.Head, tables: TokenTables) -> head.Head:
+    """Returns the student's head over the tokens that the teacher has too."""
+    padding = len(own.is_token_V) - len(tables.is_token_V)
+    return own._replace(is_token_V=jnp.pad(tables.is_compared_V, (0, padding)))
+
+
+def _teacher_heads(
+    teacher: Decoder, tables: TokenTables, dtype: jnp.dtype
+) -> tuple[head.Head, head.Head]:
+    """Returns its own head, and one whose rows are the shared tokens in the student's order."""
+    if (translation := tables.translation) is None:
+        return (student_head(teacher, tables, dtype),) * 2
+    weight_WD = teacher.head_weight_VD
+    own = head.make_head(weight_WD, translation.is_token_W, dtype, translation.merged_stops_E)
+    # Whole blocks, so that the mesh can still split it.
+    rows_V = topk.in_blocks(translation.teacher_id_V.clip(0), 0).ravel()
+    reordered = head.make_head(weight_WD[rows_V], tables.is_compared_V, dtype)
+    if tables.merged_stops_E is None:
+        return own, reordered
+    stops_ED = weight_WD[translation.merged_stops_E].astype(dtype)
+    return own, reordered._replace(stops=head.MergedStops(tables.merged_stops_E, stops_ED))
 
 
 class Scorer:
-    """A teacher that has read its prompts. Build it once, outside the loop over micro-batches."""
-
-    def __init__(
-        self,
-        teacher: Decoder,
-        prompts: Prompts,
-        tables: TokenTables,
-        settings: schema.Settings,
-        dtype: jnp.dtype,
-        anchor: tuple[Decoder, Prompts] | None = None,
-    ) -> None:
-        """An `anchor` comes with the student's prompts."""
-        self._teacher, self._tables, self._dtype = teacher, tables, dtype
-        self._recipe = recipe.from_settings(settings.objective)
-        self._temperature = settings.teacher_temperature
-        self.prompt_cap = prompts.ids_PS.shape[1]
-        self._prefix = teacher.read_prompts(prompts, dtype)
-        self._own_head = heads.of_teacher(teacher, tables, dtype)
-        self.head = heads.of_teacher_in_student_ids(teacher, tables, dtype)
-        self._anchor = anchor and (anchor[0], anchor[0].read_prompts(anchor[1], dtype))
-        self.anchor_head = anchor and heads.of_student(anchor[0], tables, dtype)
-
-    def read(
-        self, prompt_B: jax.Array | None, ids_BT: jax.Array, alignment: Alignment | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Hidden states at the student's positions, and at the teacher's own."""
-        ids_BU = alignment.teacher_ids_U if alignment else ids_BT
-        hidden_BUD = self._teacher.read_responses(self._prefix, prompt_B, ids_BU, self._dtype)
-        if alignment is None:
-            return hidden_BUD, hidden_BUD
-        at_positions = jax.vmap(lambda hidden_UD, positions_T: hidden_UD[positions_T])
-        return at_positions(hidden_BUD, alignment.teacher_position_T), hidden_BUD
+    """The teacher, and a reference model if there is one, have prefilled their prompts."""
 
     @jax.named_scope("score")
-    def __call__(
+    def __init__(
         self,
-        prompt_B: jax.Array | None,
-        ids_BT: jax.Array,
-        alignment: Alignment | None = None,
-        lengths_B: jax.Array | None = None,
-    ) -> Targets:
-        """With `lengths_B`, it also takes the probes for the signals."""
-        hidden_BTD, hidden_BUD = self.read(prompt_B, ids_BT, alignment)
-        targets = Targets()
-        if self._recipe.needs_both_heads:
-            targets = Targets(hidden_TD=hidden_BTD)
-            if self._anchor:
-                anchor, prefix = self._anchor
-                anchor_BTD = anchor.read_responses(prefix, prompt_B, ids_BT, self._dtype)
-                targets = targets._replace(anchor_hidden_TD=anchor_BTD)
-            if alignment is None and "returns" in self._recipe.needs:
-                targets = targets._replace(sampled_logprobs_T=self._logprobs(hidden_BTD, ids_BT))
-        elif alignment is None or self._recipe.compares_tokens:
-            limit = head.chunk_length(hidden_BTD)
-            targets = chunks.map_positions(self._summarise, hidden_BTD, ids_BT, limit=limit)
-        if lengths_B is not None:
-            hidden_BCD = probes.at(hidden_BTD, probes.positions(ids_BT, lengths_B, by_length=True))
-            k = min(self._recipe.settings.k, len(self._tables.is_token_V))
-            probed = probes.of_teacher(self.head, hidden_BCD, k, self._temperature)
-            targets = targets._replace(probed=probed)
-        if alignment is None:
-            return targets
-        logprobs_BU = self._logprobs(hidden_BUD, alignment.teacher_ids_U)
-        return targets._replace(
-            span_logprobs_T=chunks.sum_into(logprobs_BU, alignment.span_U, ids_BT.shape[1])
-        )
+        spec: ScoreSpec,
+        tables: TokenTables,
+        prompts: PromptPair,
+        teacher: Decoder,
+        reference: Decoder | None = None,
+    ) -> None:
+        self._tables, self._dtype = tables, spec.backend.dtype
+        self._temperature = spec.teacher_temperature
+        self._teacher, self._prefix = teacher, teacher.prefill(prompts.teacher, self._dtype)
+        self.own_head, in_student_ids = _teacher_heads(teacher, tables, self._dtype)
+        # By name, in the student's ids.
+        self.heads = {"teacher": in_student_ids}
+        self._reference = reference and (reference, reference.prefill(prompts.student, self._dtype))
+        if reference:
+            self.heads["reference"] = student_head(reference, tables, self._dtype)
+
+    def read(self, rows: Rows) -> Targets:
+        """Returns hidden states at the student's positions, and the spans' log-probabilities."""
+        alignment, spans_BT = rows.alignment, None
+        ids_BU = alignment.teacher_ids_RU if alignment else rows.ids_RT
+        hidden_BUD = self._teacher.extend(self._prefix, rows.prompt_R, ids_BU, self._dtype)
+        hidden_BTD = {"teacher": hidden_BUD}
+        if alignment:
+            hidden_BTD["teacher"] = chunks.at_positions(hidden_BUD, alignment.teacher_position_RT)
+            logprobs_BU = self._logprobs(hidden_BUD, ids_BU)
+            spans_BT = chunks.sum_into(logprobs_BU, alignment.span_RU, rows.ids_RT.shape[1])
+        if self._reference:
+            reference, prefix = self._reference
+            hidden_BTD["reference"] = reference.extend(
+                prefix, rows.prompt_R, rows.ids_RT, self._dtype
+            )
+        return Targets(span_logprob=spans_BT, hidden_D=hidden_BTD)
+
+    @jax.named_scope("score")
+    def score(self, objective: Recipe, with_probes: bool, rows: Rows) -> dict[str, Any]:
+        """Returns the rows' extras "targets", which hold what the objective needs, and "probed"."""
+        targets, summary, extras = self.read(rows), Summary(), {}
+        hidden_BTD, own = targets.hidden_D["teacher"], self.heads["teacher"]
+
+        def summarise(chunk: tuple[jax.Array, jax.Array]) -> Summary:
+            teacher = Distribution.of(head.logits(own, chunk[0], self._temperature))
+            tokens_M, support = head.event_ids(own, chunk[1]), None
+            if "support" in objective.needs:
+                support = inputs.choose_support(
+                    objective.settings,
+                    student_MV=None,
+                    teacher_MV=teacher.logits_MV,
+                    tokens_M=tokens_M,
+                    is_compared_V=self._tables.is_compared_V,
+                )
+            return inputs.summarise(objective.needs, teacher, support, tokens_M)
+
+        if not objective.needs_both_heads:
+            targets = targets._replace(hidden_D={})
+            if not rows.alignment or objective.compares_tokens:
+                limit = head.chunk_length(hidden_BTD)
+                summary = chunks.map_positions(summarise, (hidden_BTD, rows.ids_RT), limit)
+        elif not rows.alignment and "returns" in objective.needs:
+            summary = Summary(sampled_logprob=self._logprobs(hidden_BTD, rows.ids_RT))
+        if with_probes:
+            k = min(objective.settings.k, len(self._tables.is_token_V))
+            extras["probed"] = signals.probe(own, hidden_BTD, rows, k, self._temperature)
+        return extras | {"targets": targets._replace(summary=summary)}
 
     def _logprobs(self, hidden_BUD: jax.Array, ids_BU: jax.Array) -> jax.Array:
-        own = self._own_head
-        return head.token_logprobs(own, hidden_BUD, ids_BU, temperature=self._temperature)
+        return head.token_logprobs(self.own_head, hidden_BUD, ids_BU, temperature=self._temperature)
 
-    def _summarise(self, hidden_MD: jax.Array, ids_M: jax.Array) -> Targets:
-        teacher = Distribution.of(head.logits(self.head, hidden_MD, self._temperature))
-        tokens_M, support = head.event_ids(self.head, ids_M), None
-        if "support" in self._recipe.needs:
-            support = supports.choose(
-                self._recipe.settings,
-                student_MV=None,
-                teacher_MV=teacher.logits_MV,
-                tokens_M=tokens_M,
-                is_compared_V=self._tables.is_compared_V,
+
+def score(spec: StepSpec, teacher: Decoder, tables: TokenTables, batch: Batch) -> Rows:
+    """Returns all the rows with the teacher's targets, ahead of the updates."""
+
+    @contextlib.contextmanager
+    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], Any]]:
+        scorer = Scorer(spec, tables, prompts, teacher)
+        yield lambda rows: scorer.score(spec.objective, spec.signals, rows)
+
+    return batch.rows.with_extras(**spec.microbatched(prefilled, batch))
+
+
+@jax.named_scope("read")
+def read(spec: ScoreSpec, student: Decoder, tables: TokenTables, batch: Batch) -> Rows:
+    """Returns the rows with the student's log-probabilities and entropies."""
+    dtype = spec.backend.dtype
+    own = student_head(student, tables, dtype)
+
+    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        model = Distribution.of(head.logits(own, chunk[0], spec.student_temperature))
+        return model.at_token(head.event_ids(own, chunk[1])), model.entropy()
+
+    @contextlib.contextmanager
+    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], Any]]:
+        prefix = student.prefill(prompts.student, dtype)
+
+        def of_rows(rows: Rows) -> tuple[jax.Array, jax.Array]:
+            hidden_BTD = student.extend(prefix, rows.prompt_R, rows.ids_RT, dtype)
+            return chunks.map_positions(
+                of_chunk, (hidden_BTD, rows.ids_RT), head.chunk_length(hidden_BTD)
             )
-        return inputs.summarise(self._recipe.needs, teacher, support, tokens_M)
+
+        yield of_rows
+
+    return with_reading(batch.rows, *spec.microbatched(prefilled, batch))
 
 
-def score(
-    teacher: Decoder,
-    prompts: Prompts,
-    ids_PGT: jax.Array,
-    tables: TokenTables,
-    settings: schema.Settings,
-    dtype: jnp.dtype,
-    alignment: Alignment | None = None,
-    lengths_PG: jax.Array | None = None,
-    with_probes: bool = True,
-) -> Targets:
-    """Targets [P, G, ...] for the ids as they were sampled, after the teacher's own prompts.
-
-    With `lengths_PG`, it may skip padding, and takes the probes.
-    """
-    with jax.named_scope("score"):
-        scorer = Scorer(teacher, prompts, tables, settings, dtype)
-    tokens, (_, group, cap) = settings.train.microbatch_tokens, ids_PGT.shape
-    probed_PG, cuts = lengths_PG if with_probes else None, buckets.lengths(settings, cap)
-    if lengths_PG is None or alignment or len(cuts) == 1:
-        return microbatches.map_responses(scorer, ids_PGT, tokens, alignment, probed_PG)
-
-    def of_rows(rows: tuple[jax.Array, jax.Array, jax.Array | None], length: int) -> Targets:
-        prompt_B, ids_BT, probed_B = rows
-        return scorer(prompt_B, ids_BT[:, :length], None, probed_B)
-
-    by_row = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (ids_PGT, probed_PG))
-    rows_R = jnp.arange(lengths_PG.size) // group, *by_row
-    targets = buckets.run(
-        of_rows, rows_R, lengths_PG.ravel(), cuts, tokens, prompts.ids_PS.shape[1]
-    )
-    return jax.tree.map(lambda x_R: x_R.reshape(-1, group, *x_R.shape[1:]), targets)
+def with_reading(rows: Rows, logprobs_RT: jax.Array, entropy_RT: jax.Array) -> Rows:
+    """Stores the two with zeros in the padding, as the sampler leaves it."""
+    logprobs_RT, entropy_RT = (jnp.where(rows.is_real_RT, x, 0) for x in (logprobs_RT, entropy_RT))
+    return rows._replace(logprobs_RT=logprobs_RT, entropy_RT=entropy_RT)

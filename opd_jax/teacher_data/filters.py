@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from opd_jax import hosts
 from opd_jax.config import schema
-from opd_jax.data import encoding
+from opd_jax.data import attempts, encoding
+from opd_jax.data.attempts import SharedGrades
 from opd_jax.data.problem import Problem
 from opd_jax.data.response_rows import ResponseRows
-from opd_jax.evaluation import attempts
-from opd_jax.evaluation.shared_grading import SharedGrades
 from opd_jax.grading import GraderPool
 from opd_jax.teacher_data.write_folder import JsonRows
 from opd_jax.text.chat import ChatFormat

@@ -26,15 +26,13 @@ from opd_jax.errors import UserError, redacted
 from opd_jax.evaluation import evaluator
 from opd_jax.grading import GraderPool
 from opd_jax.models import pair
-from opd_jax.ops import chunks
-from opd_jax.setup import separation, task
-from opd_jax.setup.session import session
-from opd_jax.step import precision
+from opd_jax.ops import backends, chunks
+from opd_jax.setup import devices, separation, task
+from opd_jax.setup.devices import session
 from opd_jax.teacher_data import write_folder
 from opd_jax.teacher_data.filters import REASONS, Filters
 from opd_jax.teacher_data.write_folder import JsonRows, WriteFolder
 from opd_jax.tracking import console
-from opd_jax.training import author
 from opd_jax.workdir import lock
 from opd_jax.workdir import paths as workdirs
 from opd_jax.workdir import record as records
@@ -199,7 +197,7 @@ class _Samples:
         chat_keys = ("system_prompt", "template", "template_kwargs", "strip_think")
         return {
             "seed": own.seed,
-            "precision.compute": str(precision.compute_dtype(own.precision, jax.devices()[0])),
+            "precision.compute": str(backends.compute_dtype(own.precision, jax.devices()[0])),
             **{f"rollout.{key}": getattr(own.rollout, key) for key in _SAMPLING_KEYS},
             **{f"teacher.{key}": getattr(own.teacher, key) for key in chat_keys},
             "data.template": own.data.template,
@@ -239,9 +237,9 @@ class _Samples:
             "%s writes from problem %d of %d", self.teacher.source.name, start + 1, self.count
         )
 
-        settings = dataclasses.replace(self.settings, rollout=rollout)
+        own = self.settings
         with (
-            author.loaded(self.teacher, settings) as respond,
+            devices.responding(self.teacher, rollout, own.seed, own.mesh, own.precision) as respond,
             closing(console.EvalProgress()) as bar,
         ):
             while batch:
@@ -249,14 +247,16 @@ class _Samples:
                 bar.show("write", indices[0], self.count)
                 # A longer prompt than the first ones doubles the padding: few shapes compile.
                 doublings = ((max(len(e.student_ids) for e in examples) - 1) // usual).bit_length()
-                responses = respond(examples, min(usual << doublings, limit), sampled)
+                responses = respond(
+                    [e.student_ids for e in examples], min(usual << doublings, limit), sampled
+                )
                 rows = [
                     {
                         "index": indices[place // rollout.group_size],
-                        "response_ids": response.ids,
-                        "truncated": response.truncated,
+                        "response_ids": ids,
+                        "truncated": truncated,
                     }
-                    for place, response in enumerate(responses)
+                    for place, (ids, truncated) in enumerate(responses)
                 ]
                 self.folder.save_batch(sampled, rows)
                 yield rows

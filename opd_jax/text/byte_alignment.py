@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opd_jax.text.vocabulary import NO_TOKEN, Piece, Speller, Vocabulary
-from opd_jax.types import Alignment
+from opd_jax.types import Alignment, Rows
 
 # The teacher's positions for each of the student's. Every size in use costs a compilation.
 _GROWTH = (1.25, 2.5, 5)
@@ -30,12 +30,8 @@ class ByteAligner:
         self._stop_ids = {i for i in stop_ids if teacher_id_V[i] != NO_TOKEN}
         self._spell_as_student, self._spell_as_teacher = spell_as_student, spell_as_teacher
 
-    def __call__(self, ids_PGT: np.ndarray, lengths_PG: np.ndarray) -> Alignment:
-        cap = ids_PGT.shape[-1]
-        rows = [
-            ids_T[:length].tolist()
-            for ids_T, length in zip(ids_PGT.reshape(-1, cap), lengths_PG.ravel(), strict=True)
-        ]
+    def __call__(self, given: Rows) -> Rows:
+        cap, rows = given.ids_RT.shape[1], [ids for ids, _ in given.responses()]
         spelled = self._in_teacher_tokens(rows)
         caps, longest = teacher_caps(cap), max(map(len, spelled))
         teacher_cap = next((size for size in caps if size >= longest), caps[-1])
@@ -43,8 +39,7 @@ class ByteAligner:
             _align([piece.size for piece in self._token_by_token(row)], pieces, cap, teacher_cap)
             for row, pieces in zip(rows, spelled, strict=True)
         ]
-        fields = zip(*aligned, strict=True)
-        return Alignment(*(np.reshape(field, (*lengths_PG.shape, -1)) for field in fields))  # type: ignore[arg-type]
+        return given._replace(alignment=Alignment(*map(np.stack, zip(*aligned, strict=True))))  # type: ignore[arg-type]
 
     def _token_by_token(self, ids: Sequence[int]) -> list[Piece]:
         return [Piece(self._teacher_id_V[i], len(self._student[i] or b"")) for i in ids]
@@ -81,7 +76,9 @@ def _spans(sizes: list[int], pieces: list[Piece]) -> Iterator[tuple[range, range
             first, teacher_first = count, teacher_ends[end]
 
 
-def _align(sizes: list[int], pieces: list[Piece], cap: int, teacher_cap: int) -> Alignment:
+def _align(
+    sizes: list[int], pieces: list[Piece], cap: int, teacher_cap: int
+) -> tuple[np.ndarray, ...]:
     ids_U, span_U = np.zeros(teacher_cap, np.int32), np.full(teacher_cap, cap, np.int32)
     span_T, position_T = np.arange(cap, dtype=np.int32), np.zeros(cap, np.int32)
     scored_T, written = np.zeros(cap, bool), 0
@@ -94,4 +91,4 @@ def _align(sizes: list[int], pieces: list[Piece], cap: int, teacher_cap: int) ->
         span_T[own], position_T[own] = ours.start, min(written, teacher_cap - 1)
         scored_T[own] = 0 < len(ids) == len(theirs)
         written += len(ids)
-    return Alignment(ids_U, span_U, span_T, position_T, scored_T)  # type: ignore[arg-type]
+    return ids_U, span_U, span_T, position_T, scored_T

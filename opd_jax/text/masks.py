@@ -9,14 +9,15 @@ import numpy as np
 
 from opd_jax.config import schema
 from opd_jax.errors import UserError
+from opd_jax.objectives.weighting import highest_entropy
 from opd_jax.text import string_matching
 from opd_jax.text.translation import Translation
 from opd_jax.text.vocabulary import Vocabulary
-from opd_jax.types import Alignment
+from opd_jax.types import Alignment, Rows
 
 
 class TokenTables(NamedTuple):
-    """In the student's ids."""
+    """These tables are in the student's ids."""
 
     is_token_V: jax.Array
     is_stop_V: jax.Array
@@ -30,7 +31,7 @@ class TokenTables(NamedTuple):
 
     @property
     def is_compared_V(self) -> jax.Array:
-        """The tokens that both models have, with merged stop tokens as one."""
+        """Marks the tokens that both models have, with merged stop tokens as one."""
         is_shared_V = self.translation.teacher_id_V >= 0 if self.translation else self.is_token_V
         if self.merged_stops_E is None:
             return is_shared_V
@@ -78,40 +79,26 @@ def _ids_of(token: str | int, vocabulary: Vocabulary) -> list[int]:
     return ids
 
 
-def within(lengths: jax.Array, cap: int) -> jax.Array:
-    """[..., cap]: true at real tokens. Lengths decide, since a pad id may also be the stop id."""
-    return jnp.arange(cap) < lengths[..., None]
-
-
-def loss_mask(tables: TokenTables, ids_PGT: jax.Array, lengths_PG: jax.Array) -> jax.Array:
-    cap = ids_PGT.shape[-1]
-    ids_RT, real_RT = ids_PGT.reshape(-1, cap), within(lengths_PG.ravel(), cap)
+def loss_mask(tables: TokenTables, rows: Rows, top_entropy: float) -> jax.Array:
+    """Marks the positions that train, of which `top_entropy` is as in `mask.top_entropy`."""
+    ids_RT, real_RT = rows.ids_RT, rows.is_real_RT
     kept_RT = real_RT & ~tables.is_masked_V[ids_RT]
     if tables.first_only_ids is not None:
         hits_RTJ = ids_RT[..., None] == tables.first_only_ids
-        is_first_RTJ = jnp.arange(cap)[:, None] == hits_RTJ.argmax(1, keepdims=True)
+        is_first_RTJ = jnp.arange(ids_RT.shape[1])[:, None] == hits_RTJ.argmax(1, keepdims=True)
         kept_RT &= ~(hits_RTJ & is_first_RTJ).any(-1)
     if tables.matcher is not None:
         kept_RT &= ~string_matching.overlaps(tables.matcher, ids_RT, real_RT)
-    return kept_RT.reshape(ids_PGT.shape)
+    if rows.alignment:
+        kept_RT = _whole_spans(kept_RT, rows.alignment)
+    return kept_RT & highest_entropy(rows, top_entropy) if top_entropy < 1 else kept_RT
 
 
-def whole_spans(kept_PGT: jax.Array, alignment: Alignment) -> jax.Array:
+def _whole_spans(kept_RT: jax.Array, alignment: Alignment) -> jax.Array:
     """Also masks what the teacher could not read, and every span that is masked in part."""
 
     def one_row(kept_T: jax.Array, span_T: jax.Array) -> jax.Array:
         return jnp.zeros_like(span_T).at[span_T].add(~kept_T)[span_T] == 0
 
-    kept_PGT &= alignment.scored_T
-    if alignment.span_T is None:
-        return kept_PGT
-    return jax.vmap(jax.vmap(one_row))(kept_PGT, alignment.span_T)
-
-
-def highest_entropy(entropy_PGT: jax.Array, lengths_PG: jax.Array, share: float) -> jax.Array:
-    """That share of each response's positions, rounded down but at least one. Ties go by order."""
-    real_PGT = within(lengths_PG, entropy_PGT.shape[-1])
-    ranks_PGT = jnp.argsort(jnp.argsort(jnp.where(real_PGT, -entropy_PGT, jnp.inf)))
-    # In float32, a product that should be whole can fall just short of it.
-    counts_PG = jnp.floor(lengths_PG * (share * (1 + 1e-6))).clip(1)
-    return real_PGT & (ranks_PGT < counts_PG[..., None])
+    kept_RT &= alignment.scored_RT
+    return kept_RT if alignment.span_RT is None else jax.vmap(one_row)(kept_RT, alignment.span_RT)

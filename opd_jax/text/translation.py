@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opd_jax.text.vocabulary import NO_TOKEN, Speller, Vocabulary
-from opd_jax.types import Alignment
+from opd_jax.types import Alignment, Rows
 
 # Room in a response for the extra tokens that the teacher needs to spell those that it lacks.
 SPARE_POSITIONS = 64
@@ -52,9 +52,13 @@ def with_spelling(translation: Translation, student: Vocabulary, spell: Speller)
     return translation._replace(spelling_VJ=jnp.asarray(spelling_VJ))
 
 
-def respell(spelling_VJ: jax.Array, ids_PGT: jax.Array, lengths_PG: jax.Array) -> Alignment:
-    """On device, token by token: each of the student's tokens is a span."""
-    cap, longest = ids_PGT.shape[-1], spelling_VJ.shape[1]
+def aligned(rows: Rows, translation: Translation | None) -> Rows:
+    """Aligns on the device, unless the host has: each of the student's tokens is then a span."""
+    if translation is None or rows.alignment:
+        return rows
+    spelling_VJ = translation.spelling_VJ
+    assert spelling_VJ is not None, "Different tokenizers align on the host."
+    cap, longest = rows.ids_RT.shape[1], spelling_VJ.shape[1]
     positions_U = jnp.arange(min(cap * longest, cap + SPARE_POSITIONS))
 
     def one_row(ids_T: jax.Array, length: jax.Array) -> Alignment:
@@ -65,11 +69,11 @@ def respell(spelling_VJ: jax.Array, ids_PGT: jax.Array, lengths_PG: jax.Array) -
         source_U = jnp.minimum(span_U, cap - 1)
         ids_U = spelling_VJ.at[ids_T[source_U], positions_U - starts_T[source_U]].get(mode="clip")
         return Alignment(
-            teacher_ids_U=jnp.where(span_U < cap, ids_U, 0),
-            span_U=span_U,
-            span_T=None,
-            teacher_position_T=jnp.minimum(starts_T, len(positions_U) - 1),
-            scored_T=(counts_T > 0) & (ends_T <= len(positions_U)),
+            teacher_ids_RU=jnp.where(span_U < cap, ids_U, 0),
+            span_RU=span_U,
+            span_RT=None,
+            teacher_position_RT=jnp.minimum(starts_T, len(positions_U) - 1),
+            scored_RT=(counts_T > 0) & (ends_T <= len(positions_U)),
         )
 
-    return jax.vmap(jax.vmap(one_row))(ids_PGT, lengths_PG)
+    return rows._replace(alignment=jax.vmap(one_row)(rows.ids_RT, rows.lengths_R))

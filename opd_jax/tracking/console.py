@@ -10,7 +10,6 @@ from typing import Any
 import tqdm.auto
 
 from opd_jax import hosts
-from opd_jax.config import schema
 from opd_jax.errors import printable
 from opd_jax.tracking import metrics
 from opd_jax.tracking.logs import Logs
@@ -137,14 +136,14 @@ def _interactive() -> bool:
     return not hosts.index() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
-def show_before_and_after(logs: Logs, settings: schema.Settings, task: str = "") -> None:
-    """The first `eval.show` held-out prompts, whatever their responses are like."""
+def show_before_and_after(logs: Logs, last_step: int, shown: int, task: str) -> None:
+    """Shows the first held-out prompts, whatever their responses are like."""
     first, last = (
         {tuple(row["prompt_ids"]): row for row in logs.read_heldout(step, task)}
-        for step in (0, settings.steps)
+        for step in (0, last_step)
     )
     pairs = [(first[prompt], last[prompt]) for prompt in first if prompt in last]
-    for before, after in pairs[: settings.eval.show]:
+    for before, after in pairs[:shown]:
         # With %r, each text takes one line.
         _log.info(
             "\nprompt: %r\nbefore: %r\nafter:  %r",

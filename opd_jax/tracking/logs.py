@@ -1,43 +1,69 @@
-"""Everything that a run writes for people to read: metrics, events and responses."""
+"""A run writes these for people to read: metrics, events and responses."""
 
-import dataclasses
 import functools
 import json
 import math
+import textwrap
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from opd_jax import hosts, keeping, storage
 from opd_jax.data.examples import Example
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Response
-from opd_jax.grading import Grade
-from opd_jax.setup.task import Setup
-from opd_jax.step.program import StepOutputs
+from opd_jax.step.learn import StepOutputs
 from opd_jax.storage import json_lines, read_json_lines, write_whole
 from opd_jax.text import vocabulary
+from opd_jax.text.chat import ChatFormat
 from opd_jax.tracking import wandb_run
-from opd_jax.tracking.events import Events
 from opd_jax.workdir.record import RunRecord
+
+
+class Events:
+    """A bucket has no append, so its file grows on the local disk and is copied now and then."""
+
+    def __init__(self, workdir: Path, tensorboard: bool, others: Sequence[Any]) -> None:
+        # This loads TensorFlow, which takes seconds and which nothing else needs.
+        from clu import metric_writers
+
+        self._mirror, self._uploaded = storage.Mirror(workdir), time.monotonic()
+        boards = [metric_writers.SummaryWriter(str(self._mirror.local))] if tensorboard else []
+        self._board = metric_writers.AsyncMultiWriter(boards)
+        self._others = metric_writers.MultiWriter(others)
+        self.writer: Any = metric_writers.MultiWriter([self._board, self._others])
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        # Indented, so that TensorBoard shows it as text and not as Markdown.
+        self._board.write_texts(step, {name: textwrap.indent(text, "    ")})
+        self._others.write_texts(step, {name: text})
+
+    def upload(self, *, only_if_due: bool = False) -> None:
+        if not only_if_due or time.monotonic() >= self._uploaded + _UPLOAD_SECONDS:
+            self._mirror.upload(self.writer.flush)
+            self._uploaded = time.monotonic()
+
+    def close(self) -> None:
+        self.upload()
+        self.writer.close()
+        self._mirror.close()
 
 
 class Logs:
     """Opening them sets aside whatever came after `resumed_step`, since those steps run again."""
 
     def __init__(
-        self, workdir: Path, setup: Setup, resumed_step: int, record: RunRecord | None = None
+        self, workdir: Path, chat: ChatFormat, resumed_step: int, record: RunRecord
     ) -> None:
-        self._workdir, self._setup = workdir, setup
+        self._workdir, self._chat = workdir, chat
         self._metrics_path = workdir / "metrics.jsonl"
         self.history: list[dict[str, Any]] = hosts.from_first(self._rewind, resumed_step)
         self._opening: Future[Events] | None = None
         if not hosts.index():
-            others = wandb_run.writers(workdir, record) if record else []
-            if (tensorboard := setup.settings.log.tensorboard) or others:
+            others = wandb_run.writers(workdir, record)
+            if (tensorboard := record.settings.log.tensorboard) or others:
                 # TensorFlow's import takes seconds, in which the first step can run.
                 opener = ThreadPoolExecutor(1, "opd_jax-events")
                 self._opening = opener.submit(Events, workdir, tensorboard, others)
@@ -49,7 +75,7 @@ class Logs:
 
     @functools.cached_property
     def _tokens(self) -> vocabulary.Vocabulary:
-        return vocabulary.token_bytes(self._setup.pair.student.chat.tokenizer)
+        return vocabulary.token_bytes(self._chat.tokenizer)
 
     def _rewind(self, step: int) -> list[dict[str, Any]]:
         rows = read_json_lines(self._metrics_path) if step else []
@@ -88,44 +114,35 @@ class Logs:
         self,
         step: int,
         outputs: StepOutputs,
-        examples: Sequence[Example] = (),
-        grades: Mapping[tuple[int, ...], Grade] | None = None,
-        notes: Sequence[Mapping[str, Any]] = (),
+        examples: Sequence[Example],
+        notes: Sequence[Mapping[str, Any]],
     ) -> None:
-        """`notes` has more fields for each prompt's rows."""
-        rollout, decode = outputs.rollout, self._setup.pair.student.chat.decode
-        examples = examples or self._setup.prompts.for_step(step)
-        rows, teacher_PGT = [], outputs.teacher_logprobs_PGT
-        for (prompt, sample), length in np.ndenumerate(rollout.lengths_PG):
-            real = (prompt, sample, slice(length))
-            example, ids = examples[prompt], rollout.ids_PGT[real].tolist()
+        """Saves each row with its example, and with the further fields in `notes`."""
+        own, teacher_RT, rows = outputs.rows, outputs.teacher_logprobs_RT, []
+        for row, (example, (ids, _)) in enumerate(zip(examples, own.responses(), strict=True)):
+            real = row, slice(len(ids))
             rows.append(
                 {
-                    "prompt": decode(example.student_ids),
-                    "response": decode(ids),
+                    "prompt": self._chat.decode(example.student_ids),
+                    "response": self._chat.decode(ids),
                     "answer": example.problem.answer,
                     "prompt_ids": example.student_ids,
                     "teacher_prompt_ids": example.teacher_ids,
                     "response_ids": ids,
                     "tokens": vocabulary.pieces(self._tokens, ids),
-                    "loss_mask": outputs.loss_mask_PGT[real].astype(int).tolist(),
-                    "teacher_logprobs": None if teacher_PGT is None else teacher_PGT[real].tolist(),
-                    "student_logprobs": rollout.logprobs_PGT[real].tolist(),
+                    "loss_mask": outputs.loss_mask_RT[real].astype(int).tolist(),
+                    "teacher_logprobs": None if teacher_RT is None else teacher_RT[real].tolist(),
+                    "student_logprobs": own.logprobs_RT[real].tolist(),
+                    **notes[row],
+                    **{name: x_R[row].item() for name, x_R in own.extras.items() if x_R.ndim == 1},
                 }
             )
-            rows[-1] |= notes[prompt] if notes else {}
-            if rollout.advantages_PG is not None:
-                rows[-1]["advantage"] = float(rollout.advantages_PG[prompt, sample])
-            if grades and (prompt, sample) in grades:
-                rows[-1] |= dataclasses.asdict(grades[prompt, sample])
-            if outputs.alignment:
-                teacher_ids, spans = outputs.alignment.row(prompt, sample)
+            if own.alignment:
+                teacher_ids, spans = own.alignment.row(row)
                 rows[-1] |= {"teacher_response_ids": teacher_ids, "teacher_spans": spans}
         write_whole(self._workdir / "rollouts" / f"{step}.jsonl", json_lines(rows))
         if self._events:
-            self._events.writer.write_histograms(
-                step, {"rollout/lengths": rollout.lengths_PG.ravel()}
-            )
+            self._events.writer.write_histograms(step, {"rollout/lengths": own.lengths_R})
             self._events.write_text(step, "rollout/sample", rows[0]["prompt"] + rows[0]["response"])
 
     @hosts.first_only
@@ -133,7 +150,7 @@ class Logs:
         rows = (
             {
                 "problem": response.example.problem.asked,
-                "response": self._setup.pair.student.chat.decode(response.ids),
+                "response": self._chat.decode(response.ids),
                 "answer": response.example.problem.answer,
                 "kl": response.summed_kl / (response.compared_tokens or math.nan),
                 "prompt_ids": response.example.student_ids,
@@ -160,3 +177,6 @@ class Logs:
     def close(self) -> None:
         if self._events:
             self._events.close()
+
+
+_UPLOAD_SECONDS = 60.0

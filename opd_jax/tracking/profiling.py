@@ -1,4 +1,4 @@
-"""How well a step uses the hardware: a profiler's trace, and shares of the chips' peak rates."""
+"""A profiler's trace shows where a step's time goes."""
 
 import contextlib
 import logging
@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from opd_jax.config import schema
-from opd_jax.planning import chips, roofline
-from opd_jax.planning.footprint import Job
 
 _log = logging.getLogger(__name__)
 
@@ -18,10 +15,12 @@ _log = logging.getLogger(__name__)
 class Profiler:
     """Traces `profile.steps` steps. It leaves out the first after a start, if the run has more."""
 
-    def __init__(self, settings: schema.Settings, workdir: Path, first_step: int) -> None:
+    def __init__(
+        self, settings: schema.Profile, workdir: Path, first_step: int, last_step: int
+    ) -> None:
         self._workdir, self._is_tracing = workdir, False
-        start = min(first_step + 1, max(first_step, settings.steps + 1 - settings.profile.steps))
-        self._steps = range(start, start + settings.profile.steps)
+        start = min(first_step + 1, max(first_step, last_step + 1 - settings.steps))
+        self._steps = range(start, start + settings.steps)
 
     @contextlib.contextmanager
     def step(self, number: int) -> Iterator[None]:
@@ -40,18 +39,3 @@ class Profiler:
             self._is_tracing = False
             jax.profiler.stop_trace()
             _log.info("The profile is in %s", self._workdir / "plugins" / "profile")
-
-
-def utilisation(
-    settings: schema.Settings,
-    job: Job,
-    device_kind: str,
-    prompts_P: np.ndarray,
-    responses_PG: np.ndarray,
-    seconds: float,
-) -> dict[str, float]:
-    """For prompts and responses of these lengths. Empty on a chip whose rates are not known."""
-    if device_kind not in chips.KNOWN:
-        return {}
-    work = roofline.of_step(settings, job, prompts_P, responses_PG)
-    return roofline.utilisation(work, chips.KNOWN[device_kind], seconds)

@@ -1,19 +1,20 @@
 """Grades and logs finished steps in the background, in order, while the device goes on."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from opd_jax import hosts
-from opd_jax.data.examples import Example
-from opd_jax.evaluation import attempts, shared_grading
+from opd_jax.data import attempts
+from opd_jax.diagnostics import sampler_gap
 from opd_jax.grading import GraderPool
-from opd_jax.setup.task import Setup
-from opd_jax.step.program import StepOutputs
+from opd_jax.planning import chips, roofline
 from opd_jax.tracking import console, metrics
 from opd_jax.tracking.logs import Logs
-from opd_jax.training import writer_step
 from opd_jax.training.trainer import Finished
 from opd_jax.training.watch import Watch
 
@@ -22,51 +23,25 @@ _BACKLOG = 8
 
 
 class Reporter:
-    """`setup` and `graders` are those of the steps that are reported without their own."""
+    """Its methods return at once, or raise what went wrong with an earlier step's report."""
 
     def __init__(
         self,
-        setup: Setup,
         logs: Logs,
         progress: console.Progress,
-        graders: GraderPool,
-        watch: Watch | None = None,
+        graders: Mapping[str, GraderPool],
+        watch: Watch,
     ) -> None:
-        self._setup, self._logs, self._progress, self._watch = setup, logs, progress, watch
-        self._graders = {setup.name: graders}
+        self._logs, self._progress, self._graders, self._watch = logs, progress, graders, watch
         self._worker = ThreadPoolExecutor(1, "opd_jax-reports")
         self._channel = hosts.Channel("reports")
         self._pending: collections.deque[Future[None]] = collections.deque()
 
-    def report(
-        self, step: int, scalars: Mapping[str, float], outputs: StepOutputs | None = None
-    ) -> None:
-        """Returns at once, or raises what went wrong with an earlier step's report.
+    def log(self, finished: Finished) -> None:
+        self._submit(self._write_step, finished, _scalars(finished))
 
-        `outputs` is for a loop of one task on data. The training loop uses `report_task`.
-        """
-        if outputs:
-            finished = Finished(outputs, 0, self._setup.prompts.for_step(step))
-            self._submit(self._write_step, step, scalars, finished, self._setup, step)
-        else:
-            self._submit(self._write, step, scalars)
-
-    def report_task(
-        self,
-        step: int,
-        scalars: Mapping[str, float],
-        finished: Finished,
-        setup: Setup,
-        task_step: int,
-        graders: GraderPool,
-    ) -> None:
-        self._graders[setup.name] = graders
-        self._submit(self._write_step, step, scalars, finished, setup, task_step)
-
-    def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
-        while self._pending and (self._pending[0].done() or len(self._pending) >= _BACKLOG):
-            hosts.wait_for(self._pending.popleft())
-        self._pending.append(self._worker.submit(function, *arguments))
+    def report(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._submit(self._write, step, scalars)
 
     def wait(self) -> None:
         while self._pending:
@@ -80,53 +55,62 @@ class Reporter:
             graders.close()
         self._worker.shutdown()
 
+    def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
+        while self._pending and (self._pending[0].done() or len(self._pending) >= _BACKLOG):
+            hosts.wait_for(self._pending.popleft())
+        self._pending.append(self._worker.submit(function, *arguments))
+
     def _write(self, step: int, scalars: Mapping[str, float]) -> None:
         self._logs.write_scalars(step, scalars)
         self._progress.show(step, scalars)
 
-    def _write_step(
-        self,
-        step: int,
-        scalars: Mapping[str, float],
-        finished: Finished,
-        setup: Setup,
-        task_step: int,
-    ) -> None:
-        outputs, examples = finished.outputs, finished.examples
+    def _write_step(self, finished: Finished, scalars: dict[str, float]) -> None:
+        step, task, collected, outputs = (
+            finished.step,
+            finished.task,
+            finished.collected,
+            finished.outputs,
+        )
+        chat, examples = task.pair.student.chat, collected.examples
         metrics.warn_of_skipped_updates(step, outputs)
-        written = finished.written
-        grades = (written and written.grades) or self._grade(setup, outputs, examples)
-        scalars = {**scalars, **metrics.of_grades(list(grades.values()))}
-        if setup.settings.log.signals:
-            scalars |= metrics.of_text(setup.pair.student.chat, outputs.rollout)
+        grades = collected.grades or attempts.grade_rows(
+            self._graders[task.name], chat, task.graded, self._channel, examples, outputs.rows
+        )
+        scalars |= metrics.of_grades(list(grades.values()))
+        if task.settings.log.signals:
+            scalars |= metrics.of_text(chat, outputs.rows)
         # By the task's own count, or tasks that alternate would never all be saved.
-        if examples and (every := setup.settings.log.rollouts_every) and task_step % every == 0:
-            notes = _notes(setup.name, finished)
-            self._logs.write_rollout(step, outputs, examples, grades, notes)
-        self._write(step, scalars | metrics.of_task(setup.name, scalars))
-        if self._watch:
-            self._watch.look(self._logs.history, setup.name)
-
-    def _grade(
-        self, setup: Setup, outputs: StepOutputs, examples: Sequence[Example]
-    ) -> shared_grading.Grades:
-        chat = setup.pair.student.chat
-        submitted = attempts.of_rollout(chat, examples, outputs.rollout, setup.graded)
-        return shared_grading.by_key(self._graders[setup.name], submitted, self._channel)
+        every = task.settings.log.rollouts_every
+        if examples and every and finished.task_step % every == 0:
+            common = ({"task": task.name} if task.name else {}) | {"writer": finished.source.writer}
+            notes = [common | {**own} for own in collected.notes or [{}] * len(examples)]
+            for row, grade in grades.items():
+                notes[row] |= dataclasses.asdict(grade)
+            self._logs.write_rollout(step, outputs, examples, notes)
+        self._write(step, scalars | metrics.of_task(task.name, scalars))
+        self._watch.look(self._logs.history, task.name)
 
 
-def _notes(task: str, finished: Finished) -> list[dict[str, Any]]:
-    """What else is saved with the responses to each prompt."""
-    named = {"task": task} if task else {}
-    if finished.written:
-        return [named | {**own} for own in writer_step.notes(finished.written)]
-    if not finished.played:
-        return [named] * len(finished.examples)
-    return [
-        named
-        | {"episode": number, "turn": turn, "seed": episode.seed}
-        | {key: getattr(move.answer, key) for key in ("action", "observation", "valid", "failure")}
-        | {"success": episode.latest.success, "score": episode.latest.score}
-        for number, episode in enumerate(finished.played.episodes)
-        for turn, move in enumerate(episode.moves)
-    ]
+def _scalars(finished: Finished) -> dict[str, float]:
+    task, collected, outputs = finished.task, finished.collected, finished.outputs
+    scalars = metrics.of_step(outputs, finished.seconds) | metrics.of_alignment(
+        outputs.rows, task.pair.tables
+    )
+    scalars |= metrics.of_work(
+        outputs, collected.decoded, (e.student_ids for e in collected.examples)
+    )
+    scalars |= {**finished.scalars, **collected.metrics, **task.data.metrics(finished.task_step)}
+    if not finished.source.is_on_policy:
+        del scalars[sampler_gap.METRIC]
+    if task.method.student_share:
+        scalars["rollout/by_student"] = float(finished.source.writer == "student")
+    if collected.examples and (chip := chips.KNOWN.get(task.mesh.devices.flat[0].device_kind)):
+        rows = collected.real(collected.batch.rows)
+        used, prompt_R = np.unique(rows.prompt_R, return_inverse=True)
+        prompts_P = np.asarray(collected.batch.prompts.student.lengths_P)[used]
+        samplers = [sampler.model for sampler in finished.source.samplers()]
+        work = roofline.of_step(
+            task.settings, task.job, samplers, prompts_P, prompt_R, rows.lengths_R
+        )
+        scalars |= roofline.utilisation(work, chip, finished.seconds)
+    return scalars

@@ -9,8 +9,6 @@ from opd_jax.diagnostics import sampler_gap
 from opd_jax.errors import UserError
 from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
-from opd_jax.setup.task import Setup
-from opd_jax.step import writing
 from opd_jax.step.optimizer import TrainState
 from opd_jax.training.trainer import Finished
 
@@ -60,8 +58,8 @@ class Soundness:
         self._last_step = last_step
         self._useless: dict[str, int] = {}
 
-    def of_step(self, step: int, task: Setup, finished: Finished) -> str:
-        return self._of_sampler(task, finished) or self._of_updates(step, task, finished)
+    def of_step(self, finished: Finished) -> str:
+        return self._of_sampler(finished) or self._of_updates(finished)
 
     def of_weights(self, student: Decoder) -> str:
         name, size = _largest(student)
@@ -70,16 +68,16 @@ class Soundness:
         state = f"has reached {size:.3g}" if math.isfinite(size) else "is not finite"
         return f"The student has diverged: {name} {state}. Lower optimizer.learning_rate."
 
-    def _of_sampler(self, task: Setup, finished: Finished) -> str:
-        updates = finished.outputs.updates
+    def _of_sampler(self, finished: Finished) -> str:
+        task, updates = finished.task, finished.outputs.updates
         gap, positions = float(updates.sampler_gap[0]), int(updates.gap_positions[0])
         is_skipped = not (math.isfinite(gap) or updates.applied[0])
-        if is_skipped or (finished.written and finished.written.writer != "student"):
+        if is_skipped or not finished.source.is_on_policy:
             return ""
-        return sampler_gap.fault(gap, positions, task.settings, task.dtype)
+        return sampler_gap.fault(gap, positions, task.settings, task.backend.dtype)
 
-    def _of_updates(self, step: int, task: Setup, finished: Finished) -> str:
-        cause = _why_useless(task.settings, finished)
+    def _of_updates(self, finished: Finished) -> str:
+        step, task, cause = finished.step, finished.task, _why_useless(finished)
         self._has_updated |= not cause
         self._has_gradient |= bool(finished.outputs.updates.grad_norm.any())
         count = self._useless[task.name] = self._useless.get(task.name, 0) + 1 if cause else 0
@@ -93,14 +91,14 @@ class Soundness:
         return ""
 
 
-def _why_useless(settings: schema.Settings, finished: Finished) -> str:
+def _why_useless(finished: Finished) -> str:
     updates = finished.outputs.updates
     if not updates.tokens.any():
-        return _MASKED if np.any(finished.outputs.rollout.lengths_PG) else _NO_TURNS
+        return _MASKED if np.any(finished.outputs.rows.lengths_R) else _NO_TURNS
     if not updates.applied.any():
         return _SKIPPED
     # Tied rewards, or a teacher that is the student, rightly give no gradient.
-    may_be_flat = writing.has_rewards(settings) or not updates.loss.any()
+    may_be_flat = finished.source.spec.objective.needs_rewards or not updates.loss.any()
     return "" if may_be_flat or updates.grad_norm.any() else _FLAT
 
 

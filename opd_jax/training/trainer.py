@@ -1,162 +1,177 @@
-"""The compiled step, and the arrays that it works on."""
+"""The trainer holds a run's models on the devices, and runs any task's step on them."""
 
+import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from opd_jax import hosts, sharding
-from opd_jax.data.examples import Example
+from opd_jax.data import attempts
 from opd_jax.grading import GraderPool
 from opd_jax.models import importing, lora, weights
 from opd_jax.models.decoder import Decoder
-from opd_jax.objectives import advantages
-from opd_jax.sampling.episodes import Played
-from opd_jax.setup.task import Setup
-from opd_jax.step import optimizer, program, roles, writing
-from opd_jax.text.masks import TokenTables
-from opd_jax.training.agent_step import AgentStep
-from opd_jax.training.compiling import SplitStep, compile_checked, use_persistent_cache
-from opd_jax.training.teachers import Teachers
-from opd_jax.training.writer_step import Models, WriterStep, Written
+from opd_jax.planning import memory
+from opd_jax.setup import devices
+from opd_jax.setup.task import Task
+from opd_jax.sources.base import Collected, Learner, Models, Source
+from opd_jax.step import optimizer
+from opd_jax.step.learn import StepOutputs
+from opd_jax.step.optimizer import TrainState
+from opd_jax.step.spec import Frozen
 
 _log = logging.getLogger(__name__)
 
 
-class Finished(NamedTuple):
-    """A step's results, on the host."""
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """This is what the hooks learn of a step. All of it is on the host."""
 
-    outputs: program.StepOutputs
-    # Since the run began.
-    skipped_updates: int
-    # For each prompt of the outputs.
-    examples: list[Example]
-    played: Played | None = None
-    written: Written | None = None
-    rewards_PG: np.ndarray | None = None
+    step: int
+    task: Task
+    # How many steps the task has had, with this one.
+    task_step: int
+    source: Source
+    collected: Collected
+    # Without the rows of padding, and so with one row for each of `collected.examples`.
+    outputs: StepOutputs
+    # The trainer's own metrics.
+    scalars: dict[str, float]
+    seconds: float
 
 
 class Trainer:
-    """Loads the models and compiles the step. `state` resumes from a checkpoint.
-
-    With `other_tasks`, `select` decides whose `teacher`, `tables` and `compiled` step it has.
-    `teacher` is None where the state has its weights. Rewards come from `graders`, by task.
-    """
+    """It loads the models and compiles every task's step. `restored` is a checkpoint's state."""
 
     def __init__(
-        self,
-        setup: Setup,
-        state: optimizer.TrainState | None = None,
-        other_tasks: Sequence[Setup] = (),
-        graders: Mapping[str, GraderPool] | None = None,
+        self, tasks: Sequence[Task], restored: TrainState | None, graders: Mapping[str, GraderPool]
     ) -> None:
-        use_persistent_cache()
         _log.info("Loading the models.")
-        self._teachers = Teachers([setup, *other_tasks])
-        self.state, self._graders = _whole_state(setup, state), graders or {}
-        self._written: Written | None = None
+        self._tasks, self._graders, self._frozen = tasks, graders, _FrozenModels(tasks)
+        self.state = _whole_state(tasks[0], restored)
+        self._tables = {}
+        for task in tasks:
+            ours = theirs = sharding.replicate(task.pair.tables, task.mesh)
+            if ours.translation:
+                theirs = devices.own_tables(task.pair.teacher, task.mesh)
+            self._tables[task.name] = ours, theirs
 
+        # The largest shapes now, so that a lack of memory shows before anything is sampled.
         _log.info("Compiling the step.")
         started = time.perf_counter()
-        self._by_task: dict[str, tuple[TokenTables, Any]] = {}
-        for task in (*other_tasks, setup):
-            self.select(task)
-        self.compile_seconds = time.perf_counter() - started
+        for task in reversed(tasks):
+            learner = self.learner(task)
+            for program in (p for source in task.method.sources for p in source.programs(learner)):
+                compiled = program.compile()
+                if task.settings.mesh.check_memory:
+                    memory.require_program_fits(compiled, jax.devices())
+        self._unreported = {"perf/compile_seconds": time.perf_counter() - started}
 
-    def select(self, setup: Setup, other_steps: int = 0) -> None:
-        """`other_steps` of the run's steps so far went to other tasks, and drew other data."""
-        self._setup, self._other_steps, self.teacher = setup, other_steps, self._teachers.of(setup)
-        if setup.name not in self._by_task:
-            tables = sharding.replicate(setup.pair.tables, setup.mesh)
-            self._by_task[setup.name] = tables, self._compile(tables)
-        self.tables, self.compiled = self._by_task[setup.name]
-
-    @property
-    def teaching(self) -> Decoder | None:
-        """The selected task's teacher as it is now, wherever its weights are held."""
-        return roles.teacher(self.state, self.teacher, self._setup.settings)
-
-    def _compile(self, tables: TokenTables) -> Any:
-        setup, models = self._setup, Models(self.state, self.teacher, tables)
-        if setup.environment:
-            return AgentStep(setup, *models)
-        if writing.needs_host(setup.settings):
-            return WriterStep(setup, models, self.inputs(1), self._graders.get(setup.name))
-        if setup.pair.aligner:
-            return SplitStep(setup, setup.pair.aligner, *models, self.inputs(1))
-        student = setup.pair.student.architecture
-        step = program.jit_step(setup.settings, student, setup.mesh, setup.dtype)
-        return compile_checked(setup, step, *models, self.inputs(1))
-
-    def inputs(self, step: int) -> program.StepInputs:
-        settings, prompts = self._setup.settings, self._setup.prompts
-        batch = prompts.batch(prompts.for_step(step - self._other_steps))
-        values = (batch, np.int32(settings.seed), np.int32(step), np.float32(self.rate(step)))
-        return program.StepInputs(*sharding.replicate(values, self._setup.mesh))
-
-    def rate(self, step: int) -> float:
-        settings = self._setup.settings
-        return optimizer.learning_rate(settings.optimizer, step, settings.steps)
-
-    def start_step(self, step: int) -> program.StepOutputs:
-        """Returns before the updates end. Reading the outputs, or the state, waits for them."""
-        models, inputs = Models(self.state, self.teacher, self.tables), self.inputs(step)
-        if not isinstance(self.compiled, WriterStep):
-            self.state, outputs = self.compiled(*models, inputs)
-            return outputs
-        task_step = step - self._other_steps
-        examples = self._setup.prompts.for_step(task_step)
-        self._written = self.compiled.write(models, inputs, examples, task_step)
-        self.state, outputs = self.compiled.learn(models, inputs, self._written)
-        return outputs
-
-    def run_step(self, step: int) -> Finished:
-        return hosts.interruptible(self._run_step, step)
-
-    def _run_step(self, step: int) -> Finished:
-        if self._setup.environment:
-            return self._play_and_learn(step)
-        self._written = None
-        outputs, written = jax.device_get(self.start_step(step)), self._written
-        skipped = int(self.state.skipped_updates)
-        if written:
-            return Finished(outputs, skipped, written.examples, None, written, written.rewards_PG)
-        return Finished(outputs, skipped, self._setup.prompts.for_step(step - self._other_steps))
-
-    def _play_and_learn(self, step: int) -> Finished:
-        played = self.compiled.play(self.state.student, self.tables, step, step - self._other_steps)
-        rewards_PG, by_move = self.compiled.rewards(played), np.empty(0)
-        if rewards_PG is not None:
-            turns = [len(episode.moves) for episode in played.episodes]
-            by_move = advantages.of_groups(rewards_PG).repeat(turns)
-        self.state, outputs = self.compiled.learn(
-            self.state, self.teacher, self.tables, played.moves, step, self.rate(step), by_move
+    def learner(self, task: Task, step: int = 0) -> Learner:
+        """Returns the task's models as they are now. They last until the next call."""
+        settings, frozen = task.settings, self._frozen.of(task)
+        rate = optimizer.learning_rate(settings.optimizer, step, settings.steps) if step else 0.0
+        return Learner(
+            task.method.spec,
+            task.mesh,
+            self.state,
+            frozen,
+            *self._tables[task.name],
+            settings.seed,
+            step,
+            rate,
         )
-        outputs = outputs._replace(decoded=played.decoded)
-        examples = [move.example for move in played.moves]
-        skipped = int(self.state.skipped_updates)
-        return Finished(outputs, skipped, examples, played, rewards_PG=rewards_PG)
+
+    def step(self, step: int, task: Task, task_step: int) -> Finished:
+        started = time.perf_counter()
+        source, learner = task.method.at(task_step), self.learner(task, step)
+        graders, chat, channel = (
+            self._graders[task.name],
+            task.pair.student.chat,
+            hosts.Channel("rewards"),
+        )
+        grade = functools.partial(attempts.grade_rows, graders, chat, task.graded, channel)
+        models = Models(learner.student, learner.teacher, task.pair, grade)
+        self.state, collected, outputs = hosts.interruptible(
+            lambda: source.step(learner, models, task.data.for_step(task_step))
+        )
+        by_row = collected.real((outputs.rows, outputs.loss_mask_RT, outputs.teacher_logprobs_RT))
+        outputs = StepOutputs(*by_row, updates=outputs.updates, signals=outputs.signals)  # type: ignore[misc]
+        scalars, self._unreported = self._unreported, {}
+        scalars["train/learning_rate"] = learner.rate
+        scalars["train/skipped_updates"] = int(self.state.skipped_updates)
+        seconds = time.perf_counter() - started
+        return Finished(step, task, task_step, source, collected, outputs, scalars, seconds)
 
     def close(self) -> None:
         """Frees device memory even if a notebook's traceback still refers to this object."""
-        for _, compiled in self._by_task.values():
-            if isinstance(compiled, AgentStep):
-                compiled.close()
-        self._teachers.close()
+        for source in (source for task in self._tasks for source in task.method.sources):
+            source.close()
+        self._frozen.close()
         weights.free(self.state)
 
 
-def _whole_state(setup: Setup, restored: optimizer.TrainState | None) -> optimizer.TrainState:
+class _FrozenModels:
+    """Each is loaded once, however many tasks name it.
+
+    With `mesh.offload_teachers`, all teachers wait in host memory, and the devices hold one.
+    """
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        distinct = {task.pair.teacher.source.place: task for task in tasks if task.holds("teacher")}
+        offloads = tasks[0].settings.mesh.offload_teachers and len(distinct) > 1
+        self._on_devices: dict[str, Decoder] = {}
+        self._on_hosts: dict[str, Decoder] = {}
+        for place, task in distinct.items():
+            int8 = task.settings.precision.int8_teacher
+            self._on_devices[place] = devices.load(
+                task.pair.teacher, task.mesh, task.backend.dtype, int8
+            )
+            if offloads:
+                self._on_hosts[place] = _copied(self._on_devices[place], "pinned_host")
+                _free(self._on_devices)
+        self._shared: Frozen = {}
+        if any(task.holds("reference") for task in tasks):
+            first = tasks[0]
+            self._shared["reference"] = devices.load(
+                first.pair.student, first.mesh, first.backend.dtype
+            )
+
+    def of(self, task: Task) -> Frozen:
+        """Returns what the task reads. With offloading, it frees another task's teacher."""
+        frozen = {name: model for name, model in self._shared.items() if task.holds(name)}
+        if not task.holds("teacher"):
+            return frozen
+        if (place := task.pair.teacher.source.place) not in self._on_devices:
+            _free(self._on_devices)
+            self._on_devices[place] = _copied(self._on_hosts[place], "device")
+        return frozen | {"teacher": self._on_devices[place]}
+
+    def close(self) -> None:
+        for models in (self._on_devices, self._on_hosts, self._shared):
+            _free(models)
+
+
+def _copied(model: Decoder, memory: str) -> Decoder:
+    places = jax.tree.map(lambda weight: weight.sharding.with_memory_kind(memory), model)
+    return jax.block_until_ready(jax.device_put(model, places, may_alias=False))
+
+
+def _free(models: dict[str, Decoder]) -> None:
+    weights.free(models)
+    models.clear()
+
+
+def _whole_state(task: Task, restored: TrainState | None) -> TrainState:
     """A checkpoint of adapters comes without their base, which is read from the model again."""
-    settings, member, mesh = setup.settings, setup.pair.student, setup.mesh
-    if restored and not settings.lora.rank:
+    adapters, member, mesh = task.settings.lora, task.pair.student, task.mesh
+    if restored and not adapters.rank:
         return restored
-    base = importing.load(member.source, member.architecture, mesh, frozen=settings.lora.rank > 0)
+    base = importing.load(member.source, member.architecture, mesh, frozen=adapters.rank > 0)
     if restored:
-        student = lora.with_trainable(lora.attach(base, settings.lora), restored.student)
+        student = lora.with_trainable(lora.attach(base, adapters), restored.student)
         return restored._replace(student=student)
-    student = lora.start(base, settings.lora, mesh, settings.seed)
-    return optimizer.initial_state(student, mesh, settings)
+    student = lora.start(base, adapters, mesh, task.settings.seed)
+    return optimizer.initial_state(student, mesh, task.method.spec.teacher == "average")

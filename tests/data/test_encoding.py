@@ -16,8 +16,8 @@ from opd_jax.data import encoding, examples, loading, problem_table
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.data.response_rows import ResponseRows
-from opd_jax.evaluation import attempts
-from opd_jax.sampling import episodes
+from opd_jax.data import attempts
+from opd_jax.sampling import playing
 from opd_jax.sampling.rewrites import Rewriter
 from opd_jax.text.chat import ChatFormat
 from tests import tiny
@@ -305,7 +305,7 @@ def test_control_tokens_in_anyones_text_stay_text(load, family):
 
 def test_an_observation_is_a_message_even_if_it_opens_as_the_template_does():
     text = rendered("qwen3", ASKED)
-    (ids,) = episodes._encoded(chat("qwen3", template="{problem}!"), [text])
+    (ids,) = playing._encoded(chat("qwen3", template="{problem}!"), [text])
     expected = rendered("qwen3", [{"role": "user", "content": f"{text}!"}])
     assert tokenizer("qwen3").decode(ids) == expected
     assert (ids.count(tiny.IM_START), ids.count(tiny.IM_END)) == (2, 1)

@@ -9,7 +9,8 @@ from scipy import special
 import opd_jax
 from opd_jax.diagnostics import text_signs
 from opd_jax.ops import head
-from opd_jax.step import probes, token_signals
+from opd_jax.step import signals
+from opd_jax.step import signals
 from opd_jax.text import vocabulary
 from opd_jax.types import Rollout
 from tests import reference, tiny
@@ -95,7 +96,7 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
     ids, mask = random.integers(0, 4, (2, 3, cap)), random.random((2, 3, cap)) < 0.7
     log_p, log_q = -random.exponential([[[[1]]], [[[5]]]], (2, 2, 3, cap)).astype(np.float32)
     rollout = Rollout(ids, lengths, lengths == 100, log_p, log_p)
-    found = jax.jit(token_signals.measure)(rollout, log_q, mask, None)
+    found = jax.jit(signals.measure)(rollout, log_q, mask, None)
     names = "response_ids", "student_logprobs", "teacher_logprobs", "loss_mask"
     rows = [
         {name: x[row][:length] for name, x in zip(names, (ids, log_p, log_q, mask), strict=True)}
@@ -112,9 +113,9 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
 def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
-    counts = np.bincount(np.ravel(probes.positions(ids, np.full(length, length))))
+    counts = np.bincount(np.ravel(signals.positions(ids, np.full(length, length))))
     assert counts.tolist() == [32] * length
-    positions = probes.positions(ids, np.full(length, length), by_length=True)
+    positions = signals.positions(ids, np.full(length, length), by_length=True)
     counts = np.bincount(np.ravel(positions[:, :count]))
     assert counts.tolist() == [count] * length
 
@@ -128,10 +129,10 @@ def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(ca
 
     @jax.jit
     def means(ids, student, teacher):
-        positions = probes.positions(ids, lengths, by_length=True)
-        probed = probes.of_teacher(own, probes.at(teacher, positions), 3, 1.0)
-        return probes.means(
-            probes.sums(own, student, ids, lengths, probed, None, 1.0, by_length=True)
+        positions = signals.positions(ids, lengths, by_length=True)
+        probed = signals.of_teacher(own, signals.at(teacher, positions), 3, 1.0)
+        return signals.means(
+            signals.sums(own, student, ids, lengths, probed, None, 1.0, by_length=True)
         )
 
     entropy, expected = special.entr(special.softmax(hidden[1] @ weight.T, -1)).sum(-1), 0

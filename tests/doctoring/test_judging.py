@@ -5,7 +5,11 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.doctoring import accuracy, cases, distributions, forbidden, measuring
+from opd_jax.doctoring import accuracy
+from opd_jax.doctoring import command
+from opd_jax.doctoring import distributions
+from opd_jax.doctoring import forbidden
+from opd_jax.doctoring import measuring
 from opd_jax.doctoring.case import Gathered, Response
 from opd_jax.grading import Grade
 from tests import tiny
@@ -15,7 +19,7 @@ TOKENIZER = tiny.make_tokenizer()
 
 def open_case(ward, changes):
     settings = validation.resolve(opd_jax.load_config(overrides=ward.overrides(changes=changes)))
-    return cases.open_all(settings, ward.folder / "none")[0][0]
+    return command.open_all(settings, ward.folder / "none")[0][0]
 
 
 def response(text, at, stop_gap=0.0):

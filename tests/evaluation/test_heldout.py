@@ -1,7 +1,7 @@
 import pytest
 
 import opd_jax
-from opd_jax.evaluation.repetition import repeated_tokens
+from opd_jax.evaluation.scores import repeated_tokens
 from tests import reference, tiny
 
 

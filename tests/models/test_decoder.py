@@ -50,8 +50,8 @@ def logits_error(decoder, model):
 
     @jax.jit
     def logits(decoder):
-        prefix = decoder.read_prompts(prompt_set.pad(PROMPTS, 11), jnp.float32)
-        hidden = decoder.read_responses(prefix, prompt_of_row, responses, jnp.float32)
+        prefix = decoder.prefill(prompt_set.pad(PROMPTS, 11), jnp.float32)
+        hidden = decoder.extend(prefix, prompt_of_row, responses, jnp.float32)
         return hidden @ decoder.head_weight_VD.T
 
     with torch.no_grad():

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import scipy.special
 
-from opd_jax.objectives import divergences, reductions
+from opd_jax.objectives import inputs
+from opd_jax.objectives import weighting
 from tests import tiny
 
 
 def kl(student, teacher, valid=True):
-    return divergences.reverse_kl(student_logits=student, teacher_logits=teacher, valid=valid)
+    return inputs.reverse_kl(student_logits=student, teacher_logits=teacher, valid=valid)
 
 
 @pytest.mark.parametrize("case", [{"name": "reverse_kl"}, {"name": "topk", "support": "teacher"}])
@@ -70,5 +71,5 @@ def test_descent_settles_at_the_teacher_renormalised_on_the_support():
 @pytest.mark.parametrize(("reduction", "expected"), [("token", 9 / 3), ("sequence", (2 + 5) / 2)])
 def test_masked_positions_leave_numerator_and_denominator(reduction, expected):
     losses = np.array([[1.0, 3.0, 99.0], [99.0, 5.0, 99.0], [99.0, 99.0, 99.0]])
-    weights = reductions.token_weights(jnp.asarray(losses < 99), reduction)
+    weights = weighting.token_weights(jnp.asarray(losses < 99), reduction)
     assert (weights * losses).sum() == pytest.approx(expected)

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention, cudnn, kernels, paged_cache
+from opd_jax.ops import attention
+from opd_jax.ops import cudnn
+from opd_jax.ops import backends
+from opd_jax.ops import paged_cache
 
 
 def splash(*arrays):
-    with kernels.choice("splash"):
+    with backends.choice("splash"):
         return attention.attend_causally(*arrays)
 
 

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention, cudnn, kernels
+from opd_jax.ops import attention
+from opd_jax.ops import cudnn
+from opd_jax.ops import backends
 from opd_jax.planning import gpus
 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(kernels, "_has_cudnn_attention", lambda: True)
+    monkeypatch.setattr(backends, "_has_cudnn_attention", lambda: True)
     cudnn._refusal.cache_clear()
     cudnn._warn_once.cache_clear()
 

@@ -50,7 +50,7 @@ def print_partitioned(folder, resident_rules):
 
     # The kernels run inside `shard_map`, where the partitioner does nothing.
     splash.attend = paged_cache.paged_attention = reading_all
-    sharding.RESIDENT.update(resident_rules)
+    sharding.DECODING.update(resident_rules)
     jax.config.update("jax_enable_compilation_cache", False)
     options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
     compiling = ThreadPoolExecutor().submit(lowered(V6E, 33.6e9, "cpu").compile, options)

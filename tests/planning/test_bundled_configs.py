@@ -15,7 +15,12 @@ import pytest
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import validation
-from opd_jax.planning import footprint, layout, lowering, plan, slices, staged_plan
+from opd_jax.planning import footprint
+from opd_jax.planning import layout
+from opd_jax.planning import lowering
+from opd_jax.planning import plan
+from opd_jax.planning import slices
+from opd_jax.planning import plan
 
 CONFIGS = (
     "self_distillation.py",
@@ -52,7 +57,7 @@ def lower_each():
     plan.make = lowered_plan
     for name in CONFIGS:
         settings = validation.resolve(opd_jax.load_config(f"configs/{name}"))
-        print(name, staged_plan.make(settings, slices.parse("v6e-8"))["bytes_per_chip"], flush=True)
+        print(name, plan.make(settings, slices.parse("v6e-8"))["bytes_per_chip"], flush=True)
 
 
 @pytest.mark.slow

@@ -12,7 +12,13 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import architecture
-from opd_jax.planning import chips, footprint, layout, plan, roofline, shapes, slices
+from opd_jax.planning import chips
+from opd_jax.planning import footprint
+from opd_jax.planning import layout
+from opd_jax.planning import plan
+from opd_jax.planning import roofline
+from opd_jax.planning import shapes
+from opd_jax.planning import slices
 from opd_jax.planning.footprint import Job
 from tests import tiny
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from opd_jax.planning import compiled_text, token_loops
+from opd_jax.planning import compiled_text
+from opd_jax.planning import compiled_text
 
 PROGRAM = """
 %one_layer (stack: bf16[3,2,8], index: s32[]) -> bf16[2,8] {
@@ -37,7 +38,7 @@ CACHE, NEW = 2 * 4 * 2 * 100 * 8, 2 * 4 * 2 * 8
 
 
 def loop_of(more=""):
-    (loop,) = token_loops.find(compiled_text.Program(PROGRAM.replace("MORE", more)), layers=3)
+    (loop,) = compiled_text.token_loops(compiled_text.Program(PROGRAM.replace("MORE", more)), layers=3)
     return loop
 
 
@@ -61,4 +62,4 @@ def test_a_copy_of_the_cache_is_found_in_any_shape():
 
 def test_a_program_without_a_token_loop_is_not_taken_for_a_clean_one():
     with pytest.raises(ValueError, match="no loop named decode"):
-        token_loops.find(compiled_text.Program(PROGRAM.replace("decode", "other")), layers=3)
+        compiled_text.token_loops(compiled_text.Program(PROGRAM.replace("decode", "other")), layers=3)

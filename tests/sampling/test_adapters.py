@@ -36,9 +36,9 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
 
     @jax.jit
     def logits(model):
-        prefix, rows = model.read_prompts(prompts, dtype), jnp.arange(len(ids))
+        prefix, rows = model.prefill(prompts, dtype), jnp.arange(len(ids))
         decoder = sampler.token_decoder(model, jnp.ones(4096, bool), dtype)
-        cache = decoder.load_prompts(decoder.empty_cache(len(ids), 8), prefix, rows, rows >= 0)
+        cache = decoder.insert(decoder.empty_cache(len(ids), 8), prefix, rows, rows >= 0)
         return decoder(cache, prefix.last_ids_P, prefix.lengths_P)[0]
 
     exact = reference.load(folder).requires_grad_(False)

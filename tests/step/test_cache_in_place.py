@@ -5,7 +5,8 @@ import pytest
 
 from opd_jax.config import validation
 from opd_jax.models import decoding
-from opd_jax.planning import compiled_text, token_loops
+from opd_jax.planning import compiled_text
+from opd_jax.planning import compiled_text
 from opd_jax.setup.task import set_up
 from opd_jax.training.trainer import Trainer
 
@@ -21,7 +22,7 @@ def loops_of(pair):
     trainer = Trainer(setup)
     program = compiled_text.Program(trainer.compiled.as_text())
     trainer.close()
-    return token_loops.find(program, setup.pair.student.architecture.layers)
+    return compiled_text.find(program, setup.pair.student.architecture.layers)
 
 
 @pytest.mark.parametrize("reads_the_old_cache", [False, True])

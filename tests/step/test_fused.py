@@ -7,7 +7,9 @@ import pytest
 
 import opd_jax
 from opd_jax.config import schema
-from opd_jax.objectives import inputs, recipe, supports
+from opd_jax.objectives import inputs
+from opd_jax.objectives import recipe
+from opd_jax.objectives import inputs
 from opd_jax.ops import chunks, head, linear
 from opd_jax.ops.distribution import Distribution
 from opd_jax.step import fused, loss
@@ -72,7 +74,7 @@ def test_equals_the_dense_form(case, monkeypatch):
     tables = masks.build_tables([b"x"] * TOKENS, STOPS, schema.Mask(stop="merge"))
 
     def summarise(logits, tokens):
-        support = supports.choose(
+        support = inputs.choose(
             settings.objective,
             student_MV=None,
             teacher_MV=logits,

@@ -14,8 +14,8 @@ from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.data import prompt_set
 from opd_jax.models import int8_cache, int8_weights, weights
-from opd_jax.models.decoder import KeysValues
-from opd_jax.ops import kernels
+from opd_jax.models.decoder import KVCache
+from opd_jax.ops import backends
 from opd_jax.planning import footprint
 from opd_jax.sampling import sampler
 from opd_jax.text import masks
@@ -68,7 +68,7 @@ def sampled(pair, dtype):
     traced = jax.jit(lambda *x: sampler.sample(*x, settings, dtype, int8_cache=True)).trace(
         *(arguments := (model, prompts, jax.random.key(0), tables))
     )
-    scales = int8_cache.scales(model.read_prompts(prompts, dtype).cache_LP, prompts.lengths_P)
+    scales = int8_cache.scales(model.prefill(prompts, dtype).cache_LP, prompts.lengths_P)
     return jax.device_get(traced.lower().compile()(*arguments).rollout), scales, str(traced.jaxpr)
 
 
@@ -95,7 +95,7 @@ def test_decoding_equals_pytorch_with_a_rounded_cache(pair):
 
 
 def test_the_paged_kernel_reads_an_int8_cache(pair):
-    with kernels.choice("splash"):
+    with backends.choice("splash"):
         rollout, scales, program = sampled(pair, jnp.bfloat16)
     assert "paged_attention" in program and "i8[2,2,4,256,128]" in program
     # A wrong key or scale costs about 1.
@@ -105,7 +105,7 @@ def test_the_paged_kernel_reads_an_int8_cache(pair):
 def test_scales_cover_the_real_positions_and_both_channels_of_a_rotation():
     x = np.full((1, 2, 1, 3, 4), 1e6, np.float32)
     x[0, 0, 0, :2] = [[3, 0, 4, 1], [-1, 2, 0, 0]]
-    keys, values = int8_cache.scales(KeysValues(x, x), np.array([2]))
+    keys, values = int8_cache.scales(KVCache(x, x), np.array([2]))
     np.testing.assert_allclose(keys[0, 0] * 64, [5, 3.5, 5, 3.5], rtol=1e-6)
     np.testing.assert_allclose(values[0, 0] * 64, [3, 2.5, 4, 2.5], rtol=1e-6)
 

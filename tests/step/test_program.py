@@ -12,7 +12,9 @@ import pytest
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import architecture, weights
-from opd_jax.step import optimizer, precision, program
+from opd_jax.step import optimizer
+from opd_jax.step import precision
+from opd_jax.step import learn
 from opd_jax.text import masks
 from opd_jax.types import PromptPair, Prompts
 from tests import tiny
@@ -39,11 +41,11 @@ def lowered(request):
     mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
     prompts = Prompts(np.zeros((2, 8), np.int32), np.ones(2, np.int32))
     with jax.set_mesh(mesh):
-        return program.jit_step(settings, model, mesh, jnp.bfloat16).lower(
+        return learn.jit_step(settings, model, mesh, jnp.bfloat16).lower(
             optimizer.abstract_state(model, mesh),
             weights.abstract(model, mesh, jnp.bfloat16),
             masks.build_tables([b"x"] * VOCABULARY, [0], schema.Mask()),
-            program.StepInputs(PromptPair(prompts, prompts), 0, 1, 1e-3),
+            learn.StepInputs(PromptPair(prompts, prompts), 0, 1, 1e-3),
         )
 
 

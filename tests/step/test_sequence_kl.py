@@ -11,7 +11,8 @@ import torch
 
 from opd_jax.config import schema
 from opd_jax.models import weights
-from opd_jax.step import optimizer, program
+from opd_jax.step import optimizer
+from opd_jax.step import learn
 from opd_jax.text import masks
 from opd_jax.types import PromptPair, Prompts, Rollout
 from tests import reference, tiny
@@ -52,13 +53,13 @@ def expected_gradient(models, objective):
     state = optimizer.TrainState(student, optax.ScaleByAdamState(0, zeros, zeros), 0)
     tables = masks.build_tables([b"a", b"b", b"."], [STOP], schema.Mask())
     prompts = Prompts(jnp.array([PROMPT]), jnp.array([len(PROMPT)]))
-    inputs = program.StepInputs(PromptPair(prompts, prompts), 0, 1, 0.0)
+    inputs = learn.StepInputs(PromptPair(prompts, prompts), 0, 1, 0.0)
 
     @jax.jit
     def gradient(ids, length, sampler_logprobs):
         rollout = Rollout(*(x[None, None] for x in (ids, length, length, *[sampler_logprobs] * 2)))
         arguments = state, teacher, tables, inputs, rollout, None
-        return program.learn(*arguments, settings=settings, dtype=jnp.float32)[0].adam.mu
+        return learn.learn(*arguments, settings=settings, dtype=jnp.float32)[0].adam.mu
 
     sampler, total = reference.load(models[0]), zeros
     for ids in RESPONSES:

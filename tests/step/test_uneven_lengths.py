@@ -9,7 +9,9 @@ import opd_jax
 from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.ops import live_attention
-from opd_jax.step import buckets, probes, program
+from opd_jax.step import buckets
+from opd_jax.step import signals
+from opd_jax.step import learn
 from tests import reference, tiny
 from tests.step import test_equivalence
 
@@ -30,7 +32,7 @@ buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, c
 
 def shrink(monkeypatch, scores_inside=False):
     if scores_inside:
-        monkeypatch.setattr(program, "MOST_TARGETS_ON_CPU", 0)
+        monkeypatch.setattr(learn, "MOST_TARGETS_ON_CPU", 0)
     monkeypatch.setattr(buckets, "SHORTEST", 4)
     monkeypatch.setattr(decoding, "SHORTEST_TAIL", 4)
     monkeypatch.setattr(live_attention, "BLOCK", 7)
@@ -169,7 +171,7 @@ def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, me
 def test_buckets_with_more_and_fewer_probes_give_the_padded_steps_signals(
     pair, tmp_path, monkeypatch, scores_inside
 ):
-    monkeypatch.setattr(probes, "_TOKENS_PER_PROBE", 2)
+    monkeypatch.setattr(signals, "_TOKENS_PER_PROBE", 2)
     config = pair.config(UNEVEN | {"log.signals": True, "steps": 1})
     opd_jax.train(config, tmp_path / "padded")
     shrink(monkeypatch, scores_inside)

@@ -96,7 +96,7 @@ def test_spans_are_the_smallest_that_both_segment_whole(name, words):
     assert spans == [our_starts.index(span_start(offset)) for offset in their_starts]
     for t, offset in enumerate(our_starts):
         assert alignment.span_T[0, 0, t] == our_starts.index(span_start(offset))
-        assert alignment.teacher_position_T[0, 0, t] == their_starts.index(span_start(offset))
+        assert alignment.teacher_position_RT[0, 0, t] == their_starts.index(span_start(offset))
     assert alignment.scored_T[0, 0].tolist() == [t < len(words) for t in range(12)]
 
 
@@ -123,7 +123,7 @@ def test_what_the_teacher_cannot_spell_is_not_scored():
 
 def test_what_does_not_fit_the_teachers_length_is_not_scored():
     alignment = align(ALIGNERS["sentencepiece"], [b"<|im_start|>"] * 8)
-    assert alignment.teacher_ids_U.shape[-1] == 48  # Each takes 12 tokens.
+    assert alignment.teacher_ids_RU.shape[-1] == 48  # Each takes 12 tokens.
     assert alignment.scored_T[0, 0].tolist() == [True] * 4 + [False] * 4
 
 
@@ -148,7 +148,7 @@ def test_added_tokens_are_matched_by_text_and_spelled_out_on_device(monkeypatch)
     ids = np.array([[student.tokenizer.encode("<think><|im_start|><think>k")]])
     alignment = translation.respell(found.tables.translation.spelling_VJ, ids, np.array([[4]]))
     assert alignment.row(0, 0)[0][:4] == teacher.tokenizer.encode("<think><|im_start|>")
-    assert alignment.teacher_position_T[0, 0, :3].tolist() == [0, 3, 4]
+    assert alignment.teacher_position_RT[0, 0, :3].tolist() == [0, 3, 4]
     assert alignment.scored_T[0, 0].tolist() == [True, True, False, False]
 
 

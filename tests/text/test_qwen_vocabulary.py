@@ -10,7 +10,7 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.objectives import reductions
+from opd_jax.objectives import weighting
 from opd_jax.text import masks
 
 WRITTEN = [b"<", b"think", b">", b" x", b" ", b"<", b" ", b"3", b"<|im_end|>"]
@@ -50,7 +50,7 @@ def test_masking_removes_the_distortion_and_spares_a_real_less_than(tokens, name
     mask = validation.resolve(opd_jax.load_config(f"configs/math.py{preset}")).mask
     tables = masks.build_tables(tokens, [ids[-1]], mask)
     kept = masks.loss_mask(tables, ids[None, None], np.array([[len(ids)]]))[0]
-    weights = reductions.token_weights(kept, "sum")[0]
+    weights = weighting.token_weights(kept, "sum")[0]
     assert weights @ per_token == pytest.approx(np.log(2), abs=0.01)
     gradient = jax.grad(lambda student: weights @ losses(student))(student)
     assert not gradient[:2].any()

@@ -9,7 +9,7 @@ import pytest
 import opd_jax
 from opd_jax.config import schema
 from opd_jax.tracking import wandb_run
-from opd_jax.tracking.events import Events
+from opd_jax.tracking.logs import Events
 from opd_jax.training import loop
 from opd_jax.training.trainer import Trainer
 from opd_jax.workdir import paths as workdirs

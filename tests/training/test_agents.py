@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.sampling.episodes import Player
+from opd_jax.sampling.playing import Player
 from opd_jax.step import turns
 from tests import corridor, reference, tiny
 from tests.hosts import clusters

@@ -10,7 +10,7 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import importing
-from opd_jax.setup.rotation import Rotation
+from opd_jax.setup.task_set import Rotation
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.training.teachers import Teachers
 from tests import reference, tiny

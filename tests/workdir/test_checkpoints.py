@@ -13,7 +13,7 @@ from gcsfs.retry import HttpError
 
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.setup.session import session
+from opd_jax.setup.devices import session
 from opd_jax.workdir.checkpoints import Checkpoints
 from tests.exits import exit_code
 

@@ -11,8 +11,11 @@ from collections.abc import Callable, Collection
 from concurrent import futures
 from typing import Any, Literal, NamedTuple
 
-from opd_jax.step import kept_programs
+from opd_jax import compiling
 from opd_jax.studies.lab import arms, models, site, trials
+
+# What a worker never leaves.
+_FOR_LIFE = contextlib.ExitStack()
 
 
 class LabJob(NamedTuple):
@@ -79,6 +82,8 @@ def _start_worker(free_cores: Any) -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {free_cores.get()})
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Arms share the programs that score them, and models those that train them.
+    _FOR_LIFE.enter_context(compiling.keeping_programs())
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
@@ -96,14 +101,9 @@ def _work(lab: site.Site, job: LabJob) -> float:
         log.open("a", buffering=1) as file,
         contextlib.redirect_stderr(file),
         contextlib.redirect_stdout(sys.stderr),
-        kept_programs.keeping(_PROGRAMS),
     ):
         if job.kind == "model":
             models.train(lab, job.name, arms.MODELS[job.name])
         else:
             trials.run(lab, job.name)
     return time.perf_counter() - started
-
-
-# Of a worker. Arms share the programs that score them, and models those that train them.
-_PROGRAMS: kept_programs.Programs = {}

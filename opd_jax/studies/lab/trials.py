@@ -15,7 +15,7 @@ import opd_jax
 from opd_jax import storage
 from opd_jax.commands import evaluate
 from opd_jax.config import validation
-from opd_jax.grading import Attempt
+from opd_jax.grading import Attempt, GraderPool
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.studies.lab import arms, journeys, site
 from opd_jax.tracking import console
@@ -110,12 +110,15 @@ def first_gradients(config: ConfigDict, workdir: Path, batches: int) -> np.ndarr
     config = commands.stage_config(config, workdir=workdir).copy_and_resolve_references()
     config.optimizer.learning_rate = 0.0
     with console.messages():  # Its warnings belong in the arm's log.
-        setup = TaskSet(validation.resolve(config)).first
-    beta, limit = setup.settings.optimizer.beta1, setup.settings.optimizer.clip_norm
+        task = TaskSet(validation.resolve(config)).first
+    beta, limit = task.settings.optimizer.beta1, task.settings.optimizer.clip_norm
     gradients, before = [], np.zeros(1)
-    with closing(Trainer(setup)) as trainer:
+    with (
+        GraderPool(task.settings.eval.grader, task.settings.eval.grade_seconds) as graders,
+        closing(Trainer([task], None, {task.name: graders})) as trainer,
+    ):
         for step in range(1, batches + 1):
-            norm = float(trainer.run_step(step).outputs.updates.grad_norm.item())
+            norm = float(trainer.step(step, task, step).outputs.updates.grad_norm.item())
             leaves = jax.tree.leaves(jax.device_get(trainer.state.adam.mu))
             mean = np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float64)
             gradients.append((mean - beta * before) / (1 - beta) * max(1, norm / limit))

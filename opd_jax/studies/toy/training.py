@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from opd_jax.objectives.returns import discounted_sums
+from opd_jax.objectives.weighting import discounted_sums
 from opd_jax.studies.toy.policy import (
     Policy,
     Walks,

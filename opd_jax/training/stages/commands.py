@@ -15,7 +15,7 @@ from opd_jax.config import stages as staging
 from opd_jax.config import validation
 from opd_jax.config.stages import OUTPUT_OF
 from opd_jax.errors import UserError, suggestion
-from opd_jax.setup.session import session
+from opd_jax.setup.devices import session
 from opd_jax.training.stages import checks
 from opd_jax.workdir import ledger as ledgers
 from opd_jax.workdir import lock

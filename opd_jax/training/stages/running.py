@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts, storage
-from opd_jax.commands import evaluate
 from opd_jax.config import schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.config.stages import Stage, Stages
 from opd_jax.data.overlap import Reserved
-from opd_jax.setup.session import session
+from opd_jax.evaluation import folder as folders
+from opd_jax.setup.devices import session
 from opd_jax.teacher_data import writing
 from opd_jax.training import loop
 from opd_jax.training.stages import checks
@@ -47,7 +47,7 @@ def train(settings: schema.Settings, workdir: Path) -> StagedResult:
             reservations = Reservations(stages, ledger, [stage.name for stage in due])
             if due:
                 reservations.update()
-            evaluate.make_way(workdir)
+            folders.make_way(workdir)
             ledger.order, ledger.last_trained = list(stages), last
             ledger.write()
             for name in [name for name, stage in stages.items() if stage not in due]:

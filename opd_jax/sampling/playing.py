@@ -7,32 +7,29 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opd_jax import hosts
+from opd_jax.config import schema
 from opd_jax.data.examples import Example, Limits
 from opd_jax.data.problem import Problem
 from opd_jax.environments import EnvironmentPool, Turn
 from opd_jax.errors import UserError
+from opd_jax.sampling.generator import Generator, fitted_width
 from opd_jax.text.chat import ChatFormat
-from opd_jax.types import DecodeCounts, Rollout, Sampled
+from opd_jax.types import DecodeCounts, Rows, Sampled
 
 _log = logging.getLogger(__name__)
 
-# Seeds below this are evaluation's.
-_FIRST_TRAINING_SEED = 2**20
-_SEED_STREAM = 2
-
-# Writes a response to each running episode's prompt, given by episode, for the turn with this
-# number. The rollout's first rows are those.
-Write = Callable[[Mapping[int, Example], int], Sampled]
+# Fewer episodes than this save less than their shape costs to compile.
+_FEWEST_EPISODES = 4
 
 
 class Move(NamedTuple):
-    """One turn of one episode, which is one row of training."""
+    """This is one turn of one episode, and so one row of training."""
 
     example: Example
     # How many entries of the history had to go for the prompt to fit.
@@ -53,6 +50,20 @@ class Episode:
     # It ended at a prompt that was over the limit even with no history.
     overflowed: bool = False
 
+    def outcome(self) -> dict[str, Any]:
+        """Returns what is kept of it. A lost episode is no success."""
+        latest, kinds = self.latest, [move.answer.kind for move in self.moves]
+        return {
+            "seed": self.seed,
+            "kind": next(filter(None, (latest.kind, *kinds)), ""),
+            "success": latest.success,
+            "score": latest.score,
+            "turns": len(self.moves),
+            "invalid_actions": sum(not move.answer.valid for move in self.moves),
+            "failure": latest.failure,
+            "overflowed": self.overflowed,
+        }
+
 
 class Played(NamedTuple):
     episodes: list[Episode]
@@ -72,18 +83,29 @@ class _Prompt(NamedTuple):
     dropped_history: int
 
 
-def training_seeds(
-    seed: int, step: int, games: int, group_size: int, heldout: int = 0, total: int = 1
-) -> list[int]:
-    """Draws a seed for each episode of a step. The episodes of a group play the same game.
+def open_pool(settings: schema.Environment, options: Mapping[str, Any]) -> EnvironmentPool:
+    return EnvironmentPool(
+        settings.name,
+        options,
+        history=settings.history,
+        workers=settings.workers,
+        timeout_seconds=settings.timeout_seconds,
+    )
 
-    Of a finite set with `total` games, the first `heldout` are never drawn.
-    """
-    generator = np.random.default_rng([seed, _SEED_STREAM, step])
-    drawn = generator.integers(_FIRST_TRAINING_SEED, 2**31, games)
-    while (is_held := drawn % total < heldout).any():
-        drawn[is_held] = generator.integers(_FIRST_TRAINING_SEED, 2**31, is_held.sum())
-    return np.repeat(drawn, group_size).tolist()
+
+def of_turn(sampling: schema.Sampling, running: int) -> schema.Sampling:
+    """Returns how so many of `sampling`'s episodes take a turn: as all, or as a quarter of them."""
+    quarter = sampling.rows // 4
+    count = quarter if quarter >= max(running, _FEWEST_EPISODES) else sampling.rows
+    return dataclasses.replace(sampling, prompts=count, group_size=1)
+
+
+def losses(outcomes: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    """Counts the episodes that ended early, by cause."""
+    return {
+        "failed": sum(row["failure"] is not None for row in outcomes),
+        "overflowed": sum(row["overflowed"] for row in outcomes),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +117,10 @@ class Player:
     max_turns: int
     max_prompt_tokens: int
 
-    def play(self, seeds: Sequence[int], write: Write, first: int = 0) -> Played:
-        """Episodes are numbered from `first`."""
+    def play(
+        self, seeds: Sequence[int], student: Generator, sampling: schema.Sampling, first: int = 0
+    ) -> Played:
+        """Plays up to `sampling.rows` episodes, which are numbered from `first`."""
         numbered = dict(enumerate(seeds, first))
         own = set(hosts.share(list(numbered)))
         episodes = {number: Episode(seed, Turn()) for number, seed in numbered.items()}
@@ -114,10 +138,10 @@ class Player:
 
             examples = {number: _example(prompt) for number, prompt in prompts.items()}
             before = time.perf_counter()
-            rollout, counts = write(examples, turn)
+            rows, counts = self._sample(student.substream(turn), sampling, examples)
             decoded = decoded.plus(counts)
             writing_seconds += time.perf_counter() - before
-            written = {number: _row(rollout, row) for row, number in enumerate(prompts)}
+            written = {number: _row(rows, row) for row, number in enumerate(prompts)}
             texts = {
                 number: self.student.decode((ids_T if truncated else ids_T[:-1]).tolist())
                 for number, (ids_T, _, _, truncated) in written.items()
@@ -130,6 +154,18 @@ class Player:
         _warn_of_losses(list(episodes.values()), self._limits)
         waited_seconds = time.perf_counter() - started - writing_seconds
         return Played(list(episodes.values()), waited_seconds, decoded)
+
+    def _sample(
+        self, student: Generator, sampling: schema.Sampling, examples: Mapping[int, Example]
+    ) -> Sampled:
+        prompts = [example.student_ids for example in examples.values()]
+        width, turn = (
+            fitted_width(max(map(len, prompts)), self.max_prompt_tokens),
+            of_turn(sampling, len(prompts)),
+        )
+        # As at the first turn, a game's episodes may all see the same.
+        shares = sampling.group_size > 1 and turn.prompts == sampling.rows
+        return student(prompts, turn, width, list(examples), distinct=sampling.prompts * shares)
 
     def require_a_start(self, seeds: Sequence[int]) -> None:
         """Losing every episode before its first turn is a mistake, and no accident."""
@@ -145,7 +181,7 @@ class Player:
         raise UserError(f"None of {len(seeds)} episodes in the environment could start: {cause}.")
 
     def _told_to_all(self, own: Mapping[int, Turn]) -> dict[int, tuple[Turn, _Prompt | None]]:
-        """Every host's answers, in the order of the episodes, each with its next prompt."""
+        """Returns every host's answers in the episodes' order, each with its next prompt."""
         prompts = self._longest_that_fit({number: turn.prompts for number, turn in own.items()})
         told = [
             (number, dataclasses.asdict(turn) | {"prompts": ()}, prompts.get(number))
@@ -189,14 +225,12 @@ def _example(prompt: _Prompt) -> Example:
     return Example(Problem.from_text(prompt.text), *ids)
 
 
-def _row(rollout: Rollout, row: int) -> tuple[Any, Any, Any, bool]:
-    real = row, 0, slice(int(rollout.lengths_PG[row, 0]))
-    return (
-        np.array(rollout.ids_PGT[real]),
-        np.array(rollout.logprobs_PGT[real]),
-        np.array(rollout.entropy_PGT[real]),
-        bool(rollout.truncated_PG[row, 0]),
+def _row(rows: Rows, row: int) -> tuple[Any, Any, Any, bool]:
+    ids_T, logprobs_T, entropy_T = (
+        np.array(x_RT[row, : rows.lengths_R[row]])
+        for x_RT in (rows.ids_RT, rows.logprobs_RT, rows.entropy_RT)
     )
+    return ids_T, logprobs_T, entropy_T, bool(rows.truncated_R[row])
 
 
 def _warn_of_losses(episodes: Sequence[Episode], limits: Limits) -> None:

@@ -1,24 +1,26 @@
-"""Which problems are graded, and what a grader reads of a response."""
+"""Responses become attempts here, which the hosts grade together."""
 
+import dataclasses
 import hashlib
 import inspect
 import json
 import marshal
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.data import encoding
 from opd_jax.data.examples import Example
 from opd_jax.data.problem import Problem, last_user_turn
-from opd_jax.grading import Attempt
+from opd_jax.grading import Attempt, Grade, GraderPool
 from opd_jax.text.chat import ChatFormat
-from opd_jax.types import Rollout
+from opd_jax.types import Rows
 
 Coverage = Literal["none", "with references", "all"]
+# By row.
+Grades = dict[int, Grade]
 
 # The number goes up with any change of verdicts, so that stored scores are not taken for new ones.
 BUILT_IN = "built-in 2"
@@ -28,7 +30,7 @@ _PROSE_WORDS = 12
 
 
 def coverage(problems: Sequence[Problem], settings: schema.Eval) -> Coverage:
-    """Which of a source's problems are graded."""
+    """Says which of a source's problems are graded."""
     references = [problem.answer for problem in problems if problem.answer is not None]
     if settings.grade is False:
         return "none"
@@ -57,20 +59,21 @@ def attempt(chat: ChatFormat, problem: Problem, ids: Sequence[int], truncated: b
     )
 
 
-def of_rollout(
-    chat: ChatFormat, examples: Sequence[Example], rollout: Rollout, covered: Coverage
-) -> dict[tuple[int, ...], Attempt]:
-    """By prompt and sample, for the problems that can be graded. The rollout is on the host."""
-    return {
-        row: attempt(
-            chat,
-            examples[row[0]].problem,
-            rollout.ids_PGT[row][:length].tolist(),
-            bool(rollout.truncated_PG[row]),
-        )
-        for row, length in np.ndenumerate(rollout.lengths_PG)
-        if is_covered(examples[row[0]].problem, covered)
+def grade_rows(
+    graders: GraderPool,
+    chat: ChatFormat,
+    covered: Coverage,
+    channel: hosts.Channel,
+    examples: Sequence[Example],
+    rows: Rows,
+) -> Grades:
+    """Waits for the grades of the rows that can be graded. `examples` has one for each row."""
+    submitted = {
+        row: attempt(chat, example.problem, *response)
+        for row, (example, response) in enumerate(zip(examples, rows.responses(), strict=True))
+        if is_covered(example.problem, covered)
     }
+    return by_row(graders, submitted, channel)
 
 
 def references(problems: Iterable[Problem], grader: Any) -> Iterator[Any]:
@@ -108,3 +111,27 @@ def _code(grader: Any) -> bytes:
         return marshal.dumps(
             compiled and (compiled.co_code, compiled.co_consts, compiled.co_names), 2
         )
+
+
+class SharedGrades:
+    """Every host has every response, and starts grading its share at once, in the background."""
+
+    def __init__(
+        self, graders: GraderPool, attempts: Sequence[Attempt], channel: hosts.Channel
+    ) -> None:
+        self._own, self._channel = graders.submit(channel.share(attempts)), channel
+
+    def check(self) -> None:
+        """Raises what has gone wrong so far."""
+        if self._own.done():
+            self._own.result()
+
+    def result(self) -> list[Grade]:
+        """Returns all the grades, in order. Every host must ask for them."""
+        own = [dataclasses.astuple(grade) for grade in self._own.result()]
+        return [Grade(*grade) for grade in hosts.interleave(self._channel.all_gather(own))]
+
+
+def by_row(graders: GraderPool, attempts: Mapping[int, Attempt], channel: hosts.Channel) -> Grades:
+    grades = SharedGrades(graders, list(attempts.values()), channel).result()
+    return dict(zip(attempts, grades, strict=True))

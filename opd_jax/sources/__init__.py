@@ -1,0 +1,1 @@
+"""Each file here is one way to make a step's batch."""

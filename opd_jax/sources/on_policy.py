@@ -1,0 +1,78 @@
+"""The student samples its own responses. With one tokenizer, the whole step is one program."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from opd_jax import compiling
+from opd_jax.compiling import Program
+from opd_jax.data.examples import Example, prompt_pair
+from opd_jax.ops.backends import Backend
+from opd_jax.sampling import sampler
+from opd_jax.sampling.sampler import Request, SampleSpec
+from opd_jax.sources.base import Collected, Learner, Models, Sampler, Source
+from opd_jax.step import learn
+from opd_jax.step.learn import StepOutputs
+from opd_jax.step.optimizer import TrainState
+from opd_jax.step.spec import Frozen, StepSpec
+from opd_jax.text.masks import TokenTables
+from opd_jax.types import Batch, DecodeCounts, PromptPair, Prompts
+
+
+class OnPolicy(Source):
+    writer, description, is_on_policy = "student", "the student's responses", True
+
+    def samplers(self) -> list[Sampler]:
+        return [Sampler("student", self.sampling, self.widths[0])]
+
+    def collect(self, models: Models, drawn: Sequence[Example]) -> Collected:
+        prompts = [example.student_ids for example in drawn]
+        return self.collected(drawn, *models.student(prompts, self.sampling, self.widths[0]))
+
+
+class FusedOnPolicy(OnPolicy):
+    """The host has no work between sampling and learning, so the two are compiled together."""
+
+    def programs(self, learner: Learner) -> list[Program]:
+        return [self._program(learner, [])]
+
+    def step(
+        self, learner: Learner, models: Models, drawn: Sequence[Example]
+    ) -> tuple[TrainState, Collected, StepOutputs]:
+        state, results = self._program(learner, drawn).start()
+        outputs, decoded = compiling.to_host(results)
+        return state, self.collected(drawn, outputs.rows, decoded), outputs
+
+    def _program(self, learner: Learner, drawn: Sequence[Example]) -> Program:
+        student, sampling, prompts = learner.student, self.sampling, [e.student_ids for e in drawn]
+        request = student.request(prompts, sampling, self.widths[0], range(len(drawn)))
+        for_teacher = prompt_pair(drawn, self.widths, sampling.prompts).teacher
+        spec = FusedSpec(student.spec(sampling), self.spec)
+        return learner.program(sample_and_learn, spec, request, for_teacher)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedSpec:
+    sample: SampleSpec
+    step: StepSpec
+
+    @property
+    def backend(self) -> Backend:
+        return self.step.backend
+
+
+def sample_and_learn(
+    spec: FusedSpec,
+    state: TrainState,
+    frozen: Frozen,
+    tables: TokenTables,
+    request: Request,
+    for_teacher: Prompts,
+    rate: jax.Array,
+) -> tuple[TrainState, tuple[StepOutputs, DecodeCounts]]:
+    rows, decoded = sampler.sample(spec.sample, state.student, tables, request)
+    # The barrier keeps learning from starting early, so that the two share their memory.
+    batch = jax.lax.optimization_barrier(Batch(PromptPair(request.prompts, for_teacher), rows))
+    state, outputs = learn.learn(spec.step, state, frozen, tables, batch, rate)
+    return state, (outputs, decoded)
