@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.kept_programs import _programs_of_the_module, _programs_of_the_test  # noqa: F401
 
 # Threads only slow tiny tensors down, and the other worker needs the core.
 torch.set_num_threads(1)
