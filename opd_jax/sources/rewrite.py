@@ -36,8 +36,9 @@ class Rewritten(Source):
         prompts, most = [example.student_ids for example in drawn], self._most_tokens
         drafted, decoded = models.student(prompts, self.sampling, self.widths[0])
         drafts = [models.pair.student.chat.response_text(*draft) for draft in drafted.responses()]
+        teacher, template = models.pair.teacher.chat, self.responses.rewrite_template
         examples = [
-            self._with_draft(models.pair.teacher.chat, drawn[prompt], draft, most)
+            with_draft(drawn[prompt], draft, teacher, template, most)
             for prompt, draft in zip(drafted.prompt_R, drafts, strict=True)
         ]
         longest = max(len(example.teacher_ids) for example in examples)
@@ -54,17 +55,20 @@ class Rewritten(Source):
         drafts = template.count("{draft}") * self.sampling.max_new_tokens
         return _SPARE_TOKENS + self.count_tokens(template) + problems + drafts
 
-    def _with_draft(self, teacher: ChatFormat, example: Example, draft: str, most: int) -> Example:
-        """Gives the teacher the rewriting prompt. The student's stays as it is."""
-        if encoding.is_rendered(teacher, example.problem):
-            raise encoding.rendered_error(example.problem, "a draft cannot be added to it")
-        problem = example.problem.for_teacher(teacher.wrapping)
 
-        def encode(draft: str) -> list[int]:
-            asked = templates.fill(self.responses.rewrite_template, problem.asked, {"draft": draft})
-            return teacher.encode([problem.asking(asked).messages], problem.template_kwargs)[0]
+def with_draft(
+    example: Example, draft: str, teacher: ChatFormat, template: str, most: int
+) -> Example:
+    """Gives the teacher the rewriting prompt. The student's stays as it is."""
+    if encoding.is_rendered(teacher, example.problem):
+        raise encoding.rendered_error(example.problem, "a draft cannot be added to it")
+    problem = example.problem.for_teacher(teacher.wrapping)
 
-        # Text can have more tokens than it was sampled in, such as with broken characters.
-        while len(ids := encode(draft)) > most and draft:
-            draft = draft[: len(draft) * 15 // 16]
-        return dataclasses.replace(example, teacher_ids=tuple(ids))
+    def encode(draft: str) -> list[int]:
+        asked = templates.fill(template, problem.asked, {"draft": draft})
+        return teacher.encode([problem.asking(asked).messages], problem.template_kwargs)[0]
+
+    # Text can have more tokens than it was sampled in, such as with broken characters.
+    while len(ids := encode(draft)) > most and draft:
+        draft = draft[: len(draft) * 15 // 16]
+    return dataclasses.replace(example, teacher_ids=tuple(ids))

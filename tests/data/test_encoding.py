@@ -12,13 +12,12 @@ import transformers
 
 from opd_jax import UserError
 from opd_jax.config import schema
-from opd_jax.data import encoding, examples, loading, problem_table
+from opd_jax.data import attempts, encoding, examples, loading, problem_table
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.data.response_rows import ResponseRows
-from opd_jax.data import attempts
 from opd_jax.sampling import playing
-from opd_jax.sampling.rewrites import Rewriter
+from opd_jax.sources import rewrite
 from opd_jax.text.chat import ChatFormat
 from tests import tiny
 
@@ -121,7 +120,7 @@ def test_a_rows_system_prompt_and_arguments_reach_every_prompt(load, family, too
     for again in (problem, *load(ResponseRows(schema.Data())(problem, "No."))):
         (example,) = examples.tokenise([again], chat(family), teacher)
         assert (example.student_ids, example.teacher_ids) == (expected("Wet?"), expected("Wet?!"))
-    rewritten = Rewriter(teacher, "{problem} {draft}", 9999)(example, "No.")
+    rewritten = rewrite.with_draft(example, "No.", teacher, "{problem} {draft}", 9999)
     assert rewritten.teacher_ids == expected("Wet?! No.")
 
 
@@ -292,7 +291,7 @@ def test_control_tokens_in_anyones_text_stay_text(load, family):
         problems = load(row, responses=True, privileged_key="hint")
         student, teacher = chat(family), chat(family, template="{problem} {hint}")
         (example,) = examples.tokenise(problems, student, teacher)
-        rewritten = Rewriter(teacher, "{problem} {draft}", 9999)(example, text)
+        rewritten = rewrite.with_draft(example, text, teacher, "{problem} {draft}", 9999)
         (response,) = student.encode_turns([example.response], control_ids[:1])
         return example.student_ids, example.teacher_ids, rewritten.teacher_ids, response
 

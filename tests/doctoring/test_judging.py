@@ -5,12 +5,8 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.doctoring import accuracy
-from opd_jax.doctoring import command
-from opd_jax.doctoring import distributions
-from opd_jax.doctoring import forbidden
-from opd_jax.doctoring import measuring
-from opd_jax.doctoring.case import Gathered, Response
+from opd_jax.doctoring import accuracy, command, distributions, forbidden, measuring
+from opd_jax.doctoring.case import Gathered, Specimen
 from opd_jax.grading import Grade
 from tests import tiny
 
@@ -19,7 +15,7 @@ TOKENIZER = tiny.make_tokenizer()
 
 def open_case(ward, changes):
     settings = validation.resolve(opd_jax.load_config(overrides=ward.overrides(changes=changes)))
-    return command.open_all(settings, ward.folder / "none")[0][0]
+    return command._open_all(settings, ward.folder / "none")[0][0]
 
 
 def response(text, at, stop_gap=0.0):
@@ -28,7 +24,7 @@ def response(text, at, stop_gap=0.0):
     gaps = 20.0 * (np.arange(len(ids)) == at % len(ids))
     scores = {"gap": gaps, "teacher_logprobs": -gaps, "student_logprobs": 0 * gaps}
     scores |= {"is_trained": gaps >= 0, "stop_gap": stop_gap + 0 * gaps}
-    return Response(0, None, ids, False, text, scores=scores | {"favourite": np.array(ids) * 0})
+    return Specimen(0, None, ids, False, text, scores=scores | {"favourite": np.array(ids) * 0})
 
 
 @pytest.mark.parametrize(
@@ -98,7 +94,7 @@ def unanswered(case, student, teacher):
         for number, example in enumerate(case.examples):
             text = texts[number % len(texts)]
             grade = Grade(False, None, "unfinished" if text.endswith("-") else "no_answer")
-            yield Response(number, example, [0], text.endswith("-"), text, grade)
+            yield Specimen(number, example, [0], text.endswith("-"), text, grade)
 
     gathered = Gathered({"student": list(written(student)), "teacher": list(written(teacher))})
     for own in gathered.by_writer["student"]:

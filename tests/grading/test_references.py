@@ -3,9 +3,8 @@
 import pytest
 
 from opd_jax.config import schema
-from opd_jax.data import loading
+from opd_jax.data import attempts, loading
 from opd_jax.errors import UserError
-from opd_jax.data import attempts
 from opd_jax.text.chat import ChatFormat
 from tests import tiny
 from tests.grading.judging import equal, is_right

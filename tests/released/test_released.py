@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import opd_jax
 from opd_jax import main
-from opd_jax.evaluation.responses import Responder
+from opd_jax.sampling.generator import Generator
 from tests import tiny
 from tests.reporting import workdirs
 
@@ -54,7 +54,7 @@ def verdict(name):
 
 
 def forbid_sampling(monkeypatch):
-    monkeypatch.setattr(Responder, "__call__", lambda *_: pytest.fail("It sampled again."))
+    monkeypatch.setattr(Generator, "__call__", lambda *_: pytest.fail("It sampled again."))
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -120,15 +120,15 @@ def test_write_goes_on_without_sampling_again(monkeypatch):
             assert result.metrics["write/kept"] == 8
     assert_kept(before)
 
-    asked, respond = [], Responder.__call__
+    asked, respond = [], Generator.__call__
 
-    def counting(self, models, examples, *more):
-        asked.extend(example.problem.text for example in examples)
-        return respond(self, models, examples, *more)
+    def counting(self, prompts, *more):
+        asked.extend(map(tiny.make_tokenizer().decode, prompts))
+        return respond(self, prompts, *more)
 
-    monkeypatch.setattr(Responder, "__call__", counting)
+    monkeypatch.setattr(Generator, "__call__", counting)
     result = opd_jax.write_responses(config("write", stored("write")["more"]), "write")
-    assert asked == tiny.PROMPTS[4:6]
+    assert asked == [f"<|endoftext|>[user] {text} [you]" for text in tiny.PROMPTS[4:6]]
     assert tiny.read_jsonl(result.path) == stored("write")["next"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opd_jax
-from opd_jax.step import kept_programs
+from opd_jax import compiling
 from opd_jax.studies.lab import __main__ as command
 from opd_jax.studies.lab import protocol, site, trials
 from tests import reference, tiny
@@ -44,14 +44,15 @@ def test_a_workdir_with_other_budgets_is_refused(tmp_path):
         site.Site(tmp_path, protocol.QUICK).prepare()
 
 
+@pytest.mark.own_programs
 def test_another_seed_and_rate_compile_nothing_and_train_as_they_would_alone(pair, tmp_path):
     other, traced = pair.config({"seed": 3, "optimizer.learning_rate": 5e-3}), []
 
     def note(event, _, **details):
-        if event.endswith("backend_compile_duration") or "train_step" in str(details):
+        if event.endswith("backend_compile_duration") or "sample_and_learn" in str(details):
             traced.append(details)
 
-    with kept_programs.keeping({}):
+    with compiling.keeping_programs():
         opd_jax.train(pair.config(), tmp_path / "first")
         jax.monitoring.register_event_duration_secs_listener(note)
         opd_jax.train(other, tmp_path / "kept")

@@ -141,15 +141,15 @@ def test_its_files_stay_out_of_a_bucket(bucket, tmp_path):  # noqa: F811
 @pytest.mark.slow
 def test_a_resumed_run_is_one_run_with_every_step(pair, tmp_path, monkeypatch):
     changes = ON | {"steps": 4, "checkpoint.every": 2, "eval.every": 2, "log.tensorboard": True}
-    workdir, run_step = tmp_path / "run", Trainer.run_step
+    workdir, take_step = tmp_path / "run", Trainer.step
 
-    def crash_after_logging(self, step):
+    def crash_after_logging(self, step, *more):
         if step == 4:
             raise KeyboardInterrupt
-        return run_step(self, step)
+        return take_step(self, step, *more)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "run_step", crash_after_logging)
+        patch.setattr(Trainer, "step", crash_after_logging)
         opd_jax.train(pair.config(changes), workdir)
     rows = opd_jax.train(pair.config(changes), workdir).metrics
 

@@ -4,13 +4,13 @@ import jax
 import pytest
 
 import opd_jax
-from opd_jax.data import prompt_set
 from opd_jax.models import decoding
-from opd_jax.step import buckets
+from opd_jax.step import microbatches
+from opd_jax.types import Prompts
 from tests import tiny
-from tests.training.test_agents import AGENT
-from tests.training.test_evaluation import QUESTIONS, interrupt_sampling
-from tests.training.test_writers import TRD
+from tests.commands.test_evaluate import QUESTIONS, interrupt_sampling
+from tests.sources.test_agents import AGENT
+from tests.sources.test_writers import TRD
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def one_step(pair, workdir, changes):
 
 
 def test_a_step_counts_its_passes_its_slots_and_its_buckets(pair, tmp_path, monkeypatch, passes):
-    monkeypatch.setattr(buckets, "SHORTEST", 8)
+    monkeypatch.setattr(microbatches, "SHORTEST_BUCKET", 8)
     monkeypatch.setattr(decoding, "SHORTEST_TAIL", 8)
     changes = {"rollout.max_new_tokens": 32, "rollout.slots": 8, "train.length_buckets": 3}
     logged, rows = one_step(pair, tmp_path, changes | {"train.microbatch_tokens": 1})
@@ -49,7 +49,7 @@ def test_a_step_counts_its_passes_its_slots_and_its_buckets(pair, tmp_path, monk
     prompts = {tuple(row["prompt_ids"]) for row in rows}
     asked = [[{"role": "user", "content": prompt}] for prompt in tiny.PROMPTS]
     ids = tiny.make_tokenizer().apply_chat_template(asked, add_generation_prompt=True).input_ids
-    computed = sum(padded) + prompt_set.pad([*prompts], max(map(len, ids))).ids_PS.size
+    computed = sum(padded) + Prompts.of([*prompts], max(map(len, ids))).ids_PS.size
     assert logged["perf/padding"] == pytest.approx(
         computed / (sum(lengths) + sum(map(len, prompts)))
     )

@@ -11,8 +11,8 @@ from opd_jax.diagnostics import gap
 from opd_jax.setup.task import set_up
 from opd_jax.training import teacher_scores
 from tests import tiny
-from tests.training.test_agents import AGENT
-from tests.training.test_evaluation import interrupt_sampling
+from tests.commands.test_evaluate import interrupt_sampling
+from tests.sources.test_agents import AGENT
 
 ON = {"eval.teacher": True}
 
@@ -56,12 +56,12 @@ def test_recovery_needs_a_clear_lead_and_a_mean_of_the_same_sources():
 
 def test_a_teacher_with_a_larger_cache_gets_fewer_slots(pair, tmp_path):
     changes = asked(tmp_path) | ON | {"eval.max_new_tokens": 400}
-    setup = set_up(validation.resolve(pair.config(changes)))
-    benchmark = setup.benchmarks[0]
-    roomy = teacher_scores._for_teacher(benchmark, setup)
+    task = set_up(validation.resolve(pair.config(changes)))
+    benchmark = task.benchmarks[0]
+    roomy = teacher_scores._for_teacher(benchmark, task)
     assert roomy.sampling.slots == benchmark.sampling.slots == 24
-    needed = teacher_scores._bytes(roomy.sampling, teacher_scores._longest_prompt(roomy), setup)
-    tight = dataclasses.replace(setup, job=dataclasses.replace(setup.job, bytes_per_device=needed))
+    needed = teacher_scores._bytes(roomy.sampling, teacher_scores._longest_prompt(roomy), task)
+    tight = dataclasses.replace(task, job=dataclasses.replace(task.job, bytes_per_device=needed))
     assert teacher_scores._for_teacher(benchmark, tight).sampling.slots == 12
 
 

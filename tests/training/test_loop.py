@@ -21,13 +21,14 @@ def test_the_held_out_kl_falls(pair, tmp_path):
     assert metrics[-1]["eval/kl"] < 0.75 * metrics[0]["eval/kl"]
 
 
+@pytest.mark.own_programs
 def test_the_step_compiles_once_and_memory_is_freed(pair, tmp_path, caplog):
     gc.collect()
     before = sum(array.nbytes for array in jax.live_arrays())
     with jax.log_compiles():
         opd_jax.train(pair.config({"steps": 6, "rollout.prompts": 1}), tmp_path)
     compiled = [message for message in caplog.messages if message.startswith("Compiling jit(")]
-    assert sum("train_step" in message for message in compiled) == 1
+    assert sum("sample_and_learn" in message for message in compiled) == 1
     assert sum(array.nbytes for array in jax.live_arrays()) - before < 2000
 
 

@@ -60,15 +60,15 @@ def test_raising_steps_continues_a_finished_run(pair, unbroken, tmp_path):
 def test_a_crashed_run_ends_as_an_unbroken_one(
     pair, unbroken, tmp_path, monkeypatch, crash_at, repeated
 ):
-    config, started, start_step = pair.config(RUN | {"checkpoint.every": 3}), [], Trainer.start_step
+    config, started, take_step = pair.config(RUN | {"checkpoint.every": 3}), [], Trainer.step
 
-    def crash_once(self, step):
+    def crash_once(self, step, *more):
         started.append(step)
         if len(started) == crash_at:
             raise KeyboardInterrupt
-        return start_step(self, step)
+        return take_step(self, step, *more)
 
-    monkeypatch.setattr(Trainer, "start_step", crash_once)
+    monkeypatch.setattr(Trainer, "step", crash_once)
     with pytest.raises(KeyboardInterrupt):
         opd_jax.train(config, tmp_path)
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -156,9 +156,7 @@ def test_a_template_that_writes_the_date_keeps_the_first_day(pair, tmp_path):
     student = tiny.save_model(tmp_path, tiny.make_model("llama"), dated)
     settings = validation.resolve(pair.config({"student.model": str(student)}))
     earlier = dataclasses.replace(set_up(settings).record(), start_date="1999-12-31")
-    assert set_up(settings, earlier).prompts.training[0].student_ids[:4] == tuple(
-        dated.encode("1999")
-    )
+    assert set_up(settings, earlier).data.training[0].student_ids[:4] == tuple(dated.encode("1999"))
 
 
 def test_export_needs_no_teacher_and_keeps_what_users_added(unbroken, finished):

@@ -74,12 +74,18 @@ def test_a_moving_average_with_a_hint_and_an_anchor_resumes_as_the_reference(
         assert asked[tuple(row["prompt_ids"])] == row["teacher_prompt_ids"]
 
 
+def trainer_of(config):
+    task = set_up(validation.resolve(config))
+    return Trainer([task], None, {task.name: None}), task
+
+
 def test_a_live_teacher_that_sees_no_more_gives_zero_loss_and_has_no_weights(pair, caplog):
     config = pair.config({"teacher.model": "", "teacher.weights": "live"})
-    trainer = Trainer(set_up(validation.resolve(config)))
+    trainer, task = trainer_of(config)
     assert "nothing to learn" in caplog.text
-    assert trainer.teacher is None and trainer.teaching is trainer.state.student
-    updates = trainer.run_step(1).outputs.updates
+    learner = trainer.learner(task)
+    assert not learner.frozen and learner.teacher.model is trainer.state.student
+    updates = trainer.step(1, task, 1).outputs.updates
     assert updates.tokens > 20 and updates.loss < 1e-6 and updates.grad_norm < 1e-5
 
 
@@ -147,12 +153,13 @@ def test_the_adapter_on_the_untouched_base_is_the_merged_export(internalised, ob
 
 
 def test_with_adapters_the_base_is_held_once_and_never_changes(internalised):
-    trainer = Trainer(set_up(validation.resolve(internalised[0])))
+    trainer, task = trainer_of(internalised[0])
     before = jax.device_get(jax.tree.map(np.array, lora.base(trainer.state.student)))
     for step in (1, 2):
-        trainer.run_step(step)
-    assert trainer.teacher is None
-    for old, new in zip(*map(jax.tree.leaves, (before, trainer.teaching)), strict=True):
+        trainer.step(step, task, step)
+    learner = trainer.learner(task)
+    assert not learner.frozen
+    for old, new in zip(*map(jax.tree.leaves, (before, learner.teacher.model)), strict=True):
         assert new.dtype == "bfloat16" and np.array_equal(old, new)
 
 

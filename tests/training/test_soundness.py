@@ -1,5 +1,6 @@
 """A broken model is refused as it loads, and a broken run ends with an error and no export."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -57,20 +58,18 @@ def test_a_rate_with_a_lost_minus_sign_keeps_only_the_start_as_its_best(pair, tm
 
 @pytest.mark.parametrize("factor", [float("nan"), 1e4])
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint(pair, tmp_path, monkeypatch, factor):
-    config, run_step = (
-        pair.config({"steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1}),
-        Trainer.run_step,
-    )
+    config = pair.config({"steps": 3, "checkpoint.every": 1, "checkpoint.keep": 1})
+    take_step = Trainer.step
 
-    def diverging(self, step):
-        finished = run_step(self, step)
+    def diverging(self, step, *more):
+        finished = take_step(self, step, *more)
         if step == 2:
             student = jax.tree.map(lambda weight: factor * weight, self.state.student)
             self.state = self.state._replace(student=student)
         return finished
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "run_step", diverging)
+        patch.setattr(Trainer, "step", diverging)
         with pytest.raises(opd_jax.UserError, match=r"diverged.*last checkpoint is of step 1"):
             opd_jax.train(config, tmp_path)
     assert outputs_of(tmp_path) == ["checkpoints/1"]
@@ -134,16 +133,14 @@ def test_rewards_that_always_tie_end_as_a_failure(pair, tmp_path):
 
 
 def test_two_bad_steps_at_a_time_are_only_counted(pair, tmp_path, monkeypatch):
-    start_step = Trainer.start_step
+    learner = Trainer.learner
 
-    def with_a_broken_teacher(self, step):
-        sound = self.teacher
-        if step % 3:
-            self.teacher = jax.tree.map(lambda weight: weight * jnp.nan, sound)
-        outputs, self.teacher = start_step(self, step), sound
-        return outputs
+    def with_a_broken_teacher(self, task, step=0):
+        sound = learner(self, task, step)
+        broken = jax.tree.map(lambda weight: weight * jnp.nan, sound.frozen)
+        return dataclasses.replace(sound, frozen=broken) if step % 3 else sound
 
-    monkeypatch.setattr(Trainer, "start_step", with_a_broken_teacher)
+    monkeypatch.setattr(Trainer, "learner", with_a_broken_teacher)
     result = opd_jax.train(pair.config({"steps": 5}), tmp_path)
     assert [row["train/skipped_updates"] for row in result.metrics] == [1, 2, 2, 3, 4]
 

@@ -46,16 +46,16 @@ def raising(error):
 @pytest.fixture(scope="module")
 def resumed(pair, tmp_path_factory):
     """Interrupted in its second stage. Gives the workdir, the result and what each step saw."""
-    workdir, seen, start_step = tmp_path_factory.mktemp("staged"), [], Trainer.start_step
+    workdir, seen, take_step = tmp_path_factory.mktemp("staged"), [], Trainer.step
 
-    def crash_once(self, step):
+    def crash_once(self, step, *more):
         seen.append((step, sum(array.nbytes for array in jax.live_arrays())))
         if len(seen) == 3:
             raise KeyboardInterrupt
-        return start_step(self, step)
+        return take_step(self, step, *more)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "start_step", crash_once)
+        patch.setattr(Trainer, "step", crash_once)
         with pytest.raises(KeyboardInterrupt):
             opd_jax.train(pair.config(STAGES), workdir)
         assert not (workdir / "export").exists()

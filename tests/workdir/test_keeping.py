@@ -22,7 +22,7 @@ from opd_jax.planning import shapes
 from opd_jax.workdir import exports
 from opd_jax.workdir.checkpoints import Checkpoints
 from tests import tiny
-from tests.training.test_evaluation import QUESTIONS
+from tests.commands.test_evaluate import QUESTIONS
 from tests.training.test_resume import contents
 from tests.workdir.test_buckets import bucket  # noqa: F401
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.sampling.playing import Player
-from opd_jax.step import turns
+from opd_jax.config import schema
+from opd_jax.sampling import generator, playing
 from tests import corridor, reference, tiny
 from tests.hosts import clusters
 from tests.step.test_equivalence import assert_same_run, train_on_eight_devices
@@ -129,8 +129,9 @@ def test_an_environment_that_never_starts_is_refused_at_once(pair, tmp_path, cha
 
 
 def test_few_shapes_cover_every_turn():
-    lengths = {longest: turns.prompt_length(longest, 2048) for longest in range(1, 2049)}
-    counts = {running: turns.episode_count(running, 128) for running in range(1, 129)}
+    lengths = {longest: generator.fitted_width(longest, 2048) for longest in range(1, 2049)}
+    sampling = schema.Sampling(prompts=32, group_size=4)
+    counts = {running: playing.of_turn(sampling, running).rows for running in range(1, 129)}
     assert set(lengths.values()) == {512, 1024, 2048} and set(counts.values()) == {32, 128}
     assert all(shape >= real for real, shape in [*lengths.items(), *counts.items()])
 
@@ -163,7 +164,7 @@ def test_lost_episodes_keep_their_turns_and_the_run_goes_on(pair, tmp_path, capf
 
 @pytest.mark.slow
 def test_steps_with_no_turn_change_nothing_and_end_the_run(pair, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(Player, "require_a_start", lambda *_: None)
+    monkeypatch.setattr(playing.Player, "require_a_start", lambda *_: None)
     config = pair.config(AGENT | {"data.max_prompt_tokens": 8, "steps": 6, "eval.every": 0})
     with pytest.raises(
         opd_jax.UserError, match="in the last 3 steps, the environment gave no turn"
@@ -188,8 +189,8 @@ def test_a_mesh_waves_and_byte_alignment_change_nothing(run, pair, tmp_path):
 
 @pytest.mark.slow
 def test_shorter_shapes_give_the_same_update(pair, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(turns, "_SHORTEST_PROMPTS", 8)
-    monkeypatch.setattr(turns, "_FEWEST_EPISODES", 1)
+    monkeypatch.setattr(generator, "_NARROWEST", 8)
+    monkeypatch.setattr(playing, "_FEWEST_EPISODES", 1)
     config = pair.config(AGENT | {"data.max_prompt_tokens": 128, "eval.every": 0})
     assert_replays(config, tmp_path, opd_jax.train(config, tmp_path))
     assert "Compiling again, for prompts or responses of another length" in capfd.readouterr().err

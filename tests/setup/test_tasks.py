@@ -10,11 +10,10 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import importing
-from opd_jax.setup.task_set import Rotation
-from opd_jax.setup.task_set import TaskSet
-from opd_jax.training.teachers import Teachers
+from opd_jax.setup.task_set import Rotation, TaskSet
+from opd_jax.training.trainer import _FrozenModels
 from tests import reference, tiny
-from tests.training.test_agents import AGENT
+from tests.sources.test_agents import AGENT
 
 STEPS = 60
 
@@ -117,15 +116,20 @@ def test_a_shared_teacher_is_loaded_once_and_an_idle_one_leaves_the_devices(
     loads, load = [], importing.load
     monkeypatch.setattr(importing, "load", lambda *a, **k: loads.append(a[0]) or load(*a, **k))
     third = {"tasks.more.teacher.model": f"{world}/blue/../red", "mesh.offload_teachers": True}
-    setups = TaskSet(validation.resolve(config_of(pair, world, "red", "blue", **third))).setups
-    teachers = Teachers(list(setups.values()))
+    settings = validation.resolve(config_of(pair, world, "red", "blue", **third))
+    tasks = {task.name: task for task in TaskSet(settings)}
+    frozen = _FrozenModels([*tasks.values()])
+
+    def teacher_of(name):
+        return frozen.of(tasks[name])["teacher"]
+
     assert len(loads) == 2
-    red = teachers.of(setups["left"])
-    assert teachers.of(setups["more"]) is red
+    red = teacher_of("left")
+    assert teacher_of("more") is red
     before = np.array(red.head_weight_VD)
-    assert not np.array_equal(teachers.of(setups["right"]).head_weight_VD, before)
+    assert not np.array_equal(teacher_of("right").head_weight_VD, before)
     assert all(weight.is_deleted() for weight in jax.tree.leaves(red))
-    np.testing.assert_array_equal(teachers.of(setups["left"]).head_weight_VD, before)
+    np.testing.assert_array_equal(teacher_of("left").head_weight_VD, before)
 
 
 def test_weights_give_shares_that_are_spread_evenly():

@@ -90,10 +90,10 @@ def test_a_prompt_past_a_models_context_is_skipped_and_counted(
     source = tiny.write_jsonl(tmp_path / "quiz.jsonl", [{"prompt": "y" * n} for n in (9, 200)])
     changes = {"teacher.model": teacher, "data.source": data, "eval.sources": source}
     with caplog.at_level(logging.WARNING):
-        setup = TaskSet(validation.resolve(pair.config(changes))).first
-    drawn = {e.problem.text for step in range(1, 6) for e in setup.prompts.for_step(step)}
-    assert drawn == set(tiny.PROMPTS) and setup.prompts.skipped == 1
-    assert setup.prompts.longest[1] <= 100 and setup.benchmarks[0].size == 1
+        task = TaskSet(validation.resolve(pair.config(changes))).first
+    drawn = {e.problem.text for step in range(1, 6) for e in task.data.for_step(step)}
+    assert drawn == set(tiny.PROMPTS) and task.data.skipped == 1
+    assert task.data.longest[1] <= 100 and task.benchmarks[0].size == 1
     assert "the teacher's context of 100 tokens" in caplog.text
 
 

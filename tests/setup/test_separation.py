@@ -14,7 +14,7 @@ from opd_jax.config import schema, validation
 from opd_jax.data import problem_table
 from opd_jax.environments import Observation
 from opd_jax.evaluation import games
-from opd_jax.setup import task
+from opd_jax.setup.task import set_up
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.training import loop
 from opd_jax.workdir import record
@@ -47,26 +47,26 @@ def texts(examples):
     return {example.problem.text.strip().capitalize() for example in examples}
 
 
-def drawn(setup):
-    return [example for step in range(1, 41) for example in setup.prompts.for_step(step)]
+def drawn(task, steps=40):
+    return [example for step in range(1, steps + 1) for example in task.data.for_step(step)]
 
 
 def unseparated(settings):
     """The record of a run that left nothing out, as those of the first release did."""
-    return task.set_up(settings).record()
+    return set_up(settings).record()
 
 
 def test_benchmarks_and_twins_are_left_out_and_counted(pair, saved, either_order, caplog):
     rows = [*TEXTS, *(f"{text.upper()} " for text in TEXTS)]
     changes = {"data.source": saved("data", rows), "data.template": "Q: {problem}"}
-    heldout = texts(TaskSet(settings_of(pair, changes)).first.prompts.heldout)
+    heldout = texts(TaskSet(settings_of(pair, changes)).first.data.heldout)
     quiz = sorted(set(TEXTS) - heldout)[:4]
     changes |= {"eval.sources": saved("quiz", quiz), "eval.max_problems": 1}
     with caplog.at_level(logging.WARNING):
-        setup = TaskSet(settings_of(pair, changes)).first
-    assert texts(setup.prompts.heldout) == heldout
-    assert texts(drawn(setup)) == set(TEXTS) - heldout - set(quiz)
-    assert setup.data_metrics(1)["data/left_out_prompts"] == 8 + 2 * len(heldout) - 3
+        task = TaskSet(settings_of(pair, changes)).first
+    assert texts(task.data.heldout) == heldout
+    assert texts(drawn(task)) == set(TEXTS) - heldout - set(quiz)
+    assert task.data.metrics(1)["data/left_out_prompts"] == 8 + 2 * len(heldout) - 3
     assert "8 in the benchmark quiz" in caplog.text
 
     allowed = changes | {"eval.per_source.quiz.allow_training": True}
@@ -82,7 +82,7 @@ def test_a_question_is_known_under_any_system_message_but_a_stock_phrase_is_not(
             for system in systems
             for question in questions
         ]
-        return TaskSet(settings_of(pair, {"data.source": saved("data", rows)})).first.prompts
+        return TaskSet(settings_of(pair, {"data.source": saved("data", rows)})).first.data
 
     twice = prompts(["Be brief.", "Be kind."], TEXTS)
     assert texts(twice.training) == set(TEXTS) - texts(twice.heldout)
@@ -96,8 +96,8 @@ def test_one_tasks_evaluations_are_left_out_of_anothers_data(pair, saved):
         "tasks.b.data.source": saved("b", TEXTS[::-1]),
     }
     tasks = TaskSet(settings_of(pair, changes))
-    a, b = tasks.setups.values()
-    evaluated = texts(a.prompts.heldout) | texts(b.prompts.heldout) | set(TEXTS[20:25])
+    a, b = tasks
+    evaluated = texts(a.data.heldout) | texts(b.data.heldout) | set(TEXTS[20:25])
     assert texts(drawn(a)) == set(TEXTS[:20]) - evaluated
     assert texts(drawn(b)) == set(TEXTS) - evaluated
     assert TaskSet(tasks.settings, tasks.record()).record() == tasks.record()
@@ -197,16 +197,16 @@ def shelf(tmp_path):
     ],
 )
 def test_training_never_draws_a_game_of_evaluations(pair, shelf, changes, played, heldout):
-    setup = TaskSet(settings_of(pair, shelf | changes)).first
-    assert sum(benchmark.size for benchmark in setup.benchmarks) == played
-    assert {seed % 10 for seed in setup.training_seeds(1, 200, 1)} == set(range(heldout, 10))
-    assert setup.data_metrics(1) == {"data/left_out_games": heldout}
+    task = TaskSet(settings_of(pair, shelf | changes)).first
+    assert sum(benchmark.size for benchmark in task.benchmarks) == played
+    assert {seed % 10 for seed in drawn(task, steps=70)} == set(range(heldout, 10))
+    assert task.data.metrics(1) == {"data/left_out_games": heldout}
 
 
 def test_a_resumed_run_keeps_its_games_and_scores_no_others(pair, shelf):
     fewer, more = (settings_of(pair, shelf | {"environment.eval_games": n}) for n in (1, 3))
     before = dataclasses.replace(unseparated(fewer), heldout_games=2)
-    assert TaskSet(fewer, before).first.heldout_games == 2
+    assert TaskSet(fewer, before).first.data.heldout_games == 2
     with pytest.raises(UserError, match=r"kept only 2 .* environment.eval_games=2"):
         TaskSet(more, before)
 
@@ -224,7 +224,7 @@ def test_a_built_in_environment_is_evaluated_on_its_test_split():
 
 def test_write_answers_nothing_that_train_would_evaluate_on(pair, saved, tmp_path):
     changes = KEEP_ALL | {"data.source": saved("data", TEXTS[:9])}
-    heldout = texts(TaskSet(settings_of(pair, changes)).first.prompts.heldout)
+    heldout = texts(TaskSet(settings_of(pair, changes)).first.data.heldout)
     quiz, later, *rest = sorted(set(TEXTS[:9]) - heldout)
 
     def write(*evaluated, every=1):
@@ -242,12 +242,12 @@ def test_write_answers_nothing_that_train_would_evaluate_on(pair, saved, tmp_pat
 
 @pytest.fixture
 def staged(pair, saved, tmp_path, monkeypatch):
-    """Runs stages whose training only sets up, and gives each one's set-up."""
-    setups = {}
+    """Runs stages whose training only sets up, and gives each one's task."""
+    by_stage = {}
 
     def set_up_only(settings, workdir, reserved):
         tasks = TaskSet(settings, record.read(workdir), reserved)
-        setups[workdir.name] = tasks.first
+        by_stage[workdir.name] = tasks.first
         shutil.copytree(settings.student.model, workdir / "export")
         record.write(workdir, tasks.record())
         return loop.TrainResult([], workdir / "export")
@@ -255,7 +255,7 @@ def staged(pair, saved, tmp_path, monkeypatch):
     def run(changes):
         config = pair.config(EVALUATING | {"data.source": data} | changes)
         opd_jax.train(config, tmp_path / "run")
-        return setups
+        return by_stage
 
     data = saved("data", TEXTS)
     monkeypatch.setattr(loop, "run", set_up_only)
@@ -271,8 +271,8 @@ def test_no_stage_trains_on_what_any_evaluates(staged, saved, tmp_path, adapts):
         "distil": {"order": 4, "student": {"model": "stage:sft"}},
     }
     changes = KEEP_ALL | {f"stages.{name}": own for name, own in stages.items() if own}
-    setups = staged(changes | {"stages.distil.eval.sources": saved("quiz", TEXTS[:3])})
-    heldout = {name: texts(setup.prompts.heldout) for name, setup in setups.items()}
+    by_stage = staged(changes | {"stages.distil.eval.sources": saved("quiz", TEXTS[:3])})
+    heldout = {name: texts(task.data.heldout) for name, task in by_stage.items()}
     assert len(heldout["sft"]) >= 2 and len(heldout["distil"]) == 3
     assert not adapts or heldout["adapt"] == heldout["distil"]
     unwritten = heldout["distil"] | set(TEXTS[:3])
@@ -281,9 +281,9 @@ def test_no_stage_trains_on_what_any_evaluates(staged, saved, tmp_path, adapts):
         for name in ("responses", "responses_dropped")
     )
     assert kept | dropped == set(TEXTS[:20]) - unwritten
-    for name, setup in setups.items():
+    for name, task in by_stage.items():
         own = kept if name == "sft" else TEXTS
-        assert texts(drawn(setup)) == set(own) - unwritten - heldout["sft"]
+        assert texts(drawn(task)) == set(own) - unwritten - heldout["sft"]
 
 
 def test_a_stage_added_later_evaluates_on_nothing_that_a_finished_one_trained_on(staged, saved):

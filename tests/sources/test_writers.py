@@ -7,7 +7,7 @@ import torch
 import opd_jax
 from opd_jax.config import schema
 from opd_jax.data import problem_table
-from opd_jax.step import writing
+from opd_jax.sources.method import Method
 from tests import reference, reference_methods, tiny
 
 TRD = {
@@ -115,8 +115,8 @@ def test_a_mixture_alternates_between_the_teachers_responses_and_the_students(pa
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.29, 0.5, 1])
 def test_the_student_writes_its_share_of_any_stretch_of_steps(share):
-    settings = schema.Responses("data", share)
-    counts = np.cumsum([writing.writer_at(settings, step) == "student" for step in range(1, 101)])
+    method = Method(None, schema.Responses("data", share).writers, share, has_prompt_per_row=True)
+    counts = np.cumsum([method.at(step) == "student" for step in range(1, 101)])
     assert (
         counts[-1] == round(100 * share) and (np.abs(counts - share * np.arange(1, 101)) < 1).all()
     )

@@ -10,7 +10,7 @@ import pytest
 import opd_jax
 from opd_jax.objectives import weighting
 from tests import reference_methods, tiny
-from tests.training.test_agents import AGENT
+from tests.sources.test_agents import AGENT
 
 
 def starts_with_a_letter(attempt):
@@ -78,8 +78,8 @@ def test_a_response_without_a_reward_does_not_count_for_its_group():
     nan = np.nan
     rewards = np.array([[1, nan, 0.5, 0], [0.1, 0.1, 0.1, nan], [nan, 1, nan, nan], [nan] * 4])
     first = np.insert(reference_methods.advantages([1, 0.5, 0]), 1, 0)
-    np.testing.assert_allclose(weighting.of_groups(rewards)[0], first, rtol=1e-6)
-    assert not weighting.of_groups(rewards)[1:].any()
+    np.testing.assert_allclose(weighting.advantages(rewards)[0], first, rtol=1e-6)
+    assert not weighting.advantages(rewards)[1:].any()
 
 
 def test_sft_and_grpo_on_dense_logits():

@@ -1,19 +1,17 @@
-"""The `write` command and `generate`. A scripted teacher stands in where the text must be known."""
+"""The `write` command. A scripted teacher stands in where the text must be known."""
 
 import contextlib
-import gc
 import json
+import re
 
-import jax
 import pytest
 import torch
 import transformers
 
 import opd_jax
 from opd_jax import UserError, main
-from opd_jax.evaluation.responses import Response
+from opd_jax.setup import devices
 from opd_jax.teacher_data import filters
-from opd_jax.training import author
 from tests import tiny
 from tests.hosts import clusters
 from tests.workdir.test_buckets import bucket as bucket
@@ -55,17 +53,18 @@ class Script:
         self.loads, self.numbers, self.fail_at = 0, [], None
 
     @contextlib.contextmanager
-    def __call__(self, member, settings):
+    def __call__(self, member, *_):
         self.loads += 1
 
-        def respond(examples, width, first):
-            assert all(len(example.student_ids) <= width for example in examples)
+        def respond(prompts, width, first):
+            assert all(len(prompt) <= width for prompt in prompts)
             if first == self.fail_at:
                 raise KeyboardInterrupt
-            self.numbers += range(first, first + len(examples))
+            self.numbers += range(first, first + len(prompts))
             responses = []
-            for example in examples:
-                right = f"\\boxed{{{example.problem.answer}}}"
+            for prompt in prompts:
+                (number,) = re.findall(r"(\d) \+ 1", member.chat.tokenizer.decode(prompt))
+                right = f"\\boxed{{{int(number) + 1}}}"
                 texts = [
                     right,
                     f"So {right}",
@@ -77,7 +76,7 @@ class Script:
                 for text in texts:
                     cut = text.endswith("or")
                     ids = member.chat.tokenizer.encode(text) + [tiny.IM_END] * (not cut)
-                    responses.append(Response(example, ids, cut))
+                    responses.append((ids, cut))
             return responses
 
         yield respond
@@ -85,7 +84,7 @@ class Script:
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setattr(author, "loaded", script := Script())
+    monkeypatch.setattr(devices, "responding", script := Script())
     return script
 
 
@@ -202,51 +201,6 @@ def test_a_second_copy_is_no_loop_and_a_sixth_is():
     passage = list(range(200))
     assert filters.looping_share(passage * 2) == 0
     assert filters.looping_share(passage * 6) == pytest.approx(4 / 6, abs=0.02)
-
-
-def test_generate_writes_what_transformers_does_and_frees_its_memory(pair):
-    turns = [("user", "hi"), ("assistant", "yes?"), ("user", "is 7 odd?")]
-    conversation = [{"role": role, "content": text} for role, text in turns]
-    gc.collect()
-    before = sum(array.nbytes for array in jax.live_arrays())
-    texts = opd_jax.generate(
-        pair.student,
-        ["why", conversation, "2 + 2"],
-        system_prompt="s",
-        max_new_tokens=12,
-        batch_size=2,
-    )
-    assert sum(array.nbytes for array in jax.live_arrays()) - before < 10_000
-    asked = [
-        [{"role": "user", "content": "why"}],
-        conversation,
-        [{"role": "user", "content": "2 + 2"}],
-    ]
-    system = {"role": "system", "content": "s"}
-    assert texts == [greedy(pair.student, [system, *messages], 12)[0] for messages in asked]
-
-
-def test_generates_result_has_the_shape_of_its_prompts(pair, monkeypatch):
-    @contextlib.contextmanager
-    def echo(member, settings):
-        yield lambda examples, *_: [
-            Response(e, member.chat.tokenizer.encode(f"{e.problem.text}{i}"), True)
-            for e in examples
-            for i in range(settings.rollout.group_size)
-        ]
-
-    monkeypatch.setattr(author, "loaded", echo)
-    assert opd_jax.generate(pair.student, "a") == "a0"
-    assert opd_jax.generate(pair.student, [{"role": "user", "content": "a"}]) == "a0"
-    assert opd_jax.generate(pair.student, ["a", "b"], samples=2) == [["a0", "a1"], ["b0", "b1"]]
-    assert opd_jax.generate(pair.student, []) == []
-    for prompts, options, message in [
-        (["a", " "], {}, r"prompts\[1\] asks nothing"),
-        (3, {}, "must be text"),
-        ("a", {"top_p": 2}, "top_p is 2"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            opd_jax.generate(pair.student, prompts, **options)
 
 
 @pytest.mark.slow

@@ -10,9 +10,9 @@ import torch
 
 import opd_jax
 from opd_jax import main
+from opd_jax.data import attempts
 from opd_jax.evaluation.responses import Responder
 from opd_jax.models import importing
-from opd_jax.training.reporter import Reporter
 from opd_jax.training.trainer import Trainer
 from tests import reference, tiny
 from tests.training.test_resume import contents
@@ -204,18 +204,18 @@ def test_evaluation_in_training(pair, files, tmp_path, monkeypatch, capsys):
 
 
 def test_training_does_not_wait_for_its_grades(pair, tmp_path, monkeypatch):
-    last_step_began, start_step, write = threading.Event(), Trainer.start_step, Reporter._grade
+    last_step_began, take_step, grade = threading.Event(), Trainer.step, attempts.grade_rows
 
-    def noting(self, step):
+    def noting(self, step, *more):
         if step == 3:
             last_step_began.set()
-        return start_step(self, step)
+        return take_step(self, step, *more)
 
-    def held_up(self, *arguments):
+    def held_up(*arguments):
         assert last_step_began.wait(60)
-        return write(self, *arguments)
+        return grade(*arguments)
 
-    monkeypatch.setattr(Trainer, "start_step", noting)
-    monkeypatch.setattr(Reporter, "_grade", held_up)
+    monkeypatch.setattr(Trainer, "step", noting)
+    monkeypatch.setattr(attempts, "grade_rows", held_up)
     result = opd_jax.train(pair.config({"steps": 3}), tmp_path)
     assert [row["step"] for row in result.metrics] == [1, 2, 3]
