@@ -100,7 +100,7 @@ class Gatherer:
         if case.has_teacher:
             by_writer["teacher"] = self._sample(case.teacher, numbered, case.samples)
         for source in case.task.method.sources:
-            if not source.is_on_policy:
+            if source.writer != "student":
                 by_writer[source.writer] = self._collect(source, by_writer.get(source.writer))
         return by_writer
 
