@@ -24,7 +24,7 @@ def test_train_then_export_from_the_command_line(pair, tmp_path):
 
     assert process.returncode == 0, process.stderr
     assert all(text in process.stderr for text in ("step 2/2: loss", "before: ", "Held-out KL"))
-    assert list(tmp_path.glob("caches/opd_jax/compiled/*train_step*"))
+    assert list(tmp_path.glob("caches/opd_jax/compiled/*sample_and_learn*"))
     workdir = tmp_path / "runs/demo"
     events = EventAccumulator(str(workdir))
     events.Reload()

@@ -332,8 +332,9 @@ class Train:
     the cap, half of it, and so on down to 64, and then up to three between the longest. 0 is all,
     or 1 on a TPU. Changes speed, not the result."""
     share_prompts: bool | None = None
-    """An agent's turns with equal prompts [compute them once](performance.md#long-prompts). None is
-    yes on a single CPU or GPU. Changes speed, not the result."""
+    """In updates, an agent's turns with equal prompts
+    [compute them once](performance.md#long-prompts). None is yes on a single CPU or GPU. Changes
+    speed, not the result."""
 
 
 @dataclasses.dataclass(frozen=True)

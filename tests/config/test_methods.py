@@ -56,5 +56,5 @@ def test_choices_that_do_not_go_together_are_refused(changes, fix):
     ],
 )
 def test_likely_mistakes_are_pointed_out(changes, caveat):
-    found = recipe.caveats(resolved(changes))
+    found = recipe.caveats(resolved(changes), informs_teacher=False)
     assert [caveat in text for text in found] == [True] * bool(caveat)

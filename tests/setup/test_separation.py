@@ -288,10 +288,10 @@ def test_no_stage_trains_on_what_any_evaluates(staged, saved, tmp_path, adapts):
 
 def test_a_stage_added_later_evaluates_on_nothing_that_a_finished_one_trained_on(staged, saved):
     first = {"stages.first.order": 1}
-    heldout = texts(staged(first)["first"].prompts.heldout)
+    heldout = texts(staged(first)["first"].data.heldout)
     more = first | {"stages.more": {"order": 2, "seed": 3, "student": {"model": "stage:first"}}}
     with pytest.raises(UserError, match=r"stage first: .* prompts of the stage more.*data.holdout"):
         staged(more | {"stages.more.data.holdout": 5})
     with pytest.raises(UserError, match=r"stage first: .* the benchmark quiz of the stage more"):
         staged(more | {"stages.more.eval.sources": saved("quiz", TEXTS[:9])})
-    assert texts(staged(more)["more"].prompts.heldout) == heldout
+    assert texts(staged(more)["more"].data.heldout) == heldout

@@ -12,12 +12,12 @@ from opd_jax.objectives import weighting
 from tests import reference_methods, tiny
 from tests.sources.test_agents import AGENT
 
-
-def starts_with_a_letter(attempt):
-    return attempt.response[:1].isalpha()
-
-
-GRADED = {"eval.grader": starts_with_a_letter, "rollout.top_p": 1.0, "train.updates_per_rollout": 2}
+GRADED = {
+    # A lambda travels by value, so the grader's workers do not import this module's libraries.
+    "eval.grader": lambda attempt: attempt.response[:1].isalpha(),
+    "rollout.top_p": 1.0,
+    "train.updates_per_rollout": 2,
+}
 GRPO = {"objective.name": "grpo", "teacher.model": ""}
 
 

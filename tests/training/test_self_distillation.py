@@ -89,6 +89,11 @@ def test_a_live_teacher_that_sees_no_more_gives_zero_loss_and_has_no_weights(pai
     assert updates.tokens > 20 and updates.loss < 1e-6 and updates.grad_norm < 1e-5
 
 
+def test_a_teacher_that_is_the_student_but_sees_a_draft_has_something_to_teach(pair):
+    changes = {"teacher.model": "", "teacher.weights": "live", "responses.writer": "rewrite"}
+    assert set_up(validation.resolve(pair.config(changes))).caveats() == []
+
+
 @pytest.fixture(scope="module")
 def obedient(tmp_path_factory):
     """A model that says "no no", or with the rule in its system prompt "yes yes"."""
