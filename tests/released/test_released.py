@@ -128,7 +128,8 @@ def test_write_goes_on_without_sampling_again(monkeypatch):
 
     monkeypatch.setattr(Generator, "__call__", counting)
     result = opd_jax.write_responses(config("write", stored("write")["more"]), "write")
-    assert asked == [f"<|endoftext|>[user] {text} [you]" for text in tiny.PROMPTS[4:6]]
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    assert asked == [chat.format(text) for text in tiny.PROMPTS[4:6]]
     assert tiny.read_jsonl(result.path) == stored("write")["next"]
 
 

@@ -16,13 +16,13 @@ from tests.sources.test_writers import TRD
 @pytest.fixture
 def passes(monkeypatch):
     """The slots of each pass of a model."""
-    seen, decode = [], decoding.TokenDecoder.__call__
+    seen, decode = [], decoding.TokenDecoder.decode
 
     def counted(self, cache, ids, positions):
         jax.debug.callback(lambda ids: seen.append(len(ids)), ids)
         return decode(self, cache, ids, positions)
 
-    monkeypatch.setattr(decoding.TokenDecoder, "__call__", counted)
+    monkeypatch.setattr(decoding.TokenDecoder, "decode", counted)
     return seen
 
 
