@@ -42,18 +42,18 @@ def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
         os.environ["JAX_PLATFORMS"] = "cpu"
     from benchmarks import opd_side
 
-    setup, trainer = opd_side.prepare(workload, scratch)
-    if workload.on_gpu and setup.job.platform == "cpu":
+    run = opd_side.prepare(workload, scratch)
+    if workload.on_gpu and run.task.job.platform == "cpu":
         raise RuntimeError("JAX does not see the GPU. Install it with: pip install '.[cuda]'")
     if workload.on_gpu:
-        opd_side.measure(trainer, steps=1)  # The first step loads kernels.
-    result = opd_side.measure(trainer, OUR_STEPS)
-    on_device = (setup.mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+        opd_side.measure(run, steps=1)  # The first step loads kernels.
+    result = opd_side.measure(run, OUR_STEPS)
+    on_device = (run.task.mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     result["peak_gb"] = on_device / 1e9 or peak_gb()
-    phases, lengths_PG = opd_side.measure_phases(setup, trainer)
+    phases, lengths_R = opd_side.measure_phases(run)
     return result | {
         "phases": phases,
-        "utilisation": opd_side.utilisation(setup, phases, lengths_PG),
+        "utilisation": opd_side.utilisation(run.task, phases, lengths_R),
     }
 
 

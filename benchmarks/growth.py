@@ -19,24 +19,23 @@ _COMPILING = "/jax/core/compile/backend_compile_duration"
 
 def _scratch_bytes(scratch: Path, cap: int) -> int:
     pair = workloads.random_pair(scratch, group_size=4, new_tokens=cap)
-    _, trainer = opd_side.prepare(pair, scratch)
-    return trainer.compiled.memory_analysis().temp_size_in_bytes
+    return opd_side.prepare(pair, scratch).memory().temp_size_in_bytes
 
 
 def _long_run(scratch: Path) -> dict[int, tuple[int, int]]:
     """By step: the resident bytes, and the programs compiled so far."""
-    events, seen, run_step = [], {}, Trainer.run_step
+    events, seen, run_step = [], {}, Trainer.step
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: events.append(event)
     )
 
-    def watched(trainer: Trainer, step: int) -> Any:
+    def watched(trainer: Trainer, step: int, *more: Any) -> Any:
         seen[step] = psutil.Process().memory_info().rss, events.count(_COMPILING)
-        return run_step(trainer, step)
+        return run_step(trainer, step, *more)
 
     pair = workloads.random_pair(scratch, group_size=2, new_tokens=8)
     settings = pair.settings(scratch) | {"steps": _STEPS, "rollout.ignore_stop": False}
-    with mock.patch.object(Trainer, "run_step", watched):
+    with mock.patch.object(Trainer, "step", watched):
         opd_jax.train(opd_jax.load_config(overrides=settings), scratch / "run")
     return seen
 

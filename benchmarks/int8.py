@@ -14,15 +14,15 @@ _SMALLER = {"rollout.group_size": 4, "rollout.max_new_tokens": 64}
 
 def _first_step(scratch: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     smol = workloads.workload("smol", scratch)
-    _, trainer = opd_side.prepare(smol, scratch, **_SMALLER | overrides)
-    outputs = trainer.run_step(1).outputs
+    run = opd_side.prepare(smol, scratch, **_SMALLER | overrides)
+    outputs, learner = run.step(1), run.trainer.learner(run.task)
     # After one step, Adam's first moment is a multiple of the gradient.
-    moments = jax.tree.leaves(trainer.state.adam.mu)
+    moments = jax.tree.leaves(learner.state.adam.mu)
     return {
-        "ids": outputs.rollout.ids_PGT,
+        "ids": outputs.rows.ids_RT,
         "loss": outputs.updates.loss.item(),
         "gap": outputs.updates.sampler_gap.item(),
-        "teacher": sum(weight.nbytes for weight in jax.tree.leaves(trainer.teacher)),
+        "teacher": sum(weight.nbytes for weight in jax.tree.leaves(learner.frozen)),
         "gradient": np.concatenate([np.ravel(m) for m in moments]),
     }
 

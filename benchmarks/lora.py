@@ -14,10 +14,10 @@ def _run(rank: int, scratch: Path) -> dict[str, Any]:
     from benchmarks import opd_side
 
     workload = workloads.workload("smol", scratch)
-    _, trainer = opd_side.prepare(workload, scratch, **{"lora.rank": rank})
-    account = trainer.compiled.memory_analysis()
+    run = opd_side.prepare(workload, scratch, **{"lora.rank": rank})
+    account = run.memory()
     sizes = {"held": account.argument_size_in_bytes, "scratch": account.temp_size_in_bytes}
-    return opd_side.measure(trainer, compare.OUR_STEPS) | sizes | {"peak_gb": compare.peak_gb()}
+    return opd_side.measure(run, compare.OUR_STEPS) | sizes | {"peak_gb": compare.peak_gb()}
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ def _run(case: str, scratch: Path) -> dict[str, Any]:
 
     name, _, support = case.partition("/")
     overrides = {"objective.name": name, "objective.support": support or "teacher"}
-    setup, trainer = opd_side.prepare(workloads.workload("long", scratch), scratch, **overrides)
-    result = opd_side.measure(trainer, steps=1) | {"peak_gb": compare.peak_gb()}
-    size = setup.pair.student.architecture.vocabulary
-    return result | {"scratch": [update_memory.scratch_bytes(setup, n * size) for n in (1, 2)]}
+    run = opd_side.prepare(workloads.workload("long", scratch), scratch, **overrides)
+    result = opd_side.measure(run, steps=1) | {"peak_gb": compare.peak_gb()}
+    size = run.task.pair.student.architecture.vocabulary
+    return result | {"scratch": [update_memory.scratch_bytes(run.task, n * size) for n in (1, 2)]}
 
 
 def main() -> None:

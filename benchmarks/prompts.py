@@ -23,6 +23,7 @@ import psutil
 
 from opd_jax.config import schema
 from opd_jax.data import instructions, loading, overlap
+from opd_jax.data.examples import prompt_pair
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.models import source
 from opd_jax.text import chat
@@ -101,7 +102,7 @@ def measure(path: Path) -> str:
     prompts = PromptSet(loaded, *formats, schema.Settings(data=data))
     prompts.leave_out(overlap.identifying(overlap.keys(loaded[:1000])))
     prompts.digest()
-    prompts.batch(prompts.for_step(1))
+    prompt_pair(prompts.for_step(1), prompts.longest)
     ready = time.perf_counter()
     done.set()
     return (

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import opd_jax
-from opd_jax import storage
+from opd_jax import compiling, storage
 from opd_jax.evaluation import statistics
-from opd_jax.step import kept_programs
 
 _BUCKET = {"objective.name": "topk_tail_bucket"}
 # The first is what the others are set against.
@@ -48,7 +47,7 @@ def run(folder: Path, names: Iterable[str], seeds: int, overrides: Mapping[str, 
     results = {}
     for name in names:
         arm = {**_SHARED, **overrides, **ARMS[name]}
-        with kept_programs.keeping({}):
+        with compiling.keeping_programs():
             results[name] = [
                 _trial(folder / f"{name}-{seed}.json", arm | {"seed": seed})
                 for seed in range(seeds)

@@ -23,25 +23,16 @@ _CACHE_BLOCK = 256  # llama.cpp sizes its caches in multiples of this.
 
 def _ours(smol: workloads.Workload, scratch: Path) -> tuple[list[float], int]:
     """Also gives the tokens of the longer prompt."""
-    import jax
-    import jax.numpy as jnp
-
     from benchmarks import opd_side
     from opd_jax.models import importing
-    from opd_jax.selfcheck import results
-    from opd_jax.step import learn
-    from opd_jax.step import writing
+    from opd_jax.sampling.generator import Generator
 
-    setup = opd_side.setup_of(smol, scratch)
-    student = importing.load(setup.pair.student.source, setup.pair.student.architecture, setup.mesh)
-    prompts = setup.prompts.batch(setup.prompts.for_step(1))
-    inputs = learn.StepInputs(prompts, jnp.int32(0), jnp.int32(1), jnp.float32(0))
-    arguments = student, jax.device_put(setup.pair.tables), inputs
-    with jax.set_mesh(setup.mesh):
-        write = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
-        compiled = write.lower(*arguments).compile()
-    seconds = [results.timed(compiled, *arguments)[1] for _ in range(_REPEATS)]
-    return seconds, int(prompts.student.lengths_P.max())
+    task = opd_side.task_of(smol, scratch)
+    model = importing.load(task.pair.student.source, task.pair.student.architecture, task.mesh)
+    student = Generator(model, task.pair.tables, task.backend, task.mesh, stream=(0, 1))
+    program = opd_side.sampling(task, student, step=1)
+    seconds = [opd_side.timed_program(program)[1] for _ in range(_REPEATS)]
+    return seconds, max(len(example.student_ids) for example in task.data.for_step(1))
 
 
 def _generate(smol: workloads.Workload) -> list[float]:

@@ -11,8 +11,6 @@ from typing import Any
 
 from benchmarks import compare, long_question, opd_side, random_models, workloads
 from opd_jax.selfcheck import results
-from opd_jax.step import writing
-from opd_jax.training import compiling
 
 _STEPS = range(2, 8)
 # The weights stay as they are, so that the lengths do too.
@@ -26,28 +24,26 @@ def _pair(scratch: Path, group_size: int, cap: int, mean_length: int = 0) -> wor
 
 class _Side:
     def __init__(self, pair: workloads.Workload, scratch: Path, overrides: dict[str, Any]) -> None:
-        self.setup, self.trainer = opd_side.prepare(pair, scratch, **overrides)
-        self.trainer.run_step(1)  # The first step touches its memory.
+        self.run = opd_side.prepare(pair, scratch, **overrides)
+        self.run.step(1)  # The first step touches its memory.
         self.lengths: list[int] = []
         self.seconds = self.sampling_seconds = 0.0
 
     def step(self, number: int) -> None:
-        finished, taken = results.timed(self.trainer.run_step, number)
+        outputs, taken = results.timed(self.run.step, number)
         self.seconds += taken / len(_STEPS)
-        self.lengths += finished.outputs.rollout.lengths_PG.ravel().tolist()
+        self.lengths += outputs.rows.lengths_R.tolist()
 
     def finish(self, times_sampling: bool) -> None:
         if times_sampling:
             self.sampling_seconds = self._time_sampling()
-        self.trainer.close()
+        self.run.trainer.close()
 
     def _time_sampling(self) -> float:
         """Of the same steps, compiled apart."""
-        setup, trainer = self.setup, self.trainer
-        jitted = writing.jit_student(setup.settings, setup.mesh, setup.dtype)
-        models = trainer.state.student, trainer.tables
-        write = compiling.compile_checked(setup, jitted, *models, trainer.inputs(1))
-        return statistics.mean(results.timed(write, *models, trainer.inputs(n))[1] for n in _STEPS)
+        task, trainer = self.run.task, self.run.trainer
+        programs = (opd_side.sampling(task, trainer.learner(task, n).student, n) for n in _STEPS)
+        return statistics.mean(opd_side.timed_program(program)[1] for program in programs)
 
 
 def _in_turn(
@@ -81,7 +77,7 @@ def ragged(scratch: Path) -> Iterator[str]:
         yield (
             f"{name}: {side.seconds:.1f} s, sampling alone {side.sampling_seconds:.1f} s, mean "
             f"length {statistics.mean(side.lengths):.0f}, {rate:.0f} tokens/s, {rate / even:.0%} "
-            f"of even, compiled in {side.trainer.compile_seconds:.0f} s"
+            f"of even, compiled in {side.run.compile_seconds:.0f} s"
         )
     yield f"TRL, ragged: {compare.in_fresh_process(_trl_rate, pair, scratch):.0f} tokens/s"
 
@@ -101,7 +97,7 @@ def cap(scratch: Path) -> Iterator[str]:
     if low.lengths != high.lengths or max(low.lengths) > 256:
         raise RuntimeError(f"Expected equal lengths up to 256: {low.lengths}, {high.lengths}.")
     for name, side in (("1,024", low), ("16,384", high)):
-        yield f"cap {name}: {side.seconds:.2f} s, compiled in {side.trainer.compile_seconds:.0f} s"
+        yield f"cap {name}: {side.seconds:.2f} s, compiled in {side.run.compile_seconds:.0f} s"
     yield f"the higher cap costs {high.seconds / low.seconds - 1:+.0%}"
 
 

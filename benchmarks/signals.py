@@ -1,59 +1,50 @@
 """What the signals add to a step: in whole steps that take turns, and timed on their own."""
 
 import argparse
+import contextlib
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 
 from benchmarks import compare, opd_side, random_models, workloads
-from opd_jax.setup.task import Setup
-from opd_jax.step import heads
-from opd_jax.step import microbatches
-from opd_jax.step import signals
-from opd_jax.step import signals
+from opd_jax.data.examples import prompt_pair
+from opd_jax.step import score, signals
 from opd_jax.tracking import metrics
-from opd_jax.training.trainer import Trainer
+from opd_jax.types import Batch
 
 
-def _alone(setup: Setup, trainer: Trainer) -> float:
+def _alone(run: opd_side.Run) -> float:
     """The same calls at the same shapes, on random hidden states. Steps vary by more than this."""
-    settings, outputs = setup.settings, trainer.run_step(1).outputs
-    cap = settings.rollout.max_new_tokens
+    task, outputs = run.task, run.step(1)
+    learner, spec = run.trainer.learner(task), task.method.spec
+    models = learner.state.student, learner.frozen["teacher"]
+    prompts = prompt_pair(task.data.for_step(1), task.data.longest)
 
     @jax.jit
-    def signals(student, teacher, tables, outputs, hidden):
-        ours = heads.of_student(student, tables, setup.dtype)
-        theirs = heads.of_teacher(teacher, tables, setup.dtype)
+    def measure(models, tables, outputs, hidden):
+        ours, theirs = (score.student_head(model, tables, spec.backend.dtype) for model in models)
 
-        def of_rows(_, ids_BT, lengths_B, student_BTD, teacher_BTD):
-            at_probes = signals.at(teacher_BTD, signals.positions(ids_BT, lengths_B))
-            probed = signals.of_teacher(theirs, at_probes, settings.objective.k, 1.0)
-            sums = signals.sums(ours, student_BTD, ids_BT, lengths_B, probed, None, 1.0)
-            return jax.tree.map(lambda total: jnp.full(len(ids_BT), total), sums)
+        def of_rows(rows):
+            student_BTD, teacher_BTD = rows.extras["hidden"]
+            probed = signals.probe(theirs, teacher_BTD, rows, spec.objective.settings.k, 1.0)
+            return signals.probe_sums(ours, student_BTD, rows, probed, 1.0)
 
-        rollout, tokens = outputs.rollout, settings.train.microbatch_tokens
+        batch = Batch(prompts, outputs.rows.with_extras(hidden=hidden))
         return (
-            microbatches.map_responses(
-                of_rows, rollout.ids_PGT, tokens, rollout.lengths_PG, *hidden
-            ),
-            signals.measure(
-                rollout, outputs.teacher_logprobs_PGT, outputs.loss_mask_PGT, None
-            ),
+            spec.microbatched(lambda _: contextlib.nullcontext(of_rows), batch),
+            signals.of_tokens(outputs.rows, outputs.teacher_logprobs_RT, outputs.loss_mask_RT),
         )
 
-    models, rows = (trainer.state.student, trainer.teacher), outputs.rollout.lengths_PG.shape
-    hidden = [
-        jax.random.normal(jax.random.key(0), (*rows, cap, m.architecture.width)) for m in models
-    ]
+    shape, on_device = outputs.rows.ids_RT.shape, jax.device_put(outputs)
+    hidden = [jax.random.normal(jax.random.key(0), (*shape, m.architecture.width)) for m in models]
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
-        jax.block_until_ready(signals(*models, trainer.tables, outputs, hidden))
-        metrics.of_text(setup.pair.student.chat, outputs.rollout)
+        jax.block_until_ready(measure(models, learner.tables, on_device, hidden))
+        metrics.of_text(task.pair.student.chat, outputs.rows)
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[1:])
 
@@ -61,8 +52,8 @@ def _alone(setup: Setup, trainer: Trainer) -> float:
 def _run(name: str, scratch: Path, steps: int) -> str:
     workload = workloads.workload(name, scratch)
     sides = [opd_side.prepare(workload, scratch, **{"log.signals": on}) for on in (False, True)]
-    alone = _alone(*sides[1])
-    turns = [[opd_side.measure(t, 1)["step_seconds"][0] for _, t in sides] for _ in range(steps)]
+    alone = _alone(sides[1])
+    turns = [[opd_side.measure(run, 1)["step_seconds"][0] for run in sides] for _ in range(steps)]
     without, with_signals = (statistics.median(seconds) for seconds in zip(*turns, strict=True))
     listed = "; ".join(f"{off:.1f} and {on:.1f}" for off, on in turns)
     return (

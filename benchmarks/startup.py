@@ -21,27 +21,23 @@ class _Started(BaseException):
 def _train(scratch: Path, name: str, ends_at_once: bool, may_stop: bool) -> list[float]:
     """The times at which the device began and ended each step."""
     os.environ["XDG_CACHE_HOME"] = str(scratch / f"caches-{may_stop}")
-    from opd_jax import main
-    from opd_jax.training import trainer
+    from opd_jax import compiling, main
 
-    marks, compile_checked = [], trainer.compile_checked
+    marks, start = [], compiling.Program.start
 
-    def compile_with_clock(*arguments: Any) -> Any:
+    def start_with_clock(program: compiling.Program) -> Any:
         import jax
 
-        compiled = compile_checked(*arguments)
+        if not program.updates_state:
+            return start(program)
+        marks.append(time.time())
+        if ends_at_once:
+            raise _Started
+        outputs = jax.block_until_ready(start(program))
+        marks.append(time.time())
+        return outputs
 
-        def step(*arguments: Any) -> Any:
-            marks.append(time.time())
-            if ends_at_once:
-                raise _Started
-            outputs = jax.block_until_ready(compiled(*arguments))
-            marks.append(time.time())
-            return outputs
-
-        return step
-
-    trainer.compile_checked = compile_with_clock
+    compiling.Program.start = start_with_clock  # type: ignore[method-assign, assignment]
     settings = workloads.workload("smol", scratch).settings(scratch) | {
         "data.source": str(scratch / "graded.jsonl"),
         "rollout.ignore_stop": not may_stop,

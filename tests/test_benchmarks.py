@@ -5,9 +5,9 @@ import torch
 
 import opd_jax
 from benchmarks import opd_side, pytorch_side, random_models, workloads
+from opd_jax import compiling
 from opd_jax.config import validation
 from opd_jax.setup.task import set_up
-from opd_jax.training.trainer import Trainer
 from tests import reference
 
 
@@ -39,13 +39,13 @@ def test_both_sides_write_uneven_lengths_from_one_saved_chain(tmp_path):
     random_models.make_chain(pair)
     overrides = {"train.length_buckets": 1, "log.signals": False}
     config = opd_jax.load_config(overrides=pair.settings(tmp_path) | overrides)
-    setup = set_up(validation.resolve(config))
-    trainer = Trainer(setup)
-    seconds, lengths_PG = opd_side.measure_phases(setup, trainer)
-    trainer.close()
+    with compiling.keeping_programs():
+        seconds, lengths_R = opd_side.measure_phases(
+            opd_side.Run(set_up(validation.resolve(config)))
+        )
     assert list(seconds) == ["rollout", "score", "update"]
-    assert len(set(lengths_PG.ravel())) > 20
+    assert len(set(lengths_R)) > 20
     torch.manual_seed(0)
     (theirs,) = pytorch_side.measure(pair, 1, microbatch_rows=16)["tokens_per_step"]
     # 5,900 of 16,384, within three standard errors.
-    assert [lengths_PG.mean(), theirs / pair.rows] == pytest.approx([57, 57], abs=20)
+    assert [lengths_R.mean(), theirs / pair.rows] == pytest.approx([57, 57], abs=20)

@@ -4,6 +4,7 @@ The arrays are large enough for a CPU's fused kernels, whose `maximum` drops NaN
 """
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,15 @@ import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.config import schema, validation
+from opd_jax.config import schema
 from opd_jax.evaluation import heldout, scores
 from opd_jax.models import importing, weights
-from opd_jax.objectives import inputs
-from opd_jax.objectives import recipe
-from opd_jax.objectives import inputs
-from opd_jax.ops import head, sampling
+from opd_jax.ops import sampling
 from opd_jax.ops.distribution import Distribution
-from opd_jax.sampling import sampler
-from opd_jax.setup.task import set_up
-from opd_jax.step import fused
-from opd_jax.text import masks
 from opd_jax.tracking import metrics
-from opd_jax.training.trainer import Trainer
-from opd_jax.types import Rollout, Targets
+from opd_jax.training.evaluations import Evaluations
 from tests import tiny
+from tests.step import stepping
 from tests.training.test_agents import AGENT
 
 POSITIONS, TOKENS, WIDTH = 64, 300, 8
@@ -82,36 +76,21 @@ def test_a_padding_label_still_hides_garbage():
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_chunked_head_shows_nan_where_it_counts(case):
-    chosen = recipe.from_settings(schema.Objective(k=5, **{"name": "topk"} | case))
-    tables = masks.build_tables([b"x"] * TOKENS, [5], schema.Mask())
+    objective = schema.Objective(k=5, **case)
     # A negative NaN sorts below the -inf of a head's padding, so its top K holds no token.
     own, theirs = normal(0, 2, POSITIONS, WIDTH)
     own[[0, 3]], theirs[[1, 3]] = np.nan, -np.nan
     sampled = np.where(np.isin(np.arange(POSITIONS), [2, 3]), np.nan, -1).astype(np.float32)
     ids, counted = np.arange(POSITIONS), np.float32(np.arange(POSITIONS) != 3)
 
-    @jax.jit
-    def outcome(own, theirs, sampled, both):
-        ours, teachers = (head.make_head(w, tables.is_token_V, jnp.float32) for w in both)
-        targets = Targets(hidden_TD=theirs) if chosen.needs_both_heads else Targets()
-        if chosen.needs_teacher and not chosen.needs_both_heads:
-            teacher = Distribution.of(head.logits(teachers, theirs))
-            support = inputs.choose(
-                chosen.settings,
-                student_MV=None,
-                teacher_MV=teacher.logits_MV,
-                tokens_M=ids,
-                is_compared_V=tables.is_compared_V,
-            )
-            targets = inputs.summarise(chosen.needs, teacher, support, ids)
-        at = fused.Positions(own, ids, counted, targets, ids, ids, counted, sampled, None, counted)
-        teachers = teachers if chosen.needs_both_heads else None
-        return fused.FusedLoss(chosen, tables, ours, 1.0, teachers, 1.0)(None, at)
-
-    result = outcome(own, theirs, sampled, normal(1, 2, TOKENS + 20, WIDTH))
-    for values in (result.losses_M, *result.metrics_M.values()):
-        assert nan_places(values) == ([0, 1, 2] if chosen.needs_teacher else [0, 2])
-    assert np.isfinite(result.hidden_gradient_MD[3:]).all()
+    rows = stepping.rows(ids[None], np.array([POSITIONS]), sampled[None])
+    models = map(stepping.Given, normal(1, 2, TOKENS + 20, WIDTH), (own[None], theirs[None]))
+    rows, tables = rows.with_extras(advantage=counted[None]), stepping.tables(TOKENS, [5])
+    found, _ = stepping.losses(objective, tables, *models, rows, counted[None])
+    has_teacher = case["name"] not in schema.OBJECTIVES_WITHOUT_TEACHER
+    for values in (found.loss, *found.metrics.values()):
+        assert nan_places(values) == ([0, 1, 2] if has_teacher else [0, 2])
+    assert np.isfinite(found.hidden_gradient_D[0, 3:]).all()
 
 
 @pytest.mark.parametrize(
@@ -123,8 +102,7 @@ def test_a_draw_from_bad_logits_ends_and_is_marked(temperature, top_k, top_p):
     drawn = jax.jit(
         lambda *both: sampling.draw(*both, temperature=temperature, top_k=top_k, top_p=top_p)
     )(jax.random.split(jax.random.key(0), POSITIONS), logits)
-    rollout = Rollout(None, None, None, drawn.logprobs_B[:, None, None], None)
-    assert np.flatnonzero(sampler.is_broken(rollout)).tolist() == [0, 1, 2]
+    assert nan_places(drawn.logprobs_B) == [0, 1, 2]
 
 
 def poisoned(model):
@@ -147,21 +125,23 @@ def poison(monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["student", "teacher"])
-def test_a_steps_metrics_and_the_held_out_kl(pair, poison, role):
+def test_a_steps_metrics_and_the_held_out_kl(pair, tmp_path, poison, role):
     poison(getattr(pair, role))
-    setup = set_up(validation.resolve(pair.config({"eval.every": 1, "eval.samples": 4})))
-    trainer = Trainer(setup)
-    finished = trainer.run_step(1)
-    scalars = metrics.step_scalars(finished.outputs, 1.0)
-    signals = {name for name in scalars if name.startswith("signal/") and "sampler" not in name}
-    assert {"signal/forbidden", "signal/overlap", "signal/gap_from_0_p50"} < signals
-    assert all(math.isnan(scalars[name]) for name in ("train/loss", *signals))
-    assert finished.skipped_updates == 1
+    with stepping.running(pair.config({"eval.every": 1, "eval.samples": 4})) as run:
+        finished = run.step(1)
+        scalars = metrics.of_step(finished.outputs, 1.0)
+        signals = {name for name in scalars if name.startswith("signal/") and "sampler" not in name}
+        assert {"signal/forbidden", "signal/overlap", "signal/gap_from_0_p50"} < signals
+        assert all(math.isnan(scalars[name]) for name in ("train/loss", *signals))
+        assert finished.scalars["train/skipped_updates"] == 1
 
-    evaluate = heldout.HeldOutEvaluator(setup.prompts, setup.settings, setup.mesh, setup.dtype)
-    found = heldout.summarise(evaluate(trainer.state.student, trainer.teacher, trainer.tables)[0])
-    spoilt = [name for name, value in found.items() if math.isnan(value)]
-    assert spoilt == list(heldout.METRICS if role == "student" else ["eval/kl"])
+        evaluate = Evaluations(run.task, tmp_path, mock.Mock(history=[]), None, None)
+        if role == "student":
+            with pytest.raises(opd_jax.UserError, match="The student's outputs are not finite"):
+                evaluate(1, run.trainer)
+        else:
+            found = evaluate(1, run.trainer)
+            assert [name for name in heldout.METRICS if math.isnan(found[name])] == ["eval/kl"]
 
 
 @pytest.mark.parametrize(

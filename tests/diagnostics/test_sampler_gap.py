@@ -12,9 +12,10 @@ from opd_jax import main
 from opd_jax.config import schema
 from opd_jax.diagnostics import sampler_gap
 from opd_jax.ops import head
-from opd_jax.step import loss
+from opd_jax.step import signals
 from tests import broken_kernel, tiny
 from tests.doctoring.patients import faults
+from tests.step import stepping
 
 QUICK = {"log.signals": False}
 
@@ -92,7 +93,7 @@ def test_a_fault_in_one_long_response_counts_by_its_tokens():
     ids = jnp.zeros((len(lengths), 96), int)
     # With a head of zeros, each of the 4 tokens has the same probability.
     claimed = jnp.full(ids.shape, -math.log(4)).at[0].add(2.0)
-    rows = loss.Rows(None, ids, lengths, claimed, None, None)
+    rows = stepping.rows(ids, lengths, claimed)
     even = head.make_head(jnp.zeros((4, 8)), jnp.ones(4, bool), jnp.dtype(jnp.float32))
-    total = loss.sampler_gap(even, jnp.ones((*ids.shape, 8)), rows, 1.0)
+    total = signals.sampler_gap(even, jnp.ones((*ids.shape, 8)), rows, 1.0)
     assert total / lengths.sum() == pytest.approx(2 * 96 / 128)

@@ -10,10 +10,9 @@ import opd_jax
 from opd_jax.diagnostics import text_signs
 from opd_jax.ops import head
 from opd_jax.step import signals
-from opd_jax.step import signals
 from opd_jax.text import vocabulary
-from opd_jax.types import Rollout
 from tests import reference, tiny
+from tests.step import stepping
 
 
 def repeats(ids):
@@ -92,15 +91,14 @@ def test_a_runs_signals_are_those_of_numpy(pair, name, tmp_path):
 
 @pytest.mark.parametrize(("longest", "cap"), [(100, 300), (256, 2048), (257, 2048)])
 def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
-    random, lengths = np.random.default_rng(0), np.array([[70, 0, 3], [1, 41, longest]])
-    ids, mask = random.integers(0, 4, (2, 3, cap)), random.random((2, 3, cap)) < 0.7
-    log_p, log_q = -random.exponential([[[[1]]], [[[5]]]], (2, 2, 3, cap)).astype(np.float32)
-    rollout = Rollout(ids, lengths, lengths == 100, log_p, log_p)
-    found = jax.jit(signals.measure)(rollout, log_q, mask, None)
+    random, lengths = np.random.default_rng(0), np.array([70, 0, 3, 1, 41, longest])
+    ids, mask = random.integers(0, 4, (6, cap)), random.random((6, cap)) < 0.7
+    log_p, log_q = -random.exponential([[[1]], [[5]]], (2, 6, cap)).astype(np.float32)
+    found = jax.jit(signals.of_tokens)(stepping.rows(ids, lengths, log_p), log_q, mask)
     names = "response_ids", "student_logprobs", "teacher_logprobs", "loss_mask"
     rows = [
         {name: x[row][:length] for name, x in zip(names, (ids, log_p, log_q, mask), strict=True)}
-        for row, length in np.ndenumerate(lengths)
+        for row, length in enumerate(lengths)
     ]
     expected = of_tokens(rows)
     assert expected["forbidden"] > 0 and expected["repetition"] > 0.2
@@ -113,10 +111,8 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
 def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
-    counts = np.bincount(np.ravel(signals.positions(ids, np.full(length, length))))
-    assert counts.tolist() == [32] * length
-    positions = signals.positions(ids, np.full(length, length), by_length=True)
-    counts = np.bincount(np.ravel(positions[:, :count]))
+    positions, weights = signals._probes(stepping.rows(ids, np.full(length, length)))
+    counts = np.bincount(positions[weights > 0])
     assert counts.tolist() == [count] * length
 
 
@@ -129,11 +125,9 @@ def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(ca
 
     @jax.jit
     def means(ids, student, teacher):
-        positions = signals.positions(ids, lengths, by_length=True)
-        probed = signals.of_teacher(own, signals.at(teacher, positions), 3, 1.0)
-        return signals.means(
-            signals.sums(own, student, ids, lengths, probed, None, 1.0, by_length=True)
-        )
+        rows = stepping.rows(ids, jnp.asarray(lengths))
+        probed = signals.probe(own, teacher, rows, 3, 1.0)
+        return signals.means(signals.probe_sums(own, student, rows, probed, 1.0))
 
     entropy, expected = special.entr(special.softmax(hidden[1] @ weight.T, -1)).sum(-1), 0
     for row, count in ((0, 4), (2, 5), (3, 6)):

@@ -1,8 +1,8 @@
 import pytest
 
 from opd_jax.config import schema
-from opd_jax.data.problem import Problem
 from opd_jax.data import attempts
+from opd_jax.data.problem import Problem
 from opd_jax.grading import GraderPool
 from opd_jax.text.chat import ChatFormat
 from tests import tiny

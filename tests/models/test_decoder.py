@@ -6,11 +6,10 @@ import torch
 import transformers
 
 from opd_jax.config import schema
-from opd_jax.data import prompt_set
 from opd_jax.models import exporting, source
-from opd_jax.sampling import sampler
-from opd_jax.text import masks
+from opd_jax.types import Prompts
 from tests import tiny
+from tests.step import stepping
 
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 128, "factor": 4.0}
 MODELS = {
@@ -50,7 +49,7 @@ def logits_error(decoder, model):
 
     @jax.jit
     def logits(decoder):
-        prefix = decoder.prefill(prompt_set.pad(PROMPTS, 11), jnp.float32)
+        prefix = decoder.prefill(Prompts.of(PROMPTS, 11), jnp.float32)
         hidden = decoder.extend(prefix, prompt_of_row, responses, jnp.float32)
         return hidden @ decoder.head_weight_VD.T
 
@@ -63,18 +62,11 @@ def logits_error(decoder, model):
 
 
 def assert_same_greedy_tokens(decoder, model, prompts):
-    tables = masks.build_tables([b"x"] * model.config.vocab_size, [], schema.Mask())
+    tables = stepping.tables(model.config.vocab_size, [])
     settings = schema.Sampling(group_size=1, max_new_tokens=16, temperature=0)
-    rollout, _ = jax.jit(sampler.sample, static_argnums=(4, 5))(
-        decoder,
-        prompt_set.pad(prompts, max(map(len, prompts))),
-        jax.random.key(0),
-        tables,
-        settings,
-        jnp.float32,
-    )
+    rows = stepping.sampled(stepping.sampling_program(decoder, prompts, settings, tables))
     model.generation_config.eos_token_id = None
-    for prompt, ours in zip(prompts, rollout.ids_PGT[:, 0], strict=True):
+    for prompt, ours in zip(prompts, rows.ids_RT, strict=True):
         ids = torch.tensor([prompt])
         theirs = model.generate(ids, attention_mask=ids >= 0, do_sample=False, max_new_tokens=16)
         assert ours.tolist() == theirs[0, len(prompt) :].tolist()

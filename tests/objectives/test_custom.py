@@ -124,7 +124,8 @@ def test_needs_must_be_declared():
 )
 def test_a_run_is_told_what_biases_it(spec, changes, expected):
     caveats = recipe.caveats(
-        validation.resolve(opd_jax.load_config(f"configs/math.py{spec}", changes))
+        validation.resolve(opd_jax.load_config(f"configs/math.py{spec}", changes)),
+        informs_teacher=False,
     )
     assert len(caveats) == len(expected)
     assert all(map(re.search, expected, caveats))

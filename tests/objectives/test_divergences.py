@@ -1,33 +1,15 @@
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 
-from opd_jax.objectives import inputs
+import opd_jax
 from opd_jax.objectives import weighting
-from tests import tiny
 
 
-def kl(student, teacher, valid=True):
-    return inputs.reverse_kl(student_logits=student, teacher_logits=teacher, valid=valid)
-
-
-@pytest.mark.parametrize("case", [{"name": "reverse_kl"}, {"name": "topk", "support": "teacher"}])
-def test_matches_the_reference_values(case):
-    values = json.loads(tiny.shared_file("data/objective_values.json").read_text())
-    expected = next(
-        c for c in values["cases"] if case.items() <= c.items() and not c.get("add_sampled")
-    )
-    student, teacher = np.array(values["student_logits"]), np.array(values["teacher_logits"])
-    ranks = np.argsort(-teacher, kind="stable").argsort()
-    valid = ranks < expected.get("k", teacher.shape[1])
-
-    np.testing.assert_allclose(kl(student, teacher, valid), expected["loss"], atol=2e-6)
-    gradient = jax.grad(lambda logits: kl(logits, teacher, valid).sum())(student)
-    np.testing.assert_allclose(gradient, expected["grad"], atol=2e-6)
+def kl(student, teacher, k=32):
+    return opd_jax.token_loss("topk", student_logits=student, teacher_logits=teacher, k=k)
 
 
 @pytest.mark.parametrize("extreme", [-np.inf, -100.0, 100.0])
@@ -41,7 +23,7 @@ def test_extreme_logits_give_a_finite_loss_and_gradient(extreme, side):
 
 
 def test_a_student_that_forbids_the_whole_support_stays_finite():
-    value, gradient = jax.value_and_grad(kl)(jnp.full(3, -jnp.inf), jnp.arange(3.0))
+    value, gradient = jax.value_and_grad(kl)(jnp.array([0, *[-jnp.inf] * 3]), jnp.arange(4.0), 3)
     assert np.isfinite([value, *gradient]).all()
 
 
@@ -59,9 +41,9 @@ def test_nearly_equal_bfloat16_models_are_compared_in_float32():
 
 
 def test_descent_settles_at_the_teacher_renormalised_on_the_support():
-    teacher, valid = jnp.array([1.0, 0.2, -0.5, 3.0]), jnp.array([True, True, True, False])
+    teacher = jnp.array([1.0, 0.2, -0.5, -0.6])
     student = jax.lax.fori_loop(
-        0, 500, lambda _, logits: logits - jax.grad(kl)(logits, teacher, valid), jnp.zeros(4)
+        0, 500, lambda _, logits: logits - jax.grad(kl)(logits, teacher, 3), jnp.zeros(4)
     )
     expected = scipy.special.softmax(np.array(teacher[:3]))
     np.testing.assert_allclose(jax.nn.softmax(student[:3]), expected, atol=1e-5)
@@ -71,5 +53,5 @@ def test_descent_settles_at_the_teacher_renormalised_on_the_support():
 @pytest.mark.parametrize(("reduction", "expected"), [("token", 9 / 3), ("sequence", (2 + 5) / 2)])
 def test_masked_positions_leave_numerator_and_denominator(reduction, expected):
     losses = np.array([[1.0, 3.0, 99.0], [99.0, 5.0, 99.0], [99.0, 99.0, 99.0]])
-    weights = weighting.token_weights(jnp.asarray(losses < 99), reduction)
+    weights = weighting.token_weights(jnp.asarray(losses < 99), reduction, len(losses))
     assert (weights * losses).sum() == pytest.approx(expected)

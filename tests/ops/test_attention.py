@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention
-from opd_jax.ops import cudnn
-from opd_jax.ops import backends
-from opd_jax.ops import paged_cache
+from opd_jax.ops import attention, backends, cudnn, paged_cache
 
 
 def splash(*arrays):

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from opd_jax.ops import attention
-from opd_jax.ops import cudnn
-from opd_jax.ops import backends
+from opd_jax.ops import attention, backends, cudnn
 from opd_jax.planning import gpus
 
 

@@ -27,8 +27,8 @@ def lowered(device, memory, platform, overrides=None):
     job = layout.job_on(jax.devices(), settings, settings.data.max_prompt_tokens, memory)
     job = dataclasses.replace(job, platform=device.platform)
     settings = layout.choose_together({"": settings}, {"": job})[""]
-    (step,) = lowering.lower(settings, job, jax.devices())
-    return step
+    (step,) = lowering.programs(settings, job, jax.devices())
+    return step.lowered
 
 
 def print_for_v6e(overrides):

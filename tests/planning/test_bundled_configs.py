@@ -15,12 +15,7 @@ import pytest
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import validation
-from opd_jax.planning import footprint
-from opd_jax.planning import layout
-from opd_jax.planning import lowering
-from opd_jax.planning import plan
-from opd_jax.planning import slices
-from opd_jax.planning import plan
+from opd_jax.planning import footprint, layout, lowering, plan, slices
 
 CONFIGS = (
     "self_distillation.py",
@@ -54,7 +49,7 @@ def lowered_plan(settings, _):
 
 
 def lower_each():
-    plan.make = lowered_plan
+    plan._of_run = lowered_plan
     for name in CONFIGS:
         settings = validation.resolve(opd_jax.load_config(f"configs/{name}"))
         print(name, plan.make(settings, slices.parse("v6e-8"))["bytes_per_chip"], flush=True)

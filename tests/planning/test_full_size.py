@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from opd_jax.planning import compiled_text
-from opd_jax.planning import compiled_text
 
 OPTIONAL = {
     "precision.int8_cache": True,
@@ -78,7 +77,7 @@ MOST_ELEMENTS = 32 * 152_064 // 4
 
 
 def exchanged_for_a_token(tmp_path, rules):
-    program = compiled_text.Program(printed("print_partitioned", 16, str(tmp_path), rules))
+    program = compiled_text.CompiledText(printed("print_partitioned", 16, str(tmp_path), rules))
     (loop,) = compiled_text.token_loops(program, layers=28)
     counts = collections.Counter()
     for collective in loop.collectives:

@@ -12,13 +12,7 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import architecture
-from opd_jax.planning import chips
-from opd_jax.planning import footprint
-from opd_jax.planning import layout
-from opd_jax.planning import plan
-from opd_jax.planning import roofline
-from opd_jax.planning import shapes
-from opd_jax.planning import slices
+from opd_jax.planning import chips, footprint, layout, plan, roofline, shapes, slices
 from opd_jax.planning.footprint import Job
 from tests import tiny
 
@@ -116,7 +110,7 @@ def test_flops_are_pytorchs_count_but_for_the_masked_half_of_attention():
     shape = architecture.from_config(model.config.to_dict(), "m")
     masked = 2 * shape.layers * shape.heads * shape.head_width * (prompt + response) ** 2
     job = Job(shape, shape, prompt, 4, "cpu", 1, 1e9)
-    work = roofline.of_step(schema.Settings(), job, np.array([prompt]), np.array([[response]]))
+    work = roofline.of_step(schema.Settings(), job, (), *np.array([[prompt], [0], [response]]))
     assert work["score"].flops == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
 
 

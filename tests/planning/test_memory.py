@@ -7,8 +7,7 @@ import opd_jax
 from opd_jax.config import validation
 from opd_jax.models import source
 from opd_jax.planning import layout, memory
-from opd_jax.setup.task import set_up
-from opd_jax.training.trainer import Trainer
+from tests.step import stepping
 
 
 @pytest.fixture
@@ -61,14 +60,14 @@ def test_long_prompts_count():
 
 
 def test_the_estimate_is_below_the_compilers_account_which_has_the_last_word(pair, monkeypatch):
-    setup = set_up(validation.resolve(pair.config()))
-    account = Trainer(setup).compiled.memory_analysis()
+    with stepping.running(pair.config()) as run:
+        task, account = run.task, run.compiled().memory_analysis()
     needed = account.argument_size_in_bytes + account.temp_size_in_bytes
-    estimate = memory.least_bytes_per_device(setup.settings, 1, 4, setup.prompts.longest[0])
+    estimate = memory.least_bytes_per_device(task.settings, 1, 4, task.data.longest[0])
     assert needed / 10 < estimate < needed
     monkeypatch.setattr(memory.chips, "bytes_per_device", lambda _: needed - 1)
-    with pytest.raises(opd_jax.UserError, match="too small"):
-        Trainer(setup)
+    with pytest.raises(opd_jax.UserError, match="too small"), stepping.running(pair.config()):
+        pass
 
 
 def test_running_out_of_memory_names_the_settings_to_lower():

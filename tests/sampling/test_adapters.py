@@ -39,7 +39,7 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
         prefix, rows = model.prefill(prompts, dtype), jnp.arange(len(ids))
         decoder = sampler.token_decoder(model, jnp.ones(4096, bool), dtype)
         cache = decoder.insert(decoder.empty_cache(len(ids), 8), prefix, rows, rows >= 0)
-        return decoder(cache, prefix.last_ids_P, prefix.lengths_P)[0]
+        return decoder.decode(cache, prefix.last_ids_P, prefix.lengths_P)[0]
 
     exact = reference.load(folder).requires_grad_(False)
     was = exact(torch.tensor(ids), logits_to_keep=1).logits[:, 0]

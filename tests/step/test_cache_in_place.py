@@ -3,12 +3,9 @@
 import jax
 import pytest
 
-from opd_jax.config import validation
 from opd_jax.models import decoding
 from opd_jax.planning import compiled_text
-from opd_jax.planning import compiled_text
-from opd_jax.setup.task import set_up
-from opd_jax.training.trainer import Trainer
+from tests.step import stepping
 
 CAP = 701
 # The last responses move to one.
@@ -18,16 +15,14 @@ SLOTS = 5, 1
 def loops_of(pair):
     settings = {"rollout.max_new_tokens": CAP, "rollout.slots": SLOTS[0]}
     settings |= {"train.length_buckets": 1}
-    setup = set_up(validation.resolve(pair.config(settings)))
-    trainer = Trainer(setup)
-    program = compiled_text.Program(trainer.compiled.as_text())
-    trainer.close()
-    return compiled_text.find(program, setup.pair.student.architecture.layers)
+    with stepping.running(pair.config(settings)) as run:
+        program = compiled_text.CompiledText(run.compiled().as_text())
+    return compiled_text.token_loops(program, run.task.pair.student.architecture.layers)
 
 
 @pytest.mark.parametrize("reads_the_old_cache", [False, True])
 def test_only_a_planted_fault_copies_the_cache(pair, monkeypatch, reads_the_old_cache):
-    step = decoding.TokenDecoder.__call__
+    step = decoding.TokenDecoder.decode
 
     def keeping_the_old(decoder, cache, *arguments):
         logits, new = step(decoder, cache, *arguments)
@@ -36,7 +31,7 @@ def test_only_a_planted_fault_copies_the_cache(pair, monkeypatch, reads_the_old_
 
     monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap,))
     if reads_the_old_cache:
-        monkeypatch.setattr(decoding.TokenDecoder, "__call__", keeping_the_old)
+        monkeypatch.setattr(decoding.TokenDecoder, "decode", keeping_the_old)
     loops = loops_of(pair)
     assert [loop.cache.shape[0] for loop in loops] == sorted(SLOTS)
     for loop in loops:

@@ -12,15 +12,12 @@ import transformers
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
-from opd_jax.data import prompt_set
 from opd_jax.models import int8_cache, int8_weights, weights
 from opd_jax.models.decoder import KVCache
-from opd_jax.ops import backends
 from opd_jax.planning import footprint
-from opd_jax.sampling import sampler
-from opd_jax.text import masks
+from opd_jax.types import Prompts
 from tests import reference, tiny
-from tests.step import test_equivalence
+from tests.step import stepping, test_equivalence
 
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6], [9], [2, 6, 5]]
 BOTH = {"precision.int8_teacher": True, "precision.int8_cache": True}
@@ -61,43 +58,42 @@ class RoundingCache(transformers.DynamicCache):
         return [(x / s).round().clamp(-127, 127) * s for x, s in zip(stored, steps, strict=True)]
 
 
-def sampled(pair, dtype):
-    model, prompts = tiny.load_decoder(pair.student), prompt_set.pad(PROMPTS, 8)
+def sampled(pair, dtype, attention="auto"):
+    model, prompts = tiny.load_decoder(pair.student), Prompts.of(PROMPTS, 8)
     settings = schema.Sampling(group_size=2, max_new_tokens=8, slots=4)
-    tables = masks.build_tables([b"x"] * tiny.TOKENS, tiny.STOP_IDS, schema.Mask())
-    traced = jax.jit(lambda *x: sampler.sample(*x, settings, dtype, int8_cache=True)).trace(
-        *(arguments := (model, prompts, jax.random.key(0), tables))
-    )
-    scales = int8_cache.scales(model.prefill(prompts, dtype).cache_LP, prompts.lengths_P)
-    return jax.device_get(traced.lower().compile()(*arguments).rollout), scales, str(traced.jaxpr)
+    options = {"int8_cache": True, "dtype": dtype, "attention": attention}
+    program = stepping.sampling_program(model, PROMPTS, settings, stepping.tables(), **options)
+    with program.spec.backend.tracing():
+        cache = model.prefill(prompts, jnp.dtype(dtype)).cache_LP
+    return stepping.sampled(program), int8_cache.scales(cache, prompts.lengths_P), program
 
 
 @torch.no_grad()
 def errors_against_pytorch(pair, rollout, scales):
     model, errors = transformers.AutoModelForCausalLM.from_pretrained(pair.student), []
-    for row, length in np.ndenumerate(rollout.lengths_PG):
-        prompt, response = PROMPTS[row[0]], rollout.ids_PGT[row][:length].tolist()
+    for row, length in enumerate(rollout.lengths_R):
+        prompt, response = PROMPTS[rollout.prompt_R[row]], rollout.ids_RT[row][:length].tolist()
         cache = RoundingCache()
         if prompt[:-1]:
             model(torch.tensor([prompt[:-1]]), cache=cache)
         cache.scales = scales
         logits = model(torch.tensor([prompt[-1:] + response[:-1]]), cache=cache).logits
         logprobs = logits[0, :, : tiny.TOKENS].log_softmax(-1)[range(length), response]
-        errors += list(logprobs.numpy() - rollout.logprobs_PGT[row][:length])
+        errors += list(logprobs.numpy() - rollout.logprobs_RT[row][:length])
     return np.abs(errors)
 
 
 def test_decoding_equals_pytorch_with_a_rounded_cache(pair):
-    rollout, scales, _ = sampled(pair, jnp.float32)
+    rollout, scales, _ = sampled(pair, "float32")
     # The median, since a number on the edge between two integers may go either way.
     assert np.median(errors_against_pytorch(pair, rollout, scales)) < 1e-5
     assert np.median(errors_against_pytorch(pair, rollout, None)) > 1e-3
 
 
 def test_the_paged_kernel_reads_an_int8_cache(pair):
-    with backends.choice("splash"):
-        rollout, scales, program = sampled(pair, jnp.bfloat16)
-    assert "paged_attention" in program and "i8[2,2,4,256,128]" in program
+    rollout, scales, program = sampled(pair, "bfloat16", "splash")
+    traced = stepping.jaxpr(program)
+    assert "paged_attention" in traced and "i8[2,2,4,256,128]" in traced
     # A wrong key or scale costs about 1.
     assert errors_against_pytorch(pair, rollout, scales).max() < 0.2
 

@@ -30,7 +30,7 @@ CASES = {
     "forward_kl": MASKS | {"train.remat": True, "objective.student_temperature": 0.8},
     "jsd": {"objective.options": {"beta": 0.2}},
 }
-# These take the same paths through the step as others do, and test_fused.py has their formulas.
+# These take the same paths through the step as others do, and test_loss.py has their formulas.
 SLOW = ("topk_raw", "topk_tail_sampled", "forward_kl", "jsd")
 
 

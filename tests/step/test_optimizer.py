@@ -1,12 +1,13 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from opd_jax.config import schema, validation
-from opd_jax.setup.task import set_up
+from opd_jax.config import schema
 from opd_jax.step import optimizer
-from opd_jax.training.trainer import Trainer
+from tests.step import stepping
 
 
 @pytest.mark.parametrize(
@@ -23,16 +24,20 @@ def test_warm_up_and_decay(schedule, expected):
     assert rates == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_non_finite_update_changes_nothing_and_is_counted(pair):
-    trainer = Trainer(set_up(validation.resolve(pair.config())))
-    trainer.start_step(1)
-    before, teacher = jax.tree.map(np.array, trainer.state), trainer.teacher
+def test_a_non_finite_update_changes_nothing_and_is_counted(pair, monkeypatch):
+    with stepping.running(pair.config()) as run:
+        trainer = run.trainer
+        run.step(1)
+        before, learner = jax.tree.map(np.array, trainer.state), trainer.learner(run.task, 2)
 
-    trainer.teacher = jax.tree.map(lambda weight: weight * jnp.nan, teacher)
-    assert not trainer.start_step(2).updates.applied.any()
+        broken = jax.tree.map(lambda weight: weight * jnp.nan, learner.frozen)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                trainer, "learner", lambda *_: dataclasses.replace(learner, frozen=broken)
+            )
+            assert not run.step(2).outputs.updates.applied.any()
 
-    assert trainer.state.skipped_updates == 1
-    jax.tree.map(np.testing.assert_array_equal, trainer.state[:2], before[:2])
-    trainer.teacher = teacher
-    assert trainer.start_step(3).updates.applied.all()
-    assert (trainer.state.adam.count, trainer.state.skipped_updates) == (2, 1)
+        assert trainer.state.skipped_updates == 1
+        jax.tree.map(np.testing.assert_array_equal, trainer.state[:2], before[:2])
+        assert run.step(3).outputs.updates.applied.all()
+        assert (trainer.state.adam.count, trainer.state.skipped_updates) == (2, 1)

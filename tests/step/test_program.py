@@ -6,18 +6,13 @@ import types
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import architecture, weights
-from opd_jax.step import optimizer
-from opd_jax.step import precision
-from opd_jax.step import learn
-from opd_jax.text import masks
-from opd_jax.types import PromptPair, Prompts
+from opd_jax.models import architecture
+from opd_jax.ops import backends
 from tests import tiny
+from tests.step import stepping
 
 VOCABULARY, ROWS, LENGTH = 40_960, 4, 2048
 
@@ -38,15 +33,7 @@ def lowered(request):
         train=schema.Train(microbatch_tokens=ROWS * LENGTH, remat=True),
     )
     model = architecture.from_config(tiny.make_model(vocab_size=VOCABULARY).config.to_dict(), "m")
-    mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
-    prompts = Prompts(np.zeros((2, 8), np.int32), np.ones(2, np.int32))
-    with jax.set_mesh(mesh):
-        return learn.jit_step(settings, model, mesh, jnp.bfloat16).lower(
-            optimizer.abstract_state(model, mesh),
-            weights.abstract(model, mesh, jnp.bfloat16),
-            masks.build_tables([b"x"] * VOCABULARY, [0], schema.Mask()),
-            learn.StepInputs(PromptPair(prompts, prompts), 0, 1, 1e-3),
-        )
+    return stepping.lowered(settings, model, "bfloat16")
 
 
 def test_no_array_is_as_large_as_one_responses_logits(lowered):
@@ -70,7 +57,7 @@ def test_the_host_is_never_called(lowered):
 
 
 def test_bfloat16_compute_keeps_float32_state_and_losses(lowered):
-    state, outputs = lowered.out_info
+    state, (outputs, _) = lowered.out_info
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
     assert outputs.updates.loss.dtype == jnp.float32
     assert re.search(r"dot_general.*xbf16>, tensor<\S*xbf16>", lowered.as_text())
@@ -86,4 +73,4 @@ def test_bfloat16_compute_keeps_float32_state_and_losses(lowered):
     ],
 )
 def test_auto_precision(device, expected):
-    assert precision.compute_dtype(schema.Precision(), types.SimpleNamespace(**device)) == expected
+    assert backends.compute_dtype(schema.Precision(), types.SimpleNamespace(**device)) == expected

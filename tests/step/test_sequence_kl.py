@@ -11,11 +11,10 @@ import torch
 
 from opd_jax.config import schema
 from opd_jax.models import weights
-from opd_jax.step import optimizer
-from opd_jax.step import learn
 from opd_jax.text import masks
-from opd_jax.types import PromptPair, Prompts, Rollout
+from opd_jax.types import Prompts
 from tests import reference, tiny
+from tests.step import stepping
 
 TOKENS, STOP, CAP, PROMPT = 3, 2, 3, [0, 1]
 RESPONSES = [
@@ -47,21 +46,19 @@ def expected_gradient(models, objective):
     """Over all responses, of a step on one. With beta1 = 0, Adam's mean is the gradient."""
     student, teacher = map(tiny.load_decoder, models)
     settings = schema.Settings(
-        objective=objective, optimizer=schema.Optimizer(beta1=0.0, clip_norm=0.0)
+        objective=objective,
+        rollout=schema.Sampling(prompts=1, group_size=1, max_new_tokens=CAP),
+        optimizer=schema.Optimizer(beta1=0.0, clip_norm=0.0),
     )
-    zeros = optax.tree.zeros_like(student)
-    state = optimizer.TrainState(student, optax.ScaleByAdamState(0, zeros, zeros), 0)
     tables = masks.build_tables([b"a", b"b", b"."], [STOP], schema.Mask())
     prompts = Prompts(jnp.array([PROMPT]), jnp.array([len(PROMPT)]))
-    inputs = learn.StepInputs(PromptPair(prompts, prompts), 0, 1, 0.0)
 
     @jax.jit
     def gradient(ids, length, sampler_logprobs):
-        rollout = Rollout(*(x[None, None] for x in (ids, length, length, *[sampler_logprobs] * 2)))
-        arguments = state, teacher, tables, inputs, rollout, None
-        return learn.learn(*arguments, settings=settings, dtype=jnp.float32)[0].adam.mu
+        rows = stepping.rows(ids[None], length[None], sampler_logprobs[None])
+        return stepping.learned(settings, student, teacher, tables, prompts, rows).adam.mu
 
-    sampler, total = reference.load(models[0]), zeros
+    sampler, total = reference.load(models[0]), optax.tree.zeros_like(student)
     for ids in RESPONSES:
         own = logprobs(sampler, ids).detach().numpy()
         padded_ids, padded = (np.pad(x, (0, CAP - len(ids))) for x in (ids, own))

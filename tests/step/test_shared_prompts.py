@@ -2,54 +2,24 @@
 
 import types
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.step import loss, shared_prompts, turns
-from opd_jax.types import Targets
-from tests.step import test_equivalence
+from opd_jax.data.examples import Example
+from tests.step import stepping, test_equivalence
 from tests.step.test_uneven_lengths import assert_same_metrics
 from tests.training.test_agents import AGENT
 
 
-@pytest.mark.parametrize(
-    ("prompts", "read"),
-    [
-        ([1, 2, 3, 4, 5], [[1, 2], [3, 4], [5, 0]]),
-        ([1, 2, 2, 3, 3, 3, 3], [[1, 2], [3, 0]]),
-        ([1] * 7, [[1, 0]]),
-        ([], []),
-    ],
-)
-def test_each_prompt_is_read_once_and_each_row_meets_its_own(prompts, read):
-    prompts_R, seen = np.pad(np.array(prompts, np.int32), (0, 7 - len(prompts))), []
-    weights_RT = np.arange(1.0, 15.0).reshape(7, 2) * (prompts_R > 0)[:, None]
-    rows = loss.Rows(None, None, jnp.sign(prompts_R), None, None, Targets())
-
-    def with_prompts(prompts_P, over_rows):
-        jax.debug.callback(lambda x: seen.append(x.tolist()), prompts_P, ordered=True)
-        return over_rows(lambda rows, w_BT: (w_BT.sum(), w_BT * prompts_P[rows.prompt_B, None]))
-
-    total, by_row = jax.jit(lambda *x: shared_prompts.run(with_prompts, *x, size=2))(
-        prompts_R, rows, weights_RT
-    )
-    jax.effects_barrier()
-    assert seen == read and total == weights_RT.sum()
-    np.testing.assert_array_equal(by_row, weights_RT * prompts_R[:, None])
-
-
 def test_equal_prompts_become_neighbours_inside_their_own_update(pair):
     def move(ours, theirs):
-        example = types.SimpleNamespace(student_ids=(ours,), teacher_ids=(theirs,))
+        example = Example(None, (ours,), (theirs,))
         own = {"ids_T": [1], "logprobs_T": [0], "entropy_T": [0], "truncated": False}
         return types.SimpleNamespace(example=example, **own)
 
     moves = [move(*ids) for ids in [(1, 1), (1, 2), (1, 1), (3, 3), (1, 1), (3, 3)]]
-    *_, places = turns.as_rows(moves, validation.resolve(pair.config(AGENT)))
+    _, places = stepping.source(validation.resolve(pair.config(AGENT)))._batch(moves)
     assert places.tolist() == [1, 0, 2, 13, 12, 14]
 
 

@@ -128,6 +128,6 @@ def test_byte_alignment_of_identical_tokenizers_is_the_ordinary_path(pair, tmp_p
 
 def test_a_template_is_not_lent_to_a_model_that_lacks_its_markers(pair, tmp_path):
     teacher = save(tmp_path, 2, tiny.MERGES, [TEACHER_STOP], [TEACHER_STOP], template=None)
-    setup = set_up(validation.resolve(pair.config({"teacher.model": str(teacher)})))
-    example = setup.prompts.training[0]
-    assert setup.pair.teacher.chat.decode(example.teacher_ids) == example.problem.text
+    task = set_up(validation.resolve(pair.config({"teacher.model": str(teacher)})))
+    example = task.data.training[0]
+    assert task.pair.teacher.chat.decode(example.teacher_ids) == example.problem.text

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,53 +12,46 @@ import pytest
 import torch
 
 import opd_jax
-from opd_jax.config import validation
 from opd_jax.ops import paged_cache, splash
-from opd_jax.sampling import fixed
-from opd_jax.setup.task import set_up
-from opd_jax.training.compiling import Learner
-from opd_jax.training.trainer import Trainer
+from opd_jax.step import learn
+from opd_jax.types import DecodeCounts, Rows
 from tests import reference, tiny
+from tests.step import stepping
 from tests.step.test_equivalence import RECIPE, assert_same_run, train_on_eight_devices
 
 SAMPLE = """
-import json, sys, jax, jax.numpy as jnp
-from opd_jax import sharding
+import json, sys
 from opd_jax.config import schema
-from opd_jax.models import architecture, importing, source
-from opd_jax.ops import kernels
-from opd_jax.sampling import sampler
-from opd_jax.data import prompt_set
-from opd_jax.text import masks
+from tests import tiny
+from tests.step import stepping
 
-folder, prompts, tokens, stops = json.loads(sys.argv[1])
-files, mesh = source.open_model(folder), sharding.make_mesh(schema.Mesh(), jax.devices())
-model = importing.load(files, architecture.from_config(files.read_json("config.json"), ""), mesh)
+folder, prompts = json.loads(sys.argv[1])
 settings = schema.Sampling(group_size=3, max_new_tokens=8, slots=4, tensor=2)
-tables = masks.build_tables([b"x"] * tokens, stops, schema.Mask())
-with jax.set_mesh(mesh), kernels.choice("splash"):
-    traced = jax.jit(lambda *x: sampler.sample(*x, settings, jnp.bfloat16)).trace(
-        *(arguments := (model, prompt_set.pad(prompts, 5), jax.random.key(0), tables))
-    )
-assert "paged_attention" in str(traced.jaxpr) and "splash" in str(traced.jaxpr)
-print(json.dumps([array.tolist() for array in traced.lower().compile()(*arguments).rollout]))
+arguments = tiny.load_decoder(folder), prompts, settings, stepping.tables()
+program = stepping.sampling_program(*arguments, dtype="bfloat16", attention="splash")
+traced = stepping.jaxpr(program)
+assert "paged_attention" in traced and "splash" in traced
+rows = stepping.sampled(program)
+print(json.dumps([array.tolist() for array in (rows.ids_RT, rows.lengths_R, rows.logprobs_RT)]))
 """
 
 
 def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
     prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
-    job = json.dumps([str(pair.student), prompts, tiny.TOKENS, tiny.STOP_IDS])
+    job = json.dumps([str(pair.student), prompts])
     # Each collective that waits holds a thread.
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"}
-    output = subprocess.check_output([sys.executable, "-c", SAMPLE, job], env=environment)
-    ids, lengths, _, logprobs, _ = map(np.array, json.loads(output))
-    assert len(set(lengths.ravel())) > 1
+    output = subprocess.check_output(
+        [sys.executable, "-c", SAMPLE, job], env=environment, cwd=Path(__file__).parents[2]
+    )
+    ids, lengths, logprobs = map(np.array, json.loads(output))
+    assert len(set(lengths)) > 1
 
     model, errors = reference.load(pair.student), []
-    for row, length in np.ndenumerate(lengths):
+    for row, length in enumerate(lengths):
         response = ids[row][:length].tolist()
         with torch.no_grad():
-            logits = reference.logits(model, prompts[row[0]], response)[:, : tiny.TOKENS]
+            logits = reference.logits(model, prompts[row // 3], response)[:, : tiny.TOKENS]
         errors += list(
             logits.log_softmax(-1)[range(length), response].numpy() - logprobs[row][:length]
         )
@@ -126,18 +120,18 @@ def test_smollm2_learns_through_the_kernels_as_on_the_plain_path(tmp_path):
     logged = tiny.read_jsonl(tmp_path / "metrics.jsonl")
     assert len(logged) == 4
 
-    setup = set_up(validation.resolve(opd_jax.load_config("configs/math.py:cpu", common)))
-    plain, learn = Trainer(setup), Learner(setup)
-    for step, row in enumerate(logged, 1):
-        ids = [
-            each["response_ids"] for each in tiny.read_jsonl(tmp_path / f"rollouts/{step}.jsonl")
-        ]
-        arguments = plain.state, plain.teacher, plain.tables, plain.inputs(step)
-        plain.state, outputs = learn(*arguments, fixed.as_rollout(ids, 2, 16, setup.pair.stop_ids))
-        ours = row["train/loss"], row["train/grad_norm"]
-        expected = outputs.updates.loss.item(), outputs.updates.grad_norm.item()
-        print(f"step {step}: loss and norm {ours}, on the plain path {expected}")
-        # The plain path's own norms move by 3% with the compiler's level of optimisation.
-        assert ours[0] == pytest.approx(expected[0], rel=0.05)
-        assert ours[1] == pytest.approx(expected[1], rel=0.1)
-    plain.close()
+    with stepping.running(opd_jax.load_config("configs/math.py:cpu", common)) as (task, plain):
+        for step, row in enumerate(logged, 1):
+            saved = tiny.read_jsonl(tmp_path / f"rollouts/{step}.jsonl")
+            rows = Rows.of([each["response_ids"] for each in saved], 2, 16, task.pair.stop_ids)
+            batch = (
+                task.method.at(step).collected(task.data.for_step(step), rows, DecodeCounts()).batch
+            )
+            learner = plain.learner(task, step)
+            plain.state, outputs = learner.program(learn.learn, learner.spec, batch).start()
+            ours = row["train/loss"], row["train/grad_norm"]
+            expected = outputs.updates.loss.item(), outputs.updates.grad_norm.item()
+            print(f"step {step}: loss and norm {ours}, on the plain path {expected}")
+            # The plain path's own norms move by 3% with the compiler's level of optimisation.
+            assert ours[0] == pytest.approx(expected[0], rel=0.05)
+            assert ours[1] == pytest.approx(expected[1], rel=0.1)

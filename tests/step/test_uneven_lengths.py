@@ -1,17 +1,12 @@
 """Skipping padding and growing the cache, at lengths small enough for tiny models."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.ops import live_attention
-from opd_jax.step import buckets
-from opd_jax.step import signals
-from opd_jax.step import learn
+from opd_jax.step import microbatches, signals, spec
 from tests import reference, tiny
 from tests.step import test_equivalence
 
@@ -25,35 +20,19 @@ UNEVEN = {
 }
 SHRINK = """
 from opd_jax.models import decoding
-from opd_jax.step import buckets
-buckets.SHORTEST, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, cap)
+from opd_jax.step import microbatches
+microbatches.SHORTEST_BUCKET, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, cap)
 """
 
 
 def shrink(monkeypatch, scores_inside=False):
     if scores_inside:
-        monkeypatch.setattr(learn, "MOST_TARGETS_ON_CPU", 0)
-    monkeypatch.setattr(buckets, "SHORTEST", 4)
+        monkeypatch.setattr(spec, "MOST_TARGETS_ON_CPU", 0)
+    monkeypatch.setattr(microbatches, "SHORTEST_BUCKET", 4)
     monkeypatch.setattr(decoding, "SHORTEST_TAIL", 4)
     monkeypatch.setattr(live_attention, "BLOCK", 7)
     monkeypatch.setattr(live_attention, "SHORTEST_CACHE", 7)
     monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
-
-
-@pytest.mark.parametrize(
-    ("cap", "most", "expected"),
-    [
-        (84, 0, (84,)),
-        (1000, 0, (1000, 750, 500, 375, 250, 188, 125)),
-        (1000, 4, (1000, 500, 250, 125)),
-        (1000, 5, (1000, 750, 500, 250, 125)),
-        (16384, 0, (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512, 256, 128, 64)),
-        (16384, 2, (16384, 8192)),
-    ],
-)
-def test_buckets_are_the_caps_halves_and_then_lengths_between(cap, most, expected):
-    settings = schema.Settings(train=schema.Train(length_buckets=most))
-    assert buckets.lengths(settings, cap) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,52 +46,6 @@ def test_buckets_are_the_caps_halves_and_then_lengths_between(cap, most, expecte
 )
 def test_each_stage_of_the_cache_is_at_most_half_the_next(prompt, cap, platform, expected):
     assert decoding.cache_stages(prompt, cap, platform) == expected
-
-
-@pytest.mark.parametrize(
-    ("tokens", "least_room", "expected"),
-    [(47, 0, {16: 2, 8: 3, 4: 4}), (47, 72, {16: 2, 8: 4, 4: 6}), (4, 72, {16: 1, 8: 1, 4: 1})],
-)
-def test_a_short_bucket_is_within_the_tokens_and_with_its_prompts_within_the_caps(
-    tokens, least_room, expected, monkeypatch
-):
-    monkeypatch.setattr(buckets, "LEAST_ROOM", least_room)
-    sizes = {}
-
-    def note(rows, length):
-        sizes[length] = len(rows)
-        return rows.sum()
-
-    lengths = jnp.ones(24, int)
-    jax.eval_shape(lambda: buckets.run(note, lengths, lengths, (16, 8, 4), tokens, prompt=8))
-    assert sizes == expected
-
-
-@pytest.mark.parametrize(
-    ("lengths", "calls"),
-    [
-        # The second micro-batch has room for a row that is shorter than it needs to be.
-        ([3, 16, 1, 7, 4, 2, 0], [(1, 16), (2, 8), (4, 4)]),
-        ([2, 3, 1, 4, 4, 2, 1], [(4, 4), (4, 4)]),
-        ([9] * 7, [(1, 16)] * 7),
-        ([0] * 7, []),
-    ],
-)
-def test_each_row_runs_once_in_the_shortest_bucket_that_is_left(lengths, calls):
-    lengths, seen = np.array(lengths), []
-    values = np.arange(1, 7 * 16 + 1).reshape(7, 16) * (np.arange(16) < lengths[:, None])
-
-    def doubled(rows, length):
-        jax.debug.callback(lambda: seen.append((len(rows), length)), ordered=True)
-        return rows[:, :length].sum(), 2 * rows[:, :length]
-
-    total, by_row = jax.jit(lambda *arrays: buckets.run(doubled, *arrays, (16, 8, 4), 16))(
-        jnp.asarray(values), jnp.asarray(lengths)
-    )
-    jax.effects_barrier()
-    assert total == values.sum()
-    np.testing.assert_array_equal(by_row, 2 * values)
-    assert seen == calls
 
 
 def test_a_run_matches_pytorch(pair, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import itertools
 
 import hypothesis
 import hypothesis.strategies as st
-import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -13,6 +12,7 @@ import transformers
 from opd_jax import UserError
 from opd_jax.config import schema
 from opd_jax.text import masks, matching, translation, vocabulary
+from opd_jax.types import Rows
 from tests import tiny
 
 
@@ -69,10 +69,13 @@ WORDS = [b"th", b"in", b"k", b"think", b"h", b"i", b"n", b"t", b" ", b"<", b"e",
 WORDS += [bytes([byte]) for byte in b"\xc3\xa9\xcc\x81\xf0\x9f\x98\xff"]
 
 
-def align(aligner, words, cap=None):
+def aligned_rows(aligner, words, cap=None):
     ids = [STUDENT.tokens.index(word) for word in words]
-    padded = np.pad(ids, (0, (cap or len(ids)) - len(ids)))
-    return aligner(padded[None, None], np.array([[len(ids)]]))
+    return aligner(Rows.of([ids], 1, cap or len(ids), ()))
+
+
+def align(aligner, words, cap=None):
+    return aligned_rows(aligner, words, cap).alignment
 
 
 @pytest.mark.parametrize("name", TEACHERS)
@@ -81,7 +84,7 @@ def align(aligner, words, cap=None):
 @hypothesis.example(words=[b"e", b"\xcc", b"\x81", b"\xf0", b"\x9f", b"\x98", b"\x81", b"\xc3"])
 def test_spans_are_the_smallest_that_both_segment_whole(name, words):
     alignment = align(ALIGNERS[name], words, cap=12)
-    ids, spans = alignment.row(0, 0)
+    ids, spans = alignment.row(0)
     theirs = [TEACHERS[name].tokens[i] for i in ids]
     assert b"".join(theirs) == b"".join(words)
 
@@ -95,20 +98,20 @@ def test_spans_are_the_smallest_that_both_segment_whole(name, words):
 
     assert spans == [our_starts.index(span_start(offset)) for offset in their_starts]
     for t, offset in enumerate(our_starts):
-        assert alignment.span_T[0, 0, t] == our_starts.index(span_start(offset))
-        assert alignment.teacher_position_RT[0, 0, t] == their_starts.index(span_start(offset))
-    assert alignment.scored_T[0, 0].tolist() == [t < len(words) for t in range(12)]
+        assert alignment.span_RT[0, t] == our_starts.index(span_start(offset))
+        assert alignment.teacher_position_RT[0, t] == their_starts.index(span_start(offset))
+    assert alignment.scored_RT[0].tolist() == [t < len(words) for t in range(12)]
 
 
 def test_the_teacher_reads_its_own_tokens():
     words = [b" ", b"think", b" ", b"\xc3", b"\xa9", b"\xc3", b"\xa9"]
     for name, teacher in TEACHERS.items():
-        assert align(ALIGNERS[name], words).row(0, 0)[0] == teacher.tokenizer.encode(" think éé")
+        assert align(ALIGNERS[name], words).row(0)[0] == teacher.tokenizer.encode(" think éé")
 
 
 def test_a_stop_token_becomes_the_teachers_own():
     alignment = align(ALIGNERS["sentencepiece"], [b"k", b"<|im_end|>"])
-    assert TEACHERS["sentencepiece"].tokenizer.convert_ids_to_tokens(alignment.row(0, 0)[0]) == [
+    assert TEACHERS["sentencepiece"].tokenizer.convert_ids_to_tokens(alignment.row(0)[0]) == [
         "k",
         "</s>",
     ]
@@ -117,20 +120,21 @@ def test_a_stop_token_becomes_the_teachers_own():
 def test_what_the_teacher_cannot_spell_is_not_scored():
     aligner = match(STUDENT, side(sentencepiece_like(byte_fallback=False))).aligner
     alignment = align(aligner, [b"k", b"z", b"\xff", b"t"])
-    assert alignment.scored_T[0, 0].tolist() == [True, False, False, True]
-    assert alignment.row(0, 0)[1] == [0, 3]
+    assert alignment.scored_RT[0].tolist() == [True, False, False, True]
+    assert alignment.row(0)[1] == [0, 3]
 
 
 def test_what_does_not_fit_the_teachers_length_is_not_scored():
     alignment = align(ALIGNERS["sentencepiece"], [b"<|im_start|>"] * 8)
     assert alignment.teacher_ids_RU.shape[-1] == 48  # Each takes 12 tokens.
-    assert alignment.scored_T[0, 0].tolist() == [True] * 4 + [False] * 4
+    assert alignment.scored_RT[0].tolist() == [True] * 4 + [False] * 4
 
 
 def test_a_span_that_is_masked_in_part_is_masked_whole():
-    alignment = align(ALIGNERS["bytes"], [b"k", b"h", b"i", b"n", b"k"])
-    kept = masks.whole_spans(np.array([[[1, 1, 0, 1, 1]]], bool), alignment)
-    assert kept[0, 0].tolist() == [True, False, False, False, True]
+    rows = aligned_rows(ALIGNERS["bytes"], [b"k", b"h", b"i", b"n", b"k"])
+    tables = masks.build_tables(STUDENT.tokens, [], schema.Mask(tokens=("i",)))
+    kept = masks.loss_mask(tables, rows, top_entropy=1)
+    assert kept[0].tolist() == [True, False, False, False, True]
 
 
 def test_added_tokens_are_matched_by_text_and_spelled_out_on_device(monkeypatch):
@@ -145,11 +149,11 @@ def test_added_tokens_are_matched_by_text_and_spelled_out_on_device(monkeypatch)
     assert [teacher.tokens[i] for i in counterparts[:-1]] == student.tokens[:-1]
     assert not found.tables.is_compared_V[-1]
 
-    ids = np.array([[student.tokenizer.encode("<think><|im_start|><think>k")]])
-    alignment = translation.respell(found.tables.translation.spelling_VJ, ids, np.array([[4]]))
-    assert alignment.row(0, 0)[0][:4] == teacher.tokenizer.encode("<think><|im_start|>")
-    assert alignment.teacher_position_RT[0, 0, :3].tolist() == [0, 3, 4]
-    assert alignment.scored_T[0, 0].tolist() == [True, True, False, False]
+    rows = Rows.of([student.tokenizer.encode("<think><|im_start|><think>k")], 1, 4, ())
+    alignment = translation.aligned(rows, found.tables.translation).alignment
+    assert alignment.row(0)[0][:4] == teacher.tokenizer.encode("<think><|im_start|>")
+    assert alignment.teacher_position_RT[0, :3].tolist() == [0, 3, 4]
+    assert alignment.scored_RT[0].tolist() == [True, True, False, False]
 
 
 def test_of_two_ids_with_one_text_only_one_is_matched():

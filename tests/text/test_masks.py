@@ -6,18 +6,24 @@ import pytest
 
 from opd_jax import UserError
 from opd_jax.config import schema
+from opd_jax.objectives import weighting
 from opd_jax.text import masks
+from tests.step import stepping
 
 PIECES = ["<", "think", ">", "<th", "ink", ">\n", "</", "x ", " 3", "<think>", "a<think>b", "END"]
 VOCABULARY = [piece.encode() for piece in PIECES] + [b"\xc3", b"\xa9", None]
 STOP = PIECES.index("END")
-loss_mask = jax.jit(masks.loss_mask)
+
+
+@jax.jit
+def loss_mask(tables, ids, length):
+    return masks.loss_mask(tables, stepping.rows(ids[None], length[None]), top_entropy=1)[0]
 
 
 def kept(pieces, length=None, **settings):
     ids = [VOCABULARY.index(p if isinstance(p, bytes) else p.encode()) for p in pieces]
     tables = masks.build_tables(VOCABULARY, [STOP], schema.Mask(**settings))
-    return loss_mask(tables, np.array([[ids]]), np.array([[length or len(ids)]]))[0, 0].tolist()
+    return loss_mask(tables, np.array(ids), length or len(ids)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_string_masks_equal_a_plain_search(strings, words, length):
     tables = masks.build_tables(
         [w.encode() for w in words], [], schema.Mask(strings=tuple(strings))
     )
-    actual = loss_mask(tables, np.arange(10)[None, None], np.array([[length]]))[0, 0]
+    actual = loss_mask(tables, np.arange(10), length)
     assert actual.tolist() == [index < length and index not in hit for index in range(10)]
 
 
@@ -87,7 +93,8 @@ def test_first_only_masks_each_listed_token_once():
 def test_the_entropy_mask_keeps_a_share_of_the_real_positions(length, count):
     entropy = np.random.default_rng(0).uniform(size=100)
     share = 0.7 if length > 4 else 0.2
-    actual = masks.highest_entropy(entropy[None, None], np.array([[length]]), share)[0, 0]
+    rows = stepping.rows(np.zeros((1, 100), int), np.array([length]))
+    actual = weighting.highest_entropy(rows._replace(entropy_RT=entropy[None]), share)[0]
     assert set(np.flatnonzero(actual)) == set(np.argsort(entropy[:length])[-count:])
 
 

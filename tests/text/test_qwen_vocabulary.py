@@ -12,6 +12,7 @@ import opd_jax
 from opd_jax.config import validation
 from opd_jax.objectives import weighting
 from opd_jax.text import masks
+from tests.step import stepping
 
 WRITTEN = [b"<", b"think", b">", b" x", b" ", b"<", b" ", b"3", b"<|im_end|>"]
 MARKER, LESS_THAN = slice(3), 5
@@ -49,8 +50,8 @@ def test_masking_removes_the_distortion_and_spares_a_real_less_than(tokens, name
 
     mask = validation.resolve(opd_jax.load_config(f"configs/math.py{preset}")).mask
     tables = masks.build_tables(tokens, [ids[-1]], mask)
-    kept = masks.loss_mask(tables, ids[None, None], np.array([[len(ids)]]))[0]
-    weights = weighting.token_weights(kept, "sum")[0]
+    kept = masks.loss_mask(tables, stepping.rows(ids[None], np.array([len(ids)])), top_entropy=1)
+    weights = weighting.token_weights(kept, "sum", 1)[0]
     assert weights @ per_token == pytest.approx(np.log(2), abs=0.01)
     gradient = jax.grad(lambda student: weights @ losses(student))(student)
     assert not gradient[:2].any()
