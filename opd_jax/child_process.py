@@ -11,8 +11,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
-import cloudpickle
-
 from opd_jax.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
@@ -96,6 +94,8 @@ def refuse_command_on_import() -> None:
 
 def pickled(value: object) -> bytes:
     """Pickles a value, which may be a function or a class of a script, a config or a notebook."""
+    import cloudpickle  # `selfcheck` imports this module, and runs without the package.
+
     # In a process that multiprocessing spawned, the user's script has a name that children lack.
     if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(script)

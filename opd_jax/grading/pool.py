@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, Literal, Self
 
-import psutil
-
 from opd_jax.child_process import ChildProcess, pickled
 from opd_jax.errors import UserError, first_line
 from opd_jax.grading import comparison, extraction, notation
@@ -122,6 +120,8 @@ class GradingProcess:
             return "error"
 
     def _memory(self) -> int:
+        import psutil  # `selfcheck` imports this module, and runs without the package.
+
         # Resident memory, since a cap on address space breaks libraries that only reserve it.
         try:
             return psutil.Process(self._child.pid).memory_info().rss if self._child else 0
