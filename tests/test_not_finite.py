@@ -20,8 +20,8 @@ from opd_jax.ops.distribution import Distribution
 from opd_jax.tracking import metrics
 from opd_jax.training.evaluations import Evaluations
 from tests import tiny
+from tests.sources.test_agents import AGENT
 from tests.step import stepping
-from tests.training.test_agents import AGENT
 
 POSITIONS, TOKENS, WIDTH = 64, 300, 8
 

@@ -1,4 +1,4 @@
-"""Turns with equal prompts. `tests/training/test_agents.py` replays such a run in PyTorch."""
+"""Turns with equal prompts. `tests/sources/test_agents.py` replays such a run in PyTorch."""
 
 import types
 
@@ -7,9 +7,9 @@ import pytest
 import opd_jax
 from opd_jax.config import validation
 from opd_jax.data.examples import Example
+from tests.sources.test_agents import AGENT
 from tests.step import stepping, test_equivalence
 from tests.step.test_uneven_lengths import assert_same_metrics
-from tests.training.test_agents import AGENT
 
 
 def test_equal_prompts_become_neighbours_inside_their_own_update(pair):
