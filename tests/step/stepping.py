@@ -36,6 +36,9 @@ def backend(dtype="float32", attention="auto"):
 
 
 def source(settings, dtype="float32", width=8):
+    """Gives the settings a teacher if they name none, or the student would stand in for it."""
+    teacher = dataclasses.replace(settings.teacher, model=settings.teacher.model or "teacher")
+    settings = dataclasses.replace(settings, teacher=teacher)
     return method.of(settings, backend(dtype), (width, width)).sources[-1]
 
 
