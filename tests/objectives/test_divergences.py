@@ -47,7 +47,8 @@ def test_descent_settles_at_the_teacher_renormalised_on_the_support():
     )
     expected = scipy.special.softmax(np.array(teacher[:3]))
     np.testing.assert_allclose(jax.nn.softmax(student[:3]), expected, atol=1e-5)
-    assert student[3] == 0
+    # But for rounding, since this form normalises the whole vocabulary first.
+    assert student[3] == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize(("reduction", "expected"), [("token", 9 / 3), ("sequence", (2 + 5) / 2)])

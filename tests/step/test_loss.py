@@ -116,5 +116,6 @@ def test_topk_equals_pytorch_in_any_chunks_and_with_fewer_tokens_than_k(
     np.testing.assert_allclose(found.loss, expected.detach(), atol=2e-5)
     for gradient, tensor in zip((head_gradient, found.hidden_gradient_D), inputs, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, atol=1e-4)
+    assert not np.delete(head_gradient, top.indices.ravel().numpy(), axis=0).any()
     sampled_logprobs = theirs.log_softmax(-1).gather(-1, torch.tensor(sampled)[..., None])[..., 0]
     np.testing.assert_allclose(found.teacher_logprob, sampled_logprobs, atol=2e-5)
