@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from opd_jax import hosts, sharding
+from opd_jax import hosts
 from opd_jax.config import schema
 from opd_jax.data import attempts
 from opd_jax.data.examples import Example
@@ -20,14 +20,11 @@ from opd_jax.errors import UserError
 from opd_jax.grading import GraderPool
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.pair import Member
-from opd_jax.sampling.generator import Generator
+from opd_jax.sampling.generator import DOCTOR_STUDENT_STREAM, DOCTOR_TEACHER_STREAM, Generator
 from opd_jax.setup import devices
 from opd_jax.sources.base import Models, Source
 from opd_jax.tracking import console
 from opd_jax.types import DecodeCounts, Sampled
-
-# Of randomness. The teacher keeps its own after a prefix, which pairs its responses more closely.
-_STUDENT_STREAM, _TEACHER_STREAM = 2**31 - 3, 2**31 - 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +55,7 @@ class _Remembering(Generator):
 class Gatherer:
     def __init__(self, case: Case, student: Decoder, teacher: Decoder, graders: GraderPool) -> None:
         task, spec, seed = case.task, case.task.method.spec, case.settings.seed
-        ours = theirs = sharding.replicate(task.pair.tables, task.mesh)
-        if ours.translation:
-            theirs = devices.own_tables(case.teacher, task.mesh)
+        ours, theirs = devices.pair_tables(task.pair, task.mesh)
         self._case, self._graders = case, graders
         self._score = functools.partial(scoring.score, case, student, teacher, ours)
         common: dict[str, Any] = {"backend": task.backend, "mesh": task.mesh, "admits_broken": True}
@@ -71,10 +66,14 @@ class Gatherer:
         self._player = Generator(student, ours, stream=(seed, 0), **as_in_training)
         self._models = Models(
             _Remembering(
-                student, ours, stream=(seed, 0, _STUDENT_STREAM), name="student", **as_in_training
+                student,
+                ours,
+                stream=(seed, 0, DOCTOR_STUDENT_STREAM),
+                name="student",
+                **as_in_training,
             ),
             _Remembering(
-                teacher, theirs, stream=(seed, 0, _TEACHER_STREAM), name="teacher", **common
+                teacher, theirs, stream=(seed, 0, DOCTOR_TEACHER_STREAM), name="teacher", **common
             ),
             task.pair,
             lambda examples, rows: {},
@@ -167,7 +166,10 @@ class Gatherer:
         return responses
 
     def _continuations(self, by_writer: dict[str, list[Specimen]]) -> dict[float, list[Specimen]]:
-        """Has the teacher end the student's responses, if it has accuracy to lose."""
+        """Has the teacher end the student's responses, if it has accuracy to lose.
+
+        It keeps its own stream after a prefix, which pairs its responses more closely.
+        """
         case, continued = self._case, {}
         right = [r.grade.correct for r in by_writer.get("teacher", ()) if r.grade]
         if not (case.wants_prefixes and right and np.mean(right) >= thresholds.USEFUL_LEAD):

@@ -27,9 +27,6 @@ from opd_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
 
-# The held-out prompts' streams of randomness count from 0.
-_STREAM = 2**31 - 1
-
 DECODE_STEPS = "eval/decode_steps"
 
 JsonRows = list[dict[str, Any]]
@@ -188,7 +185,7 @@ class Evaluator:
         for first in range(len(rows) // sampling.group_size, len(examples), size):
             progress(name, first, len(examples))
             responses, passes = respond(
-                examples[first : first + size], sampling, widths, _STREAM, first
+                examples[first : first + size], sampling, widths, generator.BENCHMARK_STREAM, first
             )
             if not all(math.isfinite(response.summed_kl) for response in responses):
                 raise generator.not_finite("teacher")

@@ -22,6 +22,14 @@ from opd_jax.types import DecodeCounts, Prompts, Sampled
 # A narrower shape than this saves less than it costs to compile.
 _NARROWEST = 256
 
+# These follow the step in a stream, where otherwise a prompt's or a turn's number does. At step 0,
+# the held-out prompts count from 0 too.
+TRAINING_TEACHER_STREAM = 2**31 - 1
+# These are for step 0.
+BENCHMARK_STREAM, WRITING_STREAM, DOCTOR_STUDENT_STREAM, DOCTOR_TEACHER_STREAM = range(
+    2**31 - 1, 2**31 - 5, -1
+)
+
 
 def fitted_width(longest: int, most: int) -> int:
     """Returns `most`, or a half or a quarter of it, so that all prompts take few shapes."""

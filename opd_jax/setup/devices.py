@@ -14,15 +14,12 @@ from opd_jax.config import schema
 from opd_jax.models import importing, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
-from opd_jax.models.pair import Member
+from opd_jax.models.pair import Member, Pair
 from opd_jax.ops.backends import Backend
 from opd_jax.planning import layout, memory
-from opd_jax.sampling.generator import Generator
+from opd_jax.sampling.generator import WRITING_STREAM, Generator
 from opd_jax.text import masks, vocabulary
 from opd_jax.tracking import console
-
-# Evaluations have the one above, and the held-out prompts count from 0.
-_WRITING_STREAM = 2**31 - 2
 
 # Takes prompts, the width to pad them to, and the first one's number. Returns `Rows.responses`.
 Respond = Callable[[Sequence[Sequence[int]], int, int], list[tuple[list[int], bool]]]
@@ -69,6 +66,12 @@ def own_tables(member: Member, mesh: Mesh) -> masks.TokenTables:
     return sharding.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
 
 
+def pair_tables(pair: Pair, mesh: Mesh) -> tuple[masks.TokenTables, masks.TokenTables]:
+    """Returns the pair's tables, and those with which the teacher samples."""
+    ours = sharding.replicate(pair.tables, mesh)
+    return ours, own_tables(pair.teacher, mesh) if ours.translation else ours
+
+
 def laid_out(
     sampling: schema.Sampling, model: Architecture, mesh: schema.Mesh, precision: schema.Precision
 ) -> schema.Sampling:
@@ -92,7 +95,7 @@ def responding(
     sampling = laid_out(sampling, member.architecture, mesh, precision)
     devices, backend = open_mesh(mesh, precision)
     with frozen(member, devices, backend.dtype) as model:
-        tables, stream = own_tables(member, devices), (seed, 0, _WRITING_STREAM)
+        tables, stream = own_tables(member, devices), (seed, 0, WRITING_STREAM)
         generator = Generator(model, tables, backend, devices, stream)
 
         def respond(

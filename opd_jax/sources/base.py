@@ -15,7 +15,7 @@ from opd_jax.config import schema
 from opd_jax.data.attempts import Grades
 from opd_jax.data.examples import Example, prompt_pair
 from opd_jax.models.pair import Pair
-from opd_jax.sampling.generator import Generator
+from opd_jax.sampling.generator import TRAINING_TEACHER_STREAM, Generator
 from opd_jax.step import learn
 from opd_jax.step.learn import StepOutputs
 from opd_jax.step.optimizer import TrainState
@@ -23,9 +23,6 @@ from opd_jax.step.spec import Frozen, StepSpec, find
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Batch, DecodeCounts, Rows
-
-# Past every prompt's number, so that the teacher does not reuse the student's randomness.
-_TEACHER_STREAM = 2**31 - 1
 
 
 class Models(NamedTuple):
@@ -99,7 +96,7 @@ class Learner:
     @property
     def teacher(self) -> Generator:
         model = find(self.spec.teacher, self.state, self.frozen)
-        stream = self.seed, self.step, _TEACHER_STREAM
+        stream = self.seed, self.step, TRAINING_TEACHER_STREAM
         return Generator(
             model, self.teacher_tables, self.spec.backend, self.mesh, stream, "teacher"
         )
@@ -112,7 +109,7 @@ class Learner:
 
 @dataclasses.dataclass(frozen=True)
 class Source(abc.ABC):
-    """A source defines `collect` and `samplers`. It keeps nothing from one step to the next."""
+    """A source defines `collect` and `samplers`. No step's batch depends on an earlier one's."""
 
     # As in `responses.writer`, and what messages call its responses.
     writer: ClassVar[str]

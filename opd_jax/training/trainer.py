@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from opd_jax import hosts, sharding
+from opd_jax import hosts
 from opd_jax.data import attempts
 from opd_jax.grading import GraderPool
 from opd_jax.models import importing, lora, weights
@@ -51,12 +51,7 @@ class Trainer:
         _log.info("Loading the models.")
         self._tasks, self._graders, self._frozen = tasks, graders, _FrozenModels(tasks)
         self.state = _whole_state(tasks[0], restored)
-        self._tables = {}
-        for task in tasks:
-            ours = theirs = sharding.replicate(task.pair.tables, task.mesh)
-            if ours.translation:
-                theirs = devices.own_tables(task.pair.teacher, task.mesh)
-            self._tables[task.name] = ours, theirs
+        self._tables = {task.name: devices.pair_tables(task.pair, task.mesh) for task in tasks}
 
         # The largest shapes now, so that a lack of memory shows before anything is sampled.
         _log.info("Compiling the step.")
