@@ -44,6 +44,8 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]
     # Whether it returns a pair whose first part replaces the first argument, in the same memory.
     updates_state: bool = False
+    # It sees a program that has just been compiled, and may refuse it.
+    check: Callable[[jax.stages.Compiled], None] | None = None
 
     def lower(self) -> jax.stages.Lowered:
         with self._tracing() as lower:
@@ -53,8 +55,11 @@ class Program(NamedTuple):
         if (key := self._key()) not in _compiled:
             with self._tracing() as lower:
                 lowered = lower()
-            _compiled[key] = hosts.interruptible(lowered.compile)
+            compiled = hosts.interruptible(lowered.compile)
             _return_freed_memory()
+            if self.check:
+                self.check(compiled)
+            _compiled[key] = compiled
         return _compiled[key]
 
     def start(self) -> Any:

@@ -163,13 +163,16 @@ class Lora:
 class WriterNeeds:
     """It says what a choice of `responses.writer` asks of the other settings."""
 
+    # Whether the teacher samples.
     teacher: bool = False
+    # Whether the student sampled the rows, which keep the log-probabilities that it did so with.
+    on_policy: bool = False
     # Its own templates among the keys of `responses`, each with the places that it must have.
     templates: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 WRITERS = {
-    "student": WriterNeeds(),
+    "student": WriterNeeds(on_policy=True),
     "teacher": WriterNeeds(teacher=True),
     "data": WriterNeeds(),
     "rewrite": WriterNeeds(teacher=True, templates={"rewrite_template": ("problem", "draft")}),

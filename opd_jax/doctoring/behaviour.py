@@ -41,7 +41,7 @@ def check(case: Case, gathered: Gathered, measured: Measured) -> Iterator[Findin
     scored = gathered.by_writer[case.scored_writer]
     yield from _masks(case, scored)
     yield from _actions(scored)
-    if "student_loss" in measured and case.scored_writer != "student":
+    if "student_loss" in measured and not case.is_on_policy:
         loss = measured["student_loss"]
         message = f"The student's loss on {_WHOSE[case.scored_writer]} is {loss:.2f} nats a token."
         yield Finding("student_loss", "info", message, {}, {"loss": loss})

@@ -91,9 +91,13 @@ class Case:
         return self.task.method.sources[-1].writer
 
     @property
+    def is_on_policy(self) -> bool:
+        return self.task.method.sources[-1].is_on_policy
+
+    @property
     def wants_prefixes(self) -> bool:
         """Only where the loss has the teacher read the student."""
-        reads = self.objective.needs_teacher and self.scored_writer == "student"
+        reads = self.objective.needs_teacher and self.is_on_policy
         return reads and self.settings.doctor.prefixes
 
     @property

@@ -24,7 +24,7 @@ def check(case: Case, compared: Measured) -> Iterator[Finding]:
     yield _agreement(case, compared)
     if "support" in case.objective.needs:
         yield _support(case, compared)
-    if case.scored_writer == "student":
+    if case.is_on_policy:
         yield _rewards(case, compared)
     yield _positions(compared["gap_by_position"])
 
@@ -57,7 +57,7 @@ def _agreement(case: Case, compared: Measured) -> Finding:
         f" The student gives the teacher's top {thresholds.AGREEMENT_K} only "
         f"{compared['agreement']:.0%} of what it gives its own."
     )
-    if case.scored_writer != "student":
+    if not case.is_on_policy:
         message += " Training on another writer's responses is the way to close that gap."
         return Finding("incompatible_pair", "info", message, {}, evidence)
     message += (

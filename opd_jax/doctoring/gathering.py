@@ -33,18 +33,26 @@ class _Remembering(Generator):
 
     _known: dict[object, Sampled] = dataclasses.field(default_factory=dict)
 
-    def __call__(  # type: ignore[override]
-        self, prompts: Sequence[Sequence[int]], sampling: schema.Sampling, width: int
+    def __call__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: schema.Sampling,
+        width: int,
+        numbers: Sequence[int] | None = None,
+        distinct: int = 0,
     ) -> Sampled:
-        if (key := (*map(tuple, prompts), sampling.group_size)) not in self._known:
+        numbers = range(len(prompts)) if numbers is None else numbers
+        key = self.stream, dataclasses.replace(sampling, prompts=1), *numbers, *map(tuple, prompts)
+        if key not in self._known:
             waves = []
             with closing(console.EvalProgress()) as progress:
                 for first in range(0, len(prompts), sampling.prompts):
                     hosts.stop_if_asked()
                     progress.show(self.name, first, len(prompts))
                     wave = slice(first, first + sampling.prompts)
-                    numbers = range(len(prompts))[wave]
-                    rows, _ = super().__call__(prompts[wave], sampling, width, numbers)
+                    rows, _ = super().__call__(
+                        prompts[wave], sampling, width, numbers[wave], distinct
+                    )
                     waves.append(rows._replace(prompt_R=rows.prompt_R + first))
             self._known[key] = Sampled(
                 jax.tree.map(lambda *x: np.concatenate(x), *waves), DecodeCounts()
@@ -76,7 +84,13 @@ class Gatherer:
                 teacher, theirs, stream=(seed, 0, DOCTOR_TEACHER_STREAM), name="teacher", **common
             ),
             task.pair,
-            lambda examples, rows: {},
+            functools.partial(
+                attempts.grade_rows,
+                graders,
+                case.student.chat,
+                case.graded,
+                hosts.Channel("doctor"),
+            ),
         )
 
     def __call__(self) -> Gathered:

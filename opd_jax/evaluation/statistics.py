@@ -25,11 +25,6 @@ class Estimate:
     high: float
 
 
-def pass_at_1(correct_PS: ArrayLike) -> np.ndarray:
-    """Whether each problem's first sample is right: the score of a run with one sample."""
-    return avg_at_k(correct_PS, 1)
-
-
 def avg_at_k(correct_PS: ArrayLike, k: int) -> np.ndarray:
     """The share of each problem's first `k` samples that are right."""
     return _grades(correct_PS, k)[:, :k].mean(axis=1)

@@ -181,7 +181,9 @@ def caveats(settings: schema.Settings, informs_teacher: bool) -> list[str]:
         ),
         "train.updates_per_rollout is above 1": settings.train.updates_per_rollout > 1,
         "precision.int8_cache rounds the sampler's probabilities": settings.precision.int8_cache,
-        "responses.writer is not the student": settings.responses.writer != "student",
+        "responses.writer is not the student": not schema.WRITERS[
+            settings.responses.writer
+        ].on_policy,
     }
     if recipe.needs & {"sampled", "returns"} and any(causes.values()):
         found.append(
@@ -210,8 +212,8 @@ def _caveats_of_method(
             "student from learning those tokens. Set mask.strings=(), mask.tokens=() and "
             "mask.stop=keep."
         )
-    if recipe.function is builtin.sft and (
-        responses.writer == "student" or responses.student_share
+    if recipe.function is builtin.sft and any(
+        schema.WRITERS[writer].on_policy for writer in responses.writers
     ):
         found.append(
             "sft on the student's own responses only makes it surer of them. Set responses.writer "

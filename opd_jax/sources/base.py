@@ -78,6 +78,8 @@ class Learner:
     seed: int = 0
     step: int = 0
     rate: float = 0.0
+    # As in `Program`.
+    check: Callable[[jax.stages.Compiled], None] | None = None
 
     @property
     def student(self) -> Generator:
@@ -104,7 +106,7 @@ class Learner:
     def program(self, function: Callable[..., Any], spec: compiling.Spec, *inputs: Any) -> Program:
         """Returns a program that is called as `learn` is, with `inputs` in the batch's place."""
         arguments = self.state, self.frozen, self.tables, *inputs, np.float32(self.rate)
-        return Program(function, spec, self.mesh, arguments, updates_state=True)
+        return Program(function, spec, self.mesh, arguments, updates_state=True, check=self.check)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +116,6 @@ class Source(abc.ABC):
     # As in `responses.writer`, and what messages call its responses.
     writer: ClassVar[str]
     description: ClassVar[str]
-    # Whether its rows come with the log-probabilities that the student sampled them with.
-    is_on_policy: ClassVar[bool] = False
     # Whether its rows share no prompts, so that an update prefills a few prompts at a time.
     has_prompt_per_row: ClassVar[bool] = False
     # How many whole responses it adds to the teacher's prompt.
@@ -132,6 +132,10 @@ class Source(abc.ABC):
     # Gives at least the number of the teacher's tokens in a text.
     count_tokens: Callable[[str], int]
 
+    @property
+    def is_on_policy(self) -> bool:
+        return schema.WRITERS[self.writer].on_policy
+
     @abc.abstractmethod
     def collect(self, models: Models, drawn: Sequence[Any]) -> Collected:
         """Makes the batch for what the step has drawn: examples, or in an environment seeds."""
@@ -141,7 +145,7 @@ class Source(abc.ABC):
         """Says what `collect` samples, so that a run can lay it out and compile it beforehand."""
 
     def largest_batch(self) -> Batch:
-        """Returns an empty batch of the largest shapes that `collect` makes."""
+        """Returns an empty batch of the largest shapes that `collect` makes, alignments aside."""
         return self.empty_batch(self.sampling.prompts, self.sampling.group_size, self.widths)
 
     def programs(self, learner: Learner) -> list[Program]:

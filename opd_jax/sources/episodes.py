@@ -25,7 +25,7 @@ _WAIT = "perf/environment_wait"
 
 class Episodes(Source):
     writer, description = "student", "the student's responses"
-    is_on_policy, has_prompt_per_row = True, True
+    has_prompt_per_row = True
 
     def samplers(self) -> list[Sampler]:
         return [

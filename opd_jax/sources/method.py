@@ -23,6 +23,8 @@ OTHER_WRITERS: list[type[Source]] = [TeacherWritten, DataWritten, Rewritten]
 
 @dataclasses.dataclass(frozen=True)
 class Method:
+    """This is how a task makes its batches and learns from them."""
+
     spec: StepSpec
     # One, or with `responses.student_share` another writer's and then the student's.
     sources: tuple[Source, ...]
@@ -38,8 +40,10 @@ class Method:
 
     @property
     def samplers(self) -> dict[str, Sampler]:
-        """These are the sources' samplers, by the model that samples."""
-        return {sampler.model: sampler for source in self.sources for sampler in source.samplers()}
+        """This gives the largest of the sources' samplers for each model that samples."""
+        found = [sampler for source in self.sources for sampler in source.samplers()]
+        found.sort(key=lambda own: (own.model, own.sampling.rows, own.width))
+        return {sampler.model: sampler for sampler in found}
 
     @property
     def responses_in_teacher_prompt(self) -> int:

@@ -21,7 +21,7 @@ from opd_jax.types import Batch, DecodeCounts, PromptPair, Prompts
 
 
 class OnPolicy(Source):
-    writer, description, is_on_policy = "student", "the student's responses", True
+    writer, description = "student", "the student's responses"
 
     def samplers(self) -> list[Sampler]:
         return [Sampler("student", self.sampling, self.widths[0])]

@@ -1,1 +1,1 @@
-"""The loop, and everything that it keeps in a workdir."""
+"""The loop, its hooks and its stages train a student."""

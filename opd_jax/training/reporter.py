@@ -103,7 +103,7 @@ def _scalars(finished: Finished) -> dict[str, float]:
     if not finished.source.is_on_policy:
         del scalars[sampler_gap.METRIC]
     if task.method.student_share:
-        scalars["rollout/by_student"] = float(finished.source.writer == "student")
+        scalars["rollout/by_student"] = float(finished.source.is_on_policy)
     if collected.examples and (chip := chips.KNOWN.get(task.mesh.devices.flat[0].device_kind)):
         rows = collected.real(collected.batch.rows)
         used, prompt_R = np.unique(rows.prompt_R, return_inverse=True)

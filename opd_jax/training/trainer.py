@@ -60,14 +60,15 @@ class Trainer:
             learner = self.learner(task)
             for program in (p for source in task.method.sources for p in source.programs(learner)):
                 compiled = program.compile()
-                if task.settings.mesh.check_memory:
-                    memory.require_program_fits(compiled, jax.devices())
+                if learner.check:  # Also a sampler's, and one that an earlier run compiled.
+                    learner.check(compiled)
         self._unreported = {"perf/compile_seconds": time.perf_counter() - started}
 
     def learner(self, task: Task, step: int = 0) -> Learner:
         """Returns the task's models as they are now. They last until the next call."""
         settings, frozen = task.settings, self._frozen.of(task)
         rate = optimizer.learning_rate(settings.optimizer, step, settings.steps) if step else 0.0
+        check = functools.partial(memory.require_program_fits, devices=jax.devices())
         return Learner(
             task.method.spec,
             task.mesh,
@@ -77,6 +78,7 @@ class Trainer:
             settings.seed,
             step,
             rate,
+            check if settings.mesh.check_memory else None,
         )
 
     def step(self, step: int, task: Task, task_step: int) -> Finished:

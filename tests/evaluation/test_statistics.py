@@ -24,7 +24,7 @@ def coverage(truth, experiment):
 
 def test_scores_against_enumeration():
     correct = np.array(list(itertools.product([False, True], repeat=5)))
-    np.testing.assert_array_equal(statistics.pass_at_1(correct), correct[:, 0])
+    np.testing.assert_array_equal(statistics.avg_at_k(correct, 1), correct[:, 0])
     for k in range(1, 6):
         subsets = [np.mean([any(s) for s in itertools.combinations(row, k)]) for row in correct]
         np.testing.assert_allclose(statistics.pass_at_k(correct, k), subsets, atol=1e-15)
