@@ -18,6 +18,7 @@ from opd_jax.selfcheck.results import timed
 from opd_jax.setup.task import Task, set_up
 from opd_jax.step.learn import StepOutputs
 from opd_jax.training.trainer import Trainer
+from opd_jax.types import Batch
 
 
 def task_of(workload: workloads.Workload, scratch: Path, **overrides: Any) -> Task:
@@ -78,9 +79,10 @@ def measure_phases(run: Run) -> tuple[dict[str, float], np.ndarray]:
     for _ in range(1 if task.job.platform == "cpu" else 2):  # The first call loads kernels.
         learner = run.trainer.learner(task, 1)
         (rows, _), seconds["rollout"] = timed_program(sampling(task, learner.student, 1))
-        scored, seconds["score"] = timed_program(phases.scoring(learner, prompts, rows))
-        updating = phases.updating(learner, prompts, scored)
-        (run.trainer.state, _), seconds["update"] = timed_program(updating)
+        batch = Batch(prompts, rows)
+        _, seconds["score"] = timed_program(phases.scoring(learner, batch))
+        (run.trainer.state, _), both = timed_program(phases.learning(learner, batch))
+        seconds["update"] = both - seconds["score"]
     return seconds, np.asarray(rows.lengths_R)
 
 

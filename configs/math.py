@@ -76,7 +76,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.mask.stop = "mask"
 
     config.train.updates_per_rollout = 2
-    config.train.microbatch_tokens = 16384
+    config.train.microbatch_tokens = 8192
     config.train.remat = True
     config.optimizer.learning_rate = 2e-6
     config.optimizer.weight_decay = 0.01

@@ -46,6 +46,8 @@ class Program(NamedTuple):
     updates_state: bool = False
     # It sees a program that has just been compiled, and may refuse it.
     check: Callable[[jax.stages.Compiled], None] | None = None
+    # The results' shardings, for a program that makes such a state.
+    places: Any = None
 
     def lower(self) -> jax.stages.Lowered:
         with self._tracing() as lower:
@@ -98,7 +100,7 @@ class Program(NamedTuple):
         jitted = jax.jit(
             bound,
             donate_argnums=(0,) * self.updates_state,
-            out_shardings=(state, everywhere) if self.updates_state else everywhere,
+            out_shardings=(state, everywhere) if self.updates_state else self.places or everywhere,
             compiler_options=self.spec.backend.compiler_options,
         )
         with jax.set_mesh(self.mesh), self.spec.backend.tracing():

@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--output", metavar="FILE", help="for report; default: DIR/report.html")
     parser.add_argument("--topology", metavar="SLICE", help="for plan: v6e-16, 2xv5e-256, h100-8")
+    parser.add_argument(
+        "--lengths", metavar="FILE", help="for plan: saved responses to estimate a step's time for"
+    )
     add = parser.add_argument_group("selfcheck").add_argument
     add("--tiny", action="store_true", help="use small shapes, as on a CPU")
     add("--minutes", type=float, metavar="N", help="end within this time; default: 9")
@@ -99,6 +102,8 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(others)
     options.overrides = overrides
     options.workdir = options.workdirs[-1] if options.workdirs else None
+    if options.lengths and options.command != "plan":
+        raise UserError("--lengths is for plan: opd plan --topology=h100-8 --lengths=FILE")
     if options.command == "selfcheck":
         foreign = overrides, options.evaluations, options.output, options.topology
         if any(foreign) or options.config != schema.DEFAULT_CONFIG:
@@ -164,7 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             case "plan":
                 from opd_jax.commands import plan
 
-                plan.run(settings, options.topology, options.workdir)
+                plan.run(settings, options.topology, options.workdir, options.lengths)
             case "report":
                 results.report(
                     [*options.workdirs, *options.evaluations], options.config, options.output

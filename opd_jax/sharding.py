@@ -118,10 +118,6 @@ def is_at_hand() -> bool:
     return platform() == jax.default_backend()
 
 
-def is_one_cpu() -> bool:
-    return platform() == "cpu" and not current()
-
-
 def partition(
     mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes, rules: Rules = TRAINING
 ) -> PartitionSpec:
@@ -160,14 +156,12 @@ def constrain(array: jax.Array, *axes: str | None, rules: Rules = TRAINING) -> j
     return jax.lax.with_sharding_constraint(array, partition(mesh, array.shape, axes, rules))
 
 
-def take_rows(array_P: jax.Array, index_B: jax.Array | None, *axes: str | None) -> jax.Array:
-    """`array_P[index_B]`, split by rows and then by `axes`. None takes each row once."""
-    if index_B is not None:
-        if current():
-            # The TPU compiler aborts on a computed index straight into the result of an all-gather.
-            array_P = jax.lax.optimization_barrier(constrain(array_P, None, *axes))
-        array_P = array_P[index_B]
-    return constrain(array_P, "rows", *axes)
+def take_rows(array_P: jax.Array, index_B: jax.Array, *axes: str | None) -> jax.Array:
+    """Returns `array_P[index_B]`, split by rows and then by `axes`."""
+    if current():
+        # The TPU compiler aborts on a computed index straight into the result of an all-gather.
+        array_P = jax.lax.optimization_barrier(constrain(array_P, None, *axes))
+    return constrain(array_P[index_B], "rows", *axes)
 
 
 def row_shards() -> int:

@@ -2,12 +2,12 @@
 
 A suffix names an array's last axes, in order. Any axes before them are rows or positions.
 
-    P prompts   G responses to a prompt   R rows of a batch   B rows of a micro-batch, or slots
+    P prompts   G responses to a prompt   R rows of a batch   B packs, or slots
     S prompt or key positions   T response positions   C positions of a chunk, or probes
     M positions of any rows, on one axis   U response positions in the teacher's tokens
     V vocabulary   W the teacher's, where it differs   K support   E stop tokens
     D model width   L layers   O outputs of a projection   J any other short axis
-    Q query heads   N key-value heads   H head width
+    Q query heads   N key-value heads   H head width   X pages of a KV cache
 """
 
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ class Alignment(NamedTuple):
 class Rows(NamedTuple):
     """Each row is one response. Its length includes the stop token, and a row of padding has 0."""
 
-    # Which prompt each row continues. Rows are in the order of their prompts.
+    # Which prompt each row continues.
     prompt_R: jax.Array
     ids_RT: jax.Array
     lengths_R: jax.Array
@@ -131,6 +131,51 @@ class Batch(NamedTuple):
 
     prompts: PromptPair
     rows: Rows
+
+
+class Packed(NamedTuple):
+    """Rows lie end to end in a pack on each of B shards, as one model reads them.
+
+    The S positions hold prompts and responses. The C positions are the responses' alone, moved to
+    the front, and each stands for the token that is predicted there.
+    """
+
+    ids_BS: jax.Array
+    # Counted from the start of a token's own prompt.
+    positions_BS: jax.Array
+    # The last place in the pack that sees each token.
+    last_BS: jax.Array
+    # Each response position's row, which is R for padding, and its position in that response.
+    row_BC: jax.Array
+    position_BC: jax.Array
+    # Where each row's response begins in its own pack, among the S positions and among the C.
+    first_R: jax.Array
+    first_response_R: jax.Array
+
+    @property
+    def used(self) -> jax.Array:
+        """This is the number of response positions in the fullest pack."""
+        return (self.row_BC < len(self.first_R)).sum(1).max()
+
+    def take(self, x: jax.Array) -> jax.Array:
+        """Takes [B, C, ...] from an array of [R] or [R, T, ...], with zeros in the padding."""
+        places = (self.row_BC, self.position_BC)[: x.ndim]
+        return x.at[places].get(mode="fill", fill_value=0)
+
+    def place(self, row_BC: jax.Array, position_BC: jax.Array) -> jax.Array:
+        """Returns where these positions of these rows are among the C, and C for padding."""
+        start_BC = self.first_response_R.at[row_BC].get(
+            mode="fill", fill_value=self.row_BC.shape[1]
+        )
+        return start_BC + position_BC
+
+    def at(self, x_BS: jax.Array, row_BC: jax.Array, position_BC: jax.Array) -> jax.Array:
+        """Takes from [B, S, ...] what predicts these positions of these rows' responses."""
+        place_BC = self.first_R.at[row_BC].get(mode="clip") + position_BC
+        return jax.vmap(lambda x_S, place_C: x_S.at[place_C].get(mode="clip"))(x_BS, place_BC)
+
+    def responses(self, x_BS: jax.Array) -> jax.Array:
+        return self.at(x_BS, self.row_BC, self.position_BC)
 
 
 class DecodeCounts(NamedTuple):

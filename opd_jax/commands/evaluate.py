@@ -164,7 +164,7 @@ def _score(
         tokens = task.settings.train.microbatch_tokens
         respond = Responder(generator, teacher, both.aligner if both else None, tokens)
         run = evaluator.Evaluator(task.benchmarks, chat, graders, task.name)
-        return run(respond, path, record, progress.show)
+        return run(respond, path, record, progress.show)[0]
 
 
 def _date(workdir: Path, model: str) -> str:

@@ -4,13 +4,15 @@ import json
 
 import jax
 
-from opd_jax import keeping
+from opd_jax import keeping, storage
 from opd_jax.config import schema
 from opd_jax.errors import UserError, first_line, printable
 from opd_jax.workdir import paths as workdirs
 
 
-def run(settings: schema.Settings, topology: str, given_workdir: str | None) -> None:
+def run(
+    settings: schema.Settings, topology: str, given_workdir: str | None, lengths: str | None
+) -> None:
     """Prints the plan, and writes it to the workdir's plan.json."""
     # On a TPU machine too, it leaves the chips to whatever is using them.
     jax.config.update("jax_platforms", "cpu")
@@ -23,7 +25,7 @@ def run(settings: schema.Settings, topology: str, given_workdir: str | None) -> 
     workdir = workdirs.locate(given_workdir, settings.origin)
     target = slices.parse(topology)
     with console.messages():
-        result = plan.make(settings, target)
+        result = plan.make(settings, target, _lengths(lengths) if lengths else ())
     print(printable(plan_text.describe(result)))
     try:
         keeping.write(workdir / "plan.json", json.dumps(result, indent=2) + "\n")
@@ -32,3 +34,18 @@ def run(settings: schema.Settings, topology: str, given_workdir: str | None) -> 
             f"Cannot write plan.json to {workdir}: {first_line(error)}. Give another --workdir."
         ) from error
     print(printable(f"The plan is in {workdir / 'plan.json'}"))
+
+
+def _lengths(name: str) -> list[int]:
+    """Reads the lengths of the responses that a run or an evaluation has saved."""
+    path = storage.locate(name)
+    try:
+        lengths = [len(row["response_ids"]) for row in storage.read_json_lines(path)]
+    except (OSError, ValueError, KeyError, TypeError):
+        lengths = []
+    if not lengths:
+        raise UserError(
+            f"--lengths is {name}, which holds no saved responses. Give a file of a workdir, such "
+            "as rollouts/10.jsonl or eval/0/holdout.jsonl."
+        )
+    return lengths

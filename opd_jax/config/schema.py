@@ -231,6 +231,10 @@ class Sampling:
     """Every response runs to the cap. For benchmarks."""
     tensor: CountOrZero = 0
     """Decoding's own tensor degree, which divides `mesh.fsdp` x `mesh.tensor`. 0 has one chosen."""
+    cache_share: Fraction = 0.0
+    """The slots [share a KV cache](performance.md#decoding) that holds this much of what they would
+    need if all ran to the cap. 0 is all of it, or as much as fits. Changes memory and
+    speed, not the result."""
 
     @property
     def rows(self) -> int:
@@ -326,18 +330,11 @@ class Train:
     updates_per_rollout: Count = 1
     """Optimiser updates in a step. Must divide the step's responses."""
     microbatch_tokens: CountOrZero = 0
-    """Response positions on one device at once, in whole responses and at least one. 0 is 512 on a
-    CPU and 8,192 elsewhere, or as many as fit. Changes memory, not the result."""
+    """Response positions in [one device's pack](performance.md#uneven-lengths). A longer response
+    gets a larger pack. 0 is 512 on a CPU and 8,192 elsewhere, or as many as fit. Changes memory,
+    not the result."""
     remat: bool = False
     """Keeps only each layer's input for the backward pass, at the cost of a second forward pass."""
-    length_buckets: CountOrZero = 0
-    """Scoring and updates [skip padding](performance.md#uneven-lengths) with up to so many lengths:
-    the cap, half of it, and so on down to 64, and then up to three between the longest. 0 is all,
-    or 1 on a TPU. Changes speed, not the result."""
-    share_prompts: bool | None = None
-    """In updates, an agent's turns with equal prompts
-    [compute them once](performance.md#long-prompts). None is yes on a single CPU or GPU. Changes
-    speed, not the result."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,10 +96,11 @@ class Gatherer:
     def __call__(self) -> Gathered:
         case = self._case
         by_writer = {"student": self._turns()} if case.is_environment else self._responses()
-        scored, source = by_writer[case.scored_writer], case.task.method.sources[-1]
-        self._score(
-            scored, 1 if source.has_prompt_per_row else case.samples, case.objective.needs_teacher
+        scored = by_writer[case.scored_writer]
+        shares_prompts = all(
+            r.example is scored[n - n % case.samples].example for n, r in enumerate(scored)
         )
+        self._score(scored, case.samples if shares_prompts else 1, case.objective.needs_teacher)
         if (own := by_writer.get("student")) and own is not scored:
             self._score(own, case.samples, by_teacher=False)  # To check the sampler.
         return Gathered(by_writer, self._continuations(by_writer))

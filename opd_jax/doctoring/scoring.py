@@ -1,8 +1,7 @@
 """Both models score `doctor`'s responses, with no gradient and a chunk of logits at a time."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 
 import jax
@@ -18,13 +17,14 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution, floored, logsumexp
-from opd_jax.step import microbatches, signals
+from opd_jax.step import signals
+from opd_jax.step.packing import Packing, Packs, packed
 from opd_jax.step.score import Scorer, read, shared_only, student_head
 from opd_jax.step.spec import ScoreSpec
 from opd_jax.text import masks, translation
 from opd_jax.text.masks import TokenTables
 from opd_jax.tracking import console
-from opd_jax.types import Batch, PromptPair, Rows
+from opd_jax.types import Batch, Rows
 
 # By name, [R, T, ...] each.
 Scores = dict[str, jax.Array]
@@ -63,7 +63,7 @@ def score(
     task, own = case.task, case.task.method.spec
     spec = _Spec(
         own.backend,
-        microbatches.Even(case.settings.train.microbatch_tokens),
+        Packing(case.settings.train.microbatch_tokens),
         own.student_temperature,
         own.teacher_temperature,
         k=own.objective.settings.k,
@@ -119,58 +119,52 @@ def _compare(
     As in the training signals, a span of different tokenizers has its `gap` at its first position.
     """
     dtype, size = spec.backend.dtype, len(tables.is_token_V)
-    own = student_head(student, tables, dtype)
+    own, scorer, rows = (
+        student_head(student, tables, dtype),
+        Scorer(spec, tables, teacher),
+        batch.rows,
+    )
     is_shared_V = shared_only(own, tables).is_token_V
 
     def stopping(model: Distribution) -> jax.Array:
         stops_MV = jnp.where(tables.is_stop_V, model.logits_MV[:, :size], -jnp.inf)
         return floored(logsumexp(stops_MV) - model.normaliser_M)
 
-    @contextlib.contextmanager
-    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], Scores]]:
-        prefix, scorer = (
-            student.prefill(prompts.student, dtype),
-            Scorer(spec, tables, prompts, teacher),
+    def of_chunk(chunk: tuple[jax.Array, jax.Array, jax.Array]) -> Scores:
+        student_MD, teacher_MD, ids_M = chunk
+        p = whole = Distribution.of(head.logits(own, student_MD, spec.student_temperature))
+        q = Distribution.of(
+            head.logits(scorer.heads["teacher"], teacher_MD, spec.teacher_temperature)
         )
+        teachers_MW = q.logits_MV
+        if tables.translation:
+            p = Distribution.of(jnp.where(is_shared_V, whole.logits_MV, -jnp.inf))
+            teachers_MW = head.logits(scorer.own_head, teacher_MD)
+        both, events_M = inputs.of_vocabulary(p, q, size), head.event_ids(own, ids_M)
+        return _on_supports(p, q, spec, size) | {
+            "student_logprobs": whole.at_token(events_M),
+            "teacher_logprobs": q.at_token(events_M),
+            "student_entropy": whole.entropy(),
+            "kl": inputs.never_negative(inputs.kl(both["log_p_all"], both["log_q_all"])),
+            "stop_gap": stopping(p) - stopping(q),
+            # In the teacher's ids.
+            "favourite": teachers_MW.argmax(-1),
+        }
 
-        def of_chunk(chunk: tuple[jax.Array, jax.Array, jax.Array]) -> Scores:
-            student_MD, teacher_MD, ids_M = chunk
-            p = whole = Distribution.of(head.logits(own, student_MD, spec.student_temperature))
-            q = Distribution.of(
-                head.logits(scorer.heads["teacher"], teacher_MD, spec.teacher_temperature)
-            )
-            teachers_MW = q.logits_MV
-            if tables.translation:
-                p = Distribution.of(jnp.where(is_shared_V, whole.logits_MV, -jnp.inf))
-                teachers_MW = head.logits(scorer.own_head, teacher_MD)
-            both, events_M = inputs.of_vocabulary(p, q, size), head.event_ids(own, ids_M)
-            return _on_supports(p, q, spec, size) | {
-                "student_logprobs": whole.at_token(events_M),
-                "teacher_logprobs": q.at_token(events_M),
-                "student_entropy": whole.entropy(),
-                "kl": inputs.never_negative(inputs.kl(both["log_p_all"], both["log_q_all"])),
-                "stop_gap": stopping(p) - stopping(q),
-                # In the teacher's ids.
-                "favourite": teachers_MW.argmax(-1),
-            }
+    def of_packs(packs: Packs) -> Scores:
+        student_BCD, targets = (
+            packs.student.responses(student(packs.student, dtype)),
+            scorer.read(rows, packs),
+        )
+        arrays_BC = student_BCD, targets.hidden_D["teacher"], packs.student.take(rows.ids_RT)
+        scores = packs.map_positions(of_chunk, arrays_BC)
+        return scores | ({"teacher_logprobs": targets.span_logprob} if rows.alignment else {})
 
-        def of_rows(rows: Rows) -> Scores:
-            student_BTD, targets = (
-                student.extend(prefix, rows.prompt_R, rows.ids_RT, dtype),
-                scorer.read(rows),
-            )
-            arrays_BT = student_BTD, targets.hidden_D["teacher"], rows.ids_RT
-            scores = chunks.map_positions(of_chunk, arrays_BT, head.chunk_length(student_BTD))
-            log_p_BT = scores["student_logprobs"]
-            if rows.alignment:
-                scores["teacher_logprobs"] = targets.span_logprob
-                if rows.alignment.span_RT is not None:
-                    log_p_BT = chunks.sum_into(log_p_BT, rows.alignment.span_RT, log_p_BT.shape[1])
-            return scores | {"gap": floored(log_p_BT) - floored(scores["teacher_logprobs"])}
-
-        yield of_rows
-
-    return spec.microbatched(prefilled, batch)
+    scores = packed(of_packs, batch, spec.packing)
+    log_p_RT = scores["student_logprobs"]
+    if rows.alignment and rows.alignment.span_RT is not None:
+        log_p_RT = chunks.sum_into(log_p_RT, rows.alignment.span_RT, log_p_RT.shape[1])
+    return scores | {"gap": floored(log_p_RT) - floored(scores["teacher_logprobs"])}
 
 
 def _on_supports(

@@ -17,7 +17,7 @@ from opd_jax.data.attempts import SharedGrades
 from opd_jax.environments import Turn
 from opd_jax.evaluation import games, scores
 from opd_jax.evaluation.folder import AnswerFolder
-from opd_jax.evaluation.responses import Responder, Response
+from opd_jax.evaluation.responses import Question, Responder, Response
 from opd_jax.evaluation.suite import Benchmark
 from opd_jax.grading import GraderPool
 from opd_jax.ops import chunks
@@ -106,18 +106,23 @@ class Evaluator:
         path: Path,
         record: Mapping[str, Any],
         progress: Callable[[str, int, int], None],
-    ) -> dict[str, float]:
-        """Continues what `path` holds, if `record["digest"]` says that it is this evaluation.
+        others: Sequence[Question] = (),
+    ) -> tuple[dict[str, float], list[Response]]:
+        """Returns the metrics, and the responses to `others`, which wait in the same queue.
 
+        It continues what `path` holds, if `record["digest"]` says that it is this evaluation.
         `progress` is told a source's name, and how many of how many of its problems are done.
         """
         sources, grading = describe(self.benchmarks), describe_grading(self.benchmarks)
         folder = AnswerFolder(path, {**record, "sources": sources, "grading": grading})
+        answers, responses = self._answer(respond, folder, progress, others)
         by_source = {}
         counts: dict[str, float] = {}
         for benchmark in self.benchmarks:
-            rows = (self._play if benchmark.games else self._answer)(
-                benchmark, respond, folder, progress
+            rows = (
+                self._play(benchmark, respond, folder, progress)
+                if benchmark.games
+                else answers[benchmark.name]
             )
             folder.replace(benchmark.name, rows)
             by_source[benchmark.name] = _estimates(scores.by_problem(rows))
@@ -127,7 +132,7 @@ class Evaluator:
         _log.info("%s, with 95%% intervals over problems:\n%s", title, scores.as_table(by_source))
         metrics = scores.as_metrics(by_source) | counts | {DECODE_STEPS: folder.decode_steps}
         folder.finish(metrics)
-        return metrics
+        return metrics, responses
 
     def _play(
         self,
@@ -141,7 +146,7 @@ class Evaluator:
         samples, limit = benchmark.sampling.group_size, benchmark.settings.max_prompt_tokens
         size = chunks.even_size(count, benchmark.sampling.prompts)
         sampling = dataclasses.replace(benchmark.sampling, prompts=size)
-        rows = folder.resume(name, samples, size, count)
+        rows = folder.resume(name, samples, count, whole_batches=size)
         with playing.open_pool(environment, games.eval_options(environment)) as pool:
             player = Player(pool, self.chat, None, environment.max_turns, limit)
             for first in range(len(rows) // samples, count, size):
@@ -159,52 +164,57 @@ class Evaluator:
                     | {"moves": games.transcript(episode, self.chat)}
                     for place, episode in enumerate(played.episodes)
                 ]
-                folder.append(name, new, len(rows), int(played.decoded.passes))
+                folder.append({name: new}, int(played.decoded.passes))
                 rows += new
         progress(name, count, count)
         return rows
 
     def _answer(
         self,
-        benchmark: Benchmark,
         respond: Responder,
         folder: AnswerFolder,
         progress: Callable[[str, int, int], None],
-    ) -> JsonRows:
-        name, examples, sampling = benchmark.name, benchmark.examples, benchmark.sampling
-        if benchmark.is_graded:
-            respond = dataclasses.replace(respond, teacher=None)
-        # The same shapes for all sources, so that they share a compiled program.
-        ours, theirs = zip(*(e.lengths for b in self.benchmarks for e in b.examples), strict=True)
-        size = chunks.even_size(max(len(b.examples) for b in self.benchmarks), sampling.prompts)
-        sampling, widths = dataclasses.replace(sampling, prompts=size), (max(ours), max(theirs))
-
-        rows = folder.resume(name, sampling.group_size, size, len(examples))
+        others: Sequence[Question],
+    ) -> tuple[dict[str, JsonRows], list[Response]]:
+        """Answers all the sources' problems in one queue, and saves responses as they finish."""
+        benchmarks = [benchmark for benchmark in self.benchmarks if not benchmark.games]
+        rows = {b.name: folder.resume(b.name, b.sampling.group_size, b.size) for b in benchmarks}
         # Saved answers are graded again, since the grader or the references may have changed.
-        grading = [self._grade(benchmark, rows)]
-        for first in range(len(rows) // sampling.group_size, len(examples), size):
-            progress(name, first, len(examples))
-            responses, passes = respond(
-                examples[first : first + size], sampling, widths, generator.BENCHMARK_STREAM, first
-            )
-            if not all(math.isfinite(response.summed_kl) for response in responses):
-                raise generator.not_finite("teacher")
-            new = [
-                self._row(
-                    response, *divmod(place, sampling.group_size), respond.teacher is not None
-                )
-                for place, response in enumerate(responses, len(rows))
-            ]
-            folder.append(name, new, len(rows), passes)
-            rows += new
+        grading = [self._grade(benchmark, rows[benchmark.name]) for benchmark in benchmarks]
+        asked = [(b, question) for b in benchmarks for question in _questions(b, rows[b.name])]
+
+        def show() -> None:
+            done = {b.name: len(rows[b.name]) // b.sampling.group_size for b in benchmarks}
+            unfinished = [b for b in benchmarks if done[b.name] < b.size]
+            for benchmark in unfinished[:1] or benchmarks[-1:]:
+                progress(benchmark.name, done[benchmark.name], benchmark.size)
+
+        show()
+        responses: dict[int, Response] = {}
+        for finished, passes in respond([*(question for _, question in asked), *others]):
+            responses |= {index: own for index, own in finished.items() if index >= len(asked)}
+            new: dict[str, JsonRows] = {benchmark.name: [] for benchmark in benchmarks}
+            for index in sorted(finished.keys() - responses.keys()):
+                (benchmark, question), response = asked[index], finished[index]
+                if not math.isfinite(response.summed_kl):
+                    raise generator.not_finite("teacher")
+                has_kl = question.wants_kl and respond.teacher is not None
+                new[benchmark.name].append(self._row(response, *question.stream[1:], has_kl))
+            folder.append(new, passes)
             for _, grades in grading:
                 grades.check()  # A broken grader is told now, and not hours later.
-            grading.append(self._grade(benchmark, new))
-        progress(name, len(examples), len(examples))
+            for benchmark in (benchmark for benchmark in benchmarks if new[benchmark.name]):
+                rows[benchmark.name] += new[benchmark.name]
+                grading.append(self._grade(benchmark, new[benchmark.name]))
+            show()
         for graded, grades in grading:
             for row, grade in zip(graded, grades.result(), strict=True):
                 row |= dataclasses.asdict(grade)
-        return rows
+        in_order = {
+            name: sorted(own, key=lambda row: (row["index"], row["sample"]))
+            for name, own in rows.items()
+        }
+        return in_order, [responses[index] for index in sorted(responses)]
 
     def _row(self, response: Response, index: int, sample: int, has_kl: bool) -> dict[str, Any]:
         example = response.example
@@ -234,6 +244,16 @@ class Evaluator:
                     attempts.attempt(self.chat, problem, row["response_ids"], row["truncated"])
                 )
         return graded, SharedGrades(self.graders, submitted, hosts.Channel("scores"))
+
+
+def _questions(benchmark: Benchmark, saved: JsonRows) -> list[Question]:
+    answered, wants_kl = {(row["index"], row["sample"]) for row in saved}, not benchmark.is_graded
+    return [
+        Question(example, benchmark.sampling, (generator.BENCHMARK_STREAM, index, sample), wants_kl)
+        for index, example in enumerate(benchmark.examples)
+        for sample in range(benchmark.sampling.group_size)
+        if (index, sample) not in answered
+    ]
 
 
 def _counts(benchmark: Benchmark, rows: JsonRows) -> dict[str, float]:

@@ -43,8 +43,8 @@ class AnswerFolder:
 
     def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
         self._folder, self._record = folder, record
-        # By source, and by the first row of each batch.
-        self._passes: dict[str, dict[str, int]] = {}
+        # The passes that all its answers took, or NaN if some were saved without their count.
+        self.decode_steps: float = 0
         earlier = hosts.from_first(read_record, folder)
         if earlier.get("digest") != record["digest"]:
             sources = dict.fromkeys([*earlier.get("sources", ()), *record["sources"]])
@@ -52,7 +52,8 @@ class AnswerFolder:
             keeping.set_aside(paths, "another evaluation takes its place")
             self._write_record(record)
             return
-        self._passes = earlier.get("decode_steps", {})
+        passes = earlier.get("decode_steps")
+        self.decode_steps = passes if isinstance(passes, int) else math.nan
         # The same answers can be graded in several ways. The scores of each are kept.
         superseded = earlier.get("earlier_gradings", [])
         if "metrics" in earlier and earlier.get("grading") != record.get("grading"):
@@ -63,40 +64,35 @@ class AnswerFolder:
             self._write_record(self._record)
 
     def resume(
-        self, source: str, samples: int, batch_size: int, total: int
+        self, source: str, samples: int, total: int, whole_batches: int = 0
     ) -> list[dict[str, Any]]:
-        """Returns the rows of whole batches, so that the rest is sampled as it would have been."""
-        return hosts.from_first(self._whole_batches, source, samples, batch_size, total)
+        """Returns the saved rows, in any order. With `whole_batches`, the first such batches."""
+        return hosts.from_first(self._saved, source, samples, total, whole_batches)
 
-    def _whole_batches(
-        self, source: str, samples: int, batch_size: int, total: int
+    def _saved(
+        self, source: str, samples: int, total: int, whole_batches: int
     ) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        for row in storage.read_json_lines(answers_path(self._folder, source))[: total * samples]:
-            if (row.get("index"), row.get("sample")) != divmod(len(rows), samples):
-                break
-            rows.append(row)
+        saved = storage.read_json_lines(answers_path(self._folder, source))
+        by_place = {(row.get("index"), row.get("sample")): row for row in saved}
+        places = [divmod(row, samples) for row in range(total * samples)]
+        if whole_batches and (
+            lacking := [n for n, place in enumerate(places) if place not in by_place]
+        ):
+            places = places[: lacking[0] - lacking[0] % (whole_batches * samples)]
+        rows = [by_place[place] for place in places if place in by_place]
         if len(rows) < total * samples:
-            rows = rows[: len(rows) - len(rows) % (batch_size * samples)]
             self.replace(source, rows)
         return rows
 
-    @property
-    def decode_steps(self) -> float:
-        """Counts the passes that all its answers took. It is NaN if some were saved without."""
-        if not all("0" in self._passes.get(source, {}) for source in self._record["sources"]):
-            return math.nan
-        return sum(sum(by_batch.values()) for by_batch in self._passes.values())
-
-    def append(
-        self, source: str, rows: Sequence[Mapping[str, Any]], first: int, passes: int
-    ) -> None:
-        """Saves a batch that starts at the row `first`, and took so many passes to decode."""
-        before = {row: n for row, n in self._passes.get(source, {}).items() if int(row) < first}
-        self._passes[source] = before | {str(first): passes}
+    def append(self, rows: Mapping[str, Sequence[Mapping[str, Any]]], passes: int) -> None:
+        """Saves new rows of each source, which took so many more passes to decode."""
+        self.decode_steps += passes
         self._write_record(self._record)
-        storage.append(path := answers_path(self._folder, source), storage.json_lines(rows))
-        keeping.note(path)
+        for source in filter(rows.get, rows):
+            storage.append(
+                path := answers_path(self._folder, source), storage.json_lines(rows[source])
+            )
+            keeping.note(path)
 
     def replace(self, source: str, rows: Sequence[Mapping[str, Any]]) -> None:
         keeping.write(answers_path(self._folder, source), storage.json_lines(rows))
@@ -105,7 +101,7 @@ class AnswerFolder:
         self._write_record({**self._record, "metrics": metrics})
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
-        text = json.dumps(storage.strict({**record, "decode_steps": self._passes}), indent=2)
+        text = json.dumps(storage.strict({**record, "decode_steps": self.decode_steps}), indent=2)
         keeping.write(self._folder / RECORD, text + "\n")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from opd_jax.compiling import Program
 from opd_jax.config import schema
 from opd_jax.data.examples import Example, prompt_pair
-from opd_jax.evaluation.responses import Answered, Responder, Response
+from opd_jax.evaluation.responses import Question, Response
 from opd_jax.evaluation.scores import repeated_tokens
 from opd_jax.models.pair import Pair
 from opd_jax.ops import chunks
@@ -56,13 +56,13 @@ class HeldOut:
         self._sampling = dataclasses.replace(rollout, prompts=size, group_size=samples)
         self._widths = widths
 
-    def answer(self, respond: Responder) -> Answered:
-        parts = [
-            respond(own, self._sampling, self._widths, start)
+    def questions(self) -> list[Question]:
+        return [
+            Question(example, self._sampling, (start, number, sample), wants_kl=True)
             for start, own in self._batches.items()
+            for number, example in enumerate(own)
+            for sample in range(self._sampling.group_size)
         ]
-        responses = [response for part in parts for response in part.responses]
-        return Answered(responses, sum(part.decode_steps for part in parts))
 
     def loss(self, learner: Learner, pair: Pair) -> float:
         """Returns the mean of `-log p` over the tokens of the data's own held-out responses."""

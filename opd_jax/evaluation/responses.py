@@ -1,28 +1,29 @@
 """Samples responses for evaluation, and takes their exact reverse KL if there is a teacher."""
 
-import contextlib
+import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from opd_jax import hosts
 from opd_jax.compiling import Program
 from opd_jax.config import schema
 from opd_jax.data.examples import Example, prompt_pair
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs
-from opd_jax.ops import chunks, head
+from opd_jax.ops import head
 from opd_jax.ops.distribution import Distribution
-from opd_jax.sampling.generator import Generator
-from opd_jax.step import microbatches, score
+from opd_jax.sampling.generator import Asked, Generator
+from opd_jax.step import score
+from opd_jax.step.packing import Packing, Packs, packed
 from opd_jax.step.spec import ScoreSpec
 from opd_jax.text import translation
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Alignment, Batch, PromptPair, Rows
+from opd_jax.types import Alignment, Batch, Rows
 
 
 class Response(NamedTuple):
@@ -36,9 +37,14 @@ class Response(NamedTuple):
     teacher_ids: list[int] | None = None
 
 
-class Answered(NamedTuple):
-    responses: list[Response]
-    decode_steps: int
+class Question(NamedTuple):
+    """This asks for one response to an example."""
+
+    example: Example
+    sampling: schema.Sampling
+    # Three numbers: the source's stream of randomness, the problem's number in it, and the sample.
+    stream: tuple[int, int, int]
+    wants_kl: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,41 +57,66 @@ class Responder:
     aligner: ByteAligner | None = None
     microbatch_tokens: int = 0
 
-    def __call__(
+    def __call__(self, questions: Sequence[Question]) -> Iterator[tuple[dict[int, Response], int]]:
+        """Yields responses as they finish, by their questions' indices, and the passes they took.
+
+        Questions share one queue unless they differ in their cap, temperature, top-p or top-k.
+        """
+        queues = collections.defaultdict(list)
+        for index, question in enumerate(questions):
+            queues[dataclasses.replace(question.sampling, prompts=1, group_size=1, slots=0)].append(
+                index
+            )
+        for indices in queues.values():
+            own = [questions[index] for index in indices]
+            asked = [Asked(question.example.student_ids, question.stream) for question in own]
+            widest = max((question.sampling for question in own), key=lambda s: (s.rows, s.prompts))
+            prompts = min(widest.prompts, len({one.prompt for one in asked}))
+            sampling = dataclasses.replace(
+                widest, prompts=prompts, group_size=-(-widest.rows // prompts)
+            )
+            for done, passes in self.generator.queue(
+                asked, sampling, max(len(one.prompt) for one in asked)
+            ):
+                responses = {n: Response(own[n].example, *done[n]) for n in sorted(done)}
+                if self.teacher is not None:
+                    responses |= self._with_kl(
+                        {n: r for n, r in responses.items() if own[n].wants_kl}, own, sampling
+                    )
+                yield {indices[n]: response for n, response in responses.items()}, passes
+
+    def _with_kl(
         self,
-        examples: Sequence[Example],
+        responses: Mapping[int, Response],
+        questions: Sequence[Question],
         sampling: schema.Sampling,
-        widths: tuple[int, int],
-        stream: int,
-        first: int = 0,
-    ) -> Answered:
-        """Answers up to `sampling.prompts` examples, numbered from `first` in `stream`."""
-        hosts.stop_if_asked()
-        prompts, numbers = [e.student_ids for e in examples], range(first, first + len(examples))
-        rows, counts = self.generator.substream(stream)(prompts, sampling, widths[0], numbers)
-        responses = [
-            Response(examples[prompt], *response)
-            for prompt, response in zip(rows.prompt_R, rows.responses(), strict=True)
-        ]
-        if self.teacher is not None:
-            rows = rows.padded(sampling.rows)
+    ) -> dict[int, Response]:
+        """Takes the KL in batches of one shape, which holds any of the questions that want it."""
+        wanted, own, scored = [q.example for q in questions if q.wants_kl], self.generator, {}
+        count, spec = (
+            min(len(wanted), sampling.rows),
+            ScoreSpec(own.backend, Packing(self.microbatch_tokens)),
+        )
+        for first in range(0, len(responses), count or 1):
+            chosen = [*responses.items()][first : first + count]
+            examples = [response.example for _, response in chosen]
+            rows = Rows.of([response.ids for _, response in chosen], 1, sampling.max_new_tokens, ())
+            prompt_R: Any = np.array([examples.index(example) for example in examples], np.int32)
+            rows = rows._replace(prompt_R=prompt_R).padded(count)
+            ours, theirs = map(max, zip(*(example.lengths for example in wanted), strict=True))
             batch = Batch(
-                prompt_pair(examples, widths, sampling.prompts),
+                prompt_pair(examples, (ours, theirs), count),
                 self.aligner(rows) if self.aligner else rows,
             )
-            own = self.generator
-            spec = ScoreSpec(own.backend, microbatches.Even(self.microbatch_tokens))
             arguments = own.model, self.teacher, own.tables, batch
             kl_R, compared_R, alignment = Program(_compare, spec, own.mesh, arguments).run()
-            responses = [
-                response._replace(
+            for row, (number, response) in enumerate(chosen):
+                scored[number] = response._replace(
                     summed_kl=float(kl_R[row]),
                     compared_tokens=int(compared_R[row]),
                     teacher_ids=alignment.row(row)[0] if alignment else None,
                 )
-                for row, response in enumerate(responses)
-            ]
-        return Answered(responses, int(counts.passes))
+        return scored
 
 
 def _compare(
@@ -94,30 +125,23 @@ def _compare(
     """Returns each row's KL and its positions: all shared tokens, temperature 1, no masks."""
     rows, dtype = translation.aligned(batch.rows, tables.translation), spec.backend.dtype
     student_head = score.shared_only(score.student_head(student, tables, dtype), tables)
+    scorer = score.Scorer(spec, tables, teacher)
 
-    @contextlib.contextmanager
-    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], jax.Array]]:
-        prefix = student.prefill(prompts.student, dtype)
-        scorer = score.Scorer(spec, tables, prompts, teacher)
+    def of_chunk(hidden_MD: tuple[jax.Array, jax.Array]) -> jax.Array:
+        both = inputs.of_vocabulary(
+            Distribution.of(head.logits(student_head, hidden_MD[0])),
+            Distribution.of(head.logits(scorer.heads["teacher"], hidden_MD[1])),
+            len(tables.is_token_V),
+        )
+        return inputs.never_negative(inputs.kl(both["log_p_all"], both["log_q_all"]))
 
-        def of_chunk(hidden_MD: tuple[jax.Array, jax.Array]) -> jax.Array:
-            both = inputs.of_vocabulary(
-                Distribution.of(head.logits(student_head, hidden_MD[0])),
-                Distribution.of(head.logits(scorer.heads["teacher"], hidden_MD[1])),
-                len(tables.is_token_V),
-            )
-            return inputs.never_negative(inputs.kl(both["log_p_all"], both["log_q_all"]))
+    def of_packs(packs: Packs) -> jax.Array:
+        ours_BCD = packs.student.responses(student(packs.student, dtype))
+        return packs.map_positions(
+            of_chunk, (ours_BCD, scorer.read(rows, packs).hidden_D["teacher"])
+        )
 
-        def of_rows(rows: Rows) -> jax.Array:
-            ours_BTD = student.extend(prefix, rows.prompt_R, rows.ids_RT, dtype)
-            theirs_BTD = scorer.read(rows).hidden_D["teacher"]
-            return chunks.map_positions(
-                of_chunk, (ours_BTD, theirs_BTD), head.chunk_length(ours_BTD)
-            )
-
-        yield of_rows
-
-    kl_RT, compared_RT = spec.microbatched(prefilled, Batch(batch.prompts, rows)), rows.is_real_RT
+    kl_RT, compared_RT = packed(of_packs, Batch(batch.prompts, rows), spec.packing), rows.is_real_RT
     if rows.alignment:
         compared_RT &= rows.alignment.is_compared_RT
     return jnp.where(compared_RT, kl_RT, 0).sum(-1), compared_RT.sum(-1), rows.alignment

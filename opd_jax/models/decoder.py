@@ -9,8 +9,8 @@ from flax import nnx
 from opd_jax import sharding
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.layers import Layer, Linear, RMSNorm
-from opd_jax.ops import attention
-from opd_jax.types import Prompts
+from opd_jax.ops import attention, chunks
+from opd_jax.types import Packed, Prompts
 
 KEPT = "kept"
 # Without rematerialisation, a layer still keeps only what is costly to compute again.
@@ -25,18 +25,6 @@ class KVCache(NamedTuple):
 
     keys: jax.Array
     values: jax.Array
-
-
-class Prefix(NamedTuple):
-    """Prompts after the model has read all but their last token.
-
-    That token opens each response's own sequence, so position t of every response, the first
-    included, is computed the same way: from the tokens before t.
-    """
-
-    cache_LP: KVCache
-    lengths_P: jax.Array
-    last_ids_P: jax.Array
 
 
 class Decoder(nnx.Module):
@@ -60,84 +48,61 @@ class Decoder(nnx.Module):
     def head_weight_VD(self) -> jax.Array:
         return (self.lm_head or self.embed_tokens).weight[...]
 
-    def prefill(self, prompts: Prompts, dtype: jnp.dtype, remat: bool = False) -> Prefix:
-        """Computes each prompt once, for all the responses that will continue it."""
+    def __call__(self, packed: Packed, dtype: jnp.dtype, remat: bool = False) -> jax.Array:
+        """Returns the hidden states of whole packs, [B, S, D]."""
+        return self.norm(
+            self._run(packed.ids_BS, packed.positions_BS, packed.last_BS, dtype, remat)[0]
+        )
+
+    def prefill(self, prompts: Prompts, dtype: jnp.dtype) -> KVCache:
+        """Returns the prompts' keys and values, [L, P, N, S, H], for decoding to continue from."""
         # Up to a prompt for every shard. Otherwise each would compute them all.
-        if spare := -len(prompts.lengths_P) % sharding.row_shards():
-            prompts = Prompts(
-                jnp.pad(prompts.ids_PS, [(0, spare), (0, 0)]),
-                jnp.pad(prompts.lengths_P, (0, spare)),
-            )
-        _, cache_LP = self._run(prompts.ids_PS, None, None, dtype, remat)
-        lengths_P = (prompts.lengths_P - 1).clip(0)  # A prompt of padding is empty.
-        last_ids_P = jnp.take_along_axis(prompts.ids_PS, lengths_P[:, None], axis=1)[:, 0]
-        return Prefix(cache_LP, lengths_P, last_ids_P)
-
-    def extend(
-        self,
-        prefix: Prefix,
-        prompt_B: jax.Array | None,
-        ids_BT: jax.Array,
-        dtype: jnp.dtype,
-        remat: bool = False,
-    ) -> jax.Array:
-        """Returns the hidden states that predict `ids_BT`.
-
-        Row b continues prompt `prompt_B[b]`, or with None prompt b.
-        """
-        first_B = sharding.take_rows(prefix.last_ids_P, prompt_B)
-        inputs_BT = jnp.concatenate([first_B[:, None], ids_BT[:, :-1]], axis=1)
-        return self.norm(self._run(inputs_BT, prefix, prompt_B, dtype, remat)[0])
+        ids_PS = chunks.padded(prompts.ids_PS, 0, sharding.row_shards())
+        return self._run(ids_PS, jnp.arange(ids_PS.shape[1])[None], None, dtype, remat=False)[1]
 
     def _run(
         self,
         ids_BT: jax.Array,
-        prefix: Prefix | None,
-        prompt_B: jax.Array | None,
+        positions_BT: jax.Array,
+        last_BT: jax.Array | None,
         dtype: jnp.dtype,
         remat: bool,
-    ) -> tuple[jax.Array, Any]:
-        rows, length = ids_BT.shape
-        start_B = jnp.zeros(rows, jnp.int32)
-        if prefix is not None:
-            start_B = sharding.take_rows(prefix.lengths_P, prompt_B)
-        angles = self.architecture.rope.angles(start_B[:, None] + jnp.arange(length))
+    ) -> tuple[jax.Array, KVCache]:
+        angles = self.architecture.rope.angles(positions_BT)
+
+        def attend(
+            queries: jax.Array, keys: jax.Array, values: jax.Array
+        ) -> tuple[jax.Array, KVCache]:
+            own = KVCache(
+                *(sharding.constrain(x_BNTH, "rows", "heads") for x_BNTH in (keys, values))
+            )
+            return attention.attend(queries, *own, last_BT), own
 
         def run_layer(
-            hidden_BTD: jax.Array, inputs: tuple[Layer, KVCache | None]
-        ) -> tuple[jax.Array, KVCache | None]:
-            layer = jax.tree.map(lambda raw, w: raw.view(w.dtype), inputs[0], self.layers)
-            cache_P = inputs[1]
+            hidden_BTD: jax.Array, part: tuple[jax.Array, list[Any]]
+        ) -> tuple[jax.Array, KVCache]:
+            index, sliced = part
+            own = [
+                _slice_of(x, index) if one is None else one
+                for x, one in zip(leaves, sliced, strict=True)
+            ]
+            return jax.tree.unflatten(structure, own)(hidden_BTD, angles, attend)
 
-            def attend(
-                queries: jax.Array, keys: jax.Array, values: jax.Array
-            ) -> tuple[jax.Array, KVCache | None]:
-                own = KVCache(by_row_and_head(keys), by_row_and_head(values))
-                if cache_P is None:
-                    return attention.attend_causally(queries, keys, values, start_B), own
-                keys, values = (
-                    jnp.concatenate(
-                        [sharding.take_rows(shared, prompt_B, "heads").astype(dtype), new], 2
-                    )
-                    for shared, new in zip(cache_P, own, strict=True)
-                )
-                return attention.attend_causally(queries, keys, values, start_B), None
-
-            return layer(hidden_BTD, angles, attend)
-
+        leaves, structure = jax.tree.flatten(self.layers)
         hidden_BTD = self.embed_tokens.weight[...][ids_BT].astype(dtype)
         return jax.lax.scan(
             jax.checkpoint(run_layer, prevent_cse=False, policy=None if remat else _KEEP_PRODUCTS),
             sharding.constrain(hidden_BTD, "rows"),
-            (jax.tree.map(_sliceable, self.layers), None if prefix is None else prefix.cache_LP),
+            (jnp.arange(self.architecture.layers), [None if _widens(x) else x for x in leaves]),
         )
 
 
-def by_row_and_head(array_BNSH: jax.Array) -> jax.Array:
-    return sharding.constrain(array_BNSH, "rows", "heads")
+def _widens(stacked: jax.Array) -> bool:
+    """To slice a frozen model's 16-bit weights, a CPU would widen all layers to float32."""
+    return stacked.dtype.itemsize == 2 and sharding.platform() == "cpu"
 
 
-def _sliceable(stacked: jax.Array) -> jax.Array:
-    """A frozen model's 16-bit weights as integers: to slice bfloat16, a CPU widens all layers."""
-    widens = stacked.dtype.itemsize == 2 and sharding.platform() == "cpu"
-    return stacked.view(jnp.uint16) if widens else stacked
+def _slice_of(stacked: jax.Array, index: jax.Array) -> jax.Array:
+    """Slices it as integers. Without the barrier, a whole copy would be made outside the loop."""
+    stacked, index = jax.lax.optimization_barrier((stacked, index))
+    return stacked.view(jnp.uint16)[index].view(stacked.dtype)

@@ -1,7 +1,7 @@
 """The parts of a decoder layer. Attributes carry Hugging Face's names, and weights its layout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,64 @@ class Linear(nnx.Module):
         return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
 
 
+class JoinedLinear(NamedTuple):
+    """Projections of one input are one product. Each shard of the outputs has its part of each."""
+
+    weight_ZOD: jax.Array
+    bias_ZO: jax.Array | None
+
+    @classmethod
+    def of(cls, *parts: nnx.Module) -> "JoinedLinear | None":
+        """Returns None for projections that have adapters, are in int8, or do not split evenly."""
+        shards = mesh.shape["tensor"] if (mesh := sharding.current()) else 1
+        if any(type(part) is not Linear or len(part.weight[...]) % shards for part in parts):
+            return None
+
+        def joined(name: str) -> jax.Array:
+            arrays = [getattr(part, name)[...] for part in parts]
+            by_shard = [x.reshape(shards, -1, *x.shape[1:]) for x in arrays]
+            return sharding.constrain(jnp.concatenate(by_shard, 1), "heads")
+
+        return cls(
+            joined("weight"), None if getattr(parts[0], "bias", None) is None else joined("bias")
+        )
+
+    def __call__(self, inputs_BTD: jax.Array, widths: list[int]) -> list[jax.Array]:
+        shards, dtype = len(self.weight_ZOD), inputs_BTD.dtype
+        outputs = linear.project(inputs_BTD, jax.lax.collapse(self.weight_ZOD, 0, 2), dtype)
+        outputs_BTZO = outputs.reshape(*outputs.shape[:2], shards, -1)
+        if self.bias_ZO is not None:
+            outputs_BTZO += self.bias_ZO.astype(dtype)
+        parts = jax.lax.split(outputs_BTZO, [width // shards for width in widths], axis=3)
+        return [jax.lax.collapse(part, 2, 4) for part in parts]
+
+
+def _project(
+    inputs_BTD: jax.Array, parts: list[Linear], joined: JoinedLinear | None
+) -> list[jax.Array]:
+    if joined is None:
+        return [part(inputs_BTD) for part in parts]
+    return joined(inputs_BTD, [len(part.weight[...]) for part in parts])
+
+
+class Joined(NamedTuple):
+    """A pass of decoding is bound by its number of products, so a layer's five become two."""
+
+    qkv: JoinedLinear | None = None
+    gate_up: JoinedLinear | None = None
+
+    @classmethod
+    def of(cls, layer: "Layer") -> "Joined":
+        attention, mlp = layer.self_attn, layer.mlp
+        return cls(
+            JoinedLinear.of(attention.q_proj, attention.k_proj, attention.v_proj),
+            JoinedLinear.of(mlp.gate_proj, mlp.up_proj),
+        )
+
+
+_APART = Joined()
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, declare: Declare, width: int, epsilon: float) -> None:
         self.weight = declare((width,), (None,))
@@ -59,19 +117,23 @@ class Attention(nnx.Module):
         )
 
     def __call__(
-        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend
+        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend, joined: JoinedLinear | None
     ) -> tuple[jax.Array, Any]:
-        def heads(projection: Linear, norm: RMSNorm | None = None) -> jax.Array:
-            split_BTNH = projection(hidden_BTD).reshape(*hidden_BTD.shape[:2], -1, self.head_width)
+        queries, keys, values = _project(
+            hidden_BTD, [self.q_proj, self.k_proj, self.v_proj], joined
+        )
+
+        def heads(projected: jax.Array, norm: RMSNorm | None = None) -> jax.Array:
+            split_BTNH = projected.reshape(*hidden_BTD.shape[:2], -1, self.head_width)
             split_BTNH = sharding.constrain(split_BTNH, "rows", None, "heads")
             return split_BTNH if norm is None else norm(split_BTNH)
 
         # Rope also scales the queries, in float32, so that they are rounded only once.
         scaling = jax.tree.map(lambda x: x * self.head_width**-0.5, angles)
         mixed_BTQH, kept = attend(
-            rope.rotate(heads(self.q_proj, self.q_norm), scaling),
-            rope.rotate(heads(self.k_proj, self.k_norm), angles).swapaxes(1, 2),
-            heads(self.v_proj).swapaxes(1, 2),
+            rope.rotate(heads(queries, self.q_norm), scaling),
+            rope.rotate(heads(keys, self.k_norm), angles).swapaxes(1, 2),
+            heads(values).swapaxes(1, 2),
         )
         return self.o_proj(mixed_BTQH.reshape(*hidden_BTD.shape[:2], -1)), kept
 
@@ -83,8 +145,9 @@ class MLP(nnx.Module):
         self.up_proj = Linear(declare, shape, ("mlp", "width"), model.mlp_bias)
         self.down_proj = Linear(declare, shape[::-1], ("width", "mlp"), model.mlp_bias)
 
-    def __call__(self, hidden_BTD: jax.Array) -> jax.Array:
-        gated = jax.nn.silu(self.gate_proj(hidden_BTD)) * self.up_proj(hidden_BTD)
+    def __call__(self, hidden_BTD: jax.Array, joined: JoinedLinear | None) -> jax.Array:
+        gate, up = _project(hidden_BTD, [self.gate_proj, self.up_proj], joined)
+        gated = jax.nn.silu(gate) * up
         return self.down_proj(sharding.constrain(gated, "rows", None, "mlp"))
 
 
@@ -96,9 +159,11 @@ class Layer(nnx.Module):
         self.mlp = MLP(declare, model)
 
     def __call__(
-        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend
+        self, hidden_BTD: jax.Array, angles: Angles, attend: Attend, joined: Joined = _APART
     ) -> tuple[jax.Array, Any]:
-        attended_BTD, kept = self.self_attn(self.input_layernorm(hidden_BTD), angles, attend)
+        attended_BTD, kept = self.self_attn(
+            self.input_layernorm(hidden_BTD), angles, attend, joined.qkv
+        )
         hidden_BTD = sharding.constrain(hidden_BTD + attended_BTD, "rows")
-        hidden_BTD += self.mlp(self.post_attention_layernorm(hidden_BTD))
+        hidden_BTD += self.mlp(self.post_attention_layernorm(hidden_BTD), joined.gate_up)
         return sharding.constrain(hidden_BTD, "rows"), kept

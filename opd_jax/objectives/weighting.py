@@ -45,19 +45,28 @@ def discounted_sums(rewards_T: jax.Array, gamma: float | jax.Array) -> jax.Array
 
 
 def returns_to_go(
-    log_ratios_BT: jax.Array, loss_mask_BT: jax.Array, gamma: float, first_BT: jax.Array | None
+    log_ratios_BT: jax.Array,
+    loss_mask_BT: jax.Array,
+    gamma: float,
+    continues_BT: jax.Array,
+    first_BT: jax.Array | None,
 ) -> jax.Array:
     """Returns each position's log-ratio plus the discounted ones of later, unmasked positions.
 
-    With `first_BT`, tokens form spans: a span's log-ratio is at its first position, and every
-    token of it gets that position's return.
+    Responses lie end to end, and `continues_BT` is False at the last position of each. With
+    `first_BT`, tokens form spans: a span's log-ratio is at its first position, and every token of
+    it gets that position's return.
     """
     returns_BT = log_ratios_BT
     if gamma:
-        rewards_BT = jnp.where(loss_mask_BT, log_ratios_BT, 0)
-        later_BT = jnp.pad(rewards_BT[:, 1:], ((0, 0), (0, 1)))
-        returns_BT += gamma * discounted_sums(later_BT, gamma)
-    return returns_BT if first_BT is None else jnp.take_along_axis(returns_BT, first_BT, axis=1)
+        gamma_BT = jnp.where(continues_BT, gamma, 0.0)
+        sums_BT = discounted_sums(jnp.where(loss_mask_BT, log_ratios_BT, 0), gamma_BT)
+        returns_BT += gamma_BT * jnp.roll(sums_BT, -1, axis=1)
+    return (
+        returns_BT
+        if first_BT is None
+        else jnp.take_along_axis(returns_BT, first_BT, axis=1, mode="clip")
+    )
 
 
 def advantages(rewards_PG: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The platform decides the dtype, the attention kernels and the compiler's options."""
+"""The platform decides the dtype, the attention kernels, some sizes and the compiler's options."""
 
 import contextlib
 import dataclasses
@@ -17,20 +17,60 @@ choice = jax.make_user_context("auto")
 
 
 @dataclasses.dataclass(frozen=True)
+class Sizes:
+    """These change a program's speed, and neither its structure nor its result."""
+
+    # Positions that one device projects onto the vocabulary at once.
+    head_chunk: int
+    # Positions that plain attention takes at once: queries and keys of a sequence, and cached ones.
+    attention_block: int
+    cache_block: int
+    # Positions in a page of the KV cache, for short sequences and for those past 4,096.
+    pages: tuple[int, int]
+    # A slot whose response has ended waits for the round's end. Between rounds, a GPU waits for
+    # its host, and the devices for each other.
+    passes_a_round: int
+    # From this cap on, the last responses move to a quarter of the slots, as often as `tails` says.
+    # Each costs one more token loop to compile, and pays only where arithmetic bounds a pass.
+    tails: int = 0
+    shortest_tail: int = 256
+
+    def page(self, length: int) -> int:
+        return self.pages[length > 4096]
+
+    def slot_counts(self, slots: int, sampling: schema.Sampling) -> list[int]:
+        has_tail = sampling.max_new_tokens >= self.shortest_tail and not sampling.ignore_stop
+        return [
+            slots,
+            *(slots // 4**n for n in range(1, 1 + self.tails * has_tail) if slots >= 2 * 4**n),
+        ]
+
+
+_ACCELERATOR = Sizes(1024, 1024, 16_384, (256, 1024), passes_a_round=16)
+SIZES = {
+    "cpu": Sizes(256, 128, 1024, (64, 64), passes_a_round=1, tails=2),
+    "gpu": _ACCELERATOR,
+    "tpu": _ACCELERATOR,
+}
+
+
+def sizes() -> Sizes:
+    """Returns those of the platform that the code is traced for."""
+    return SIZES[sharding.platform()]
+
+
+@dataclasses.dataclass(frozen=True)
 class Backend:
     platform: str
     # What the models compute in.
     dtype: jnp.dtype
     # As in `mesh.attention`.
     attention: str
-    # Into how many parts the mesh splits a batch.
-    row_shards: int
 
     @classmethod
     def of(cls, mesh: Mesh, precision: schema.Precision, attention: str) -> "Backend":
         device = mesh.devices.flat[0]
-        shards = mesh.size // mesh.shape["tensor"]
-        return cls(device.platform, compute_dtype(precision, device), attention, shards)
+        return cls(device.platform, compute_dtype(precision, device), attention)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -68,10 +108,14 @@ def for_sequences(dtype: jnp.dtype, head_width: int) -> Literal["splash", "cudnn
     return "cudnn" if suits_cudnn and _has_cudnn_attention() else "plain"
 
 
-def pages_the_cache(dtype: jnp.dtype) -> bool:
-    """The paged kernel rounds keys and values to bfloat16, so float32 decodes without it."""
-    is_tpu = choice.value == "splash" or (choice.value == "auto" and sharding.platform() == "tpu")
-    return is_tpu and dtype == jnp.bfloat16
+def for_pages(
+    dtype: jnp.dtype, int8_cache: bool, head_width: int
+) -> Literal["tpu", "cudnn", "plain"]:
+    """The TPU's kernel rounds keys and values to bfloat16, and cuDNN reads no int8."""
+    kernel = for_sequences(dtype, head_width)
+    if kernel == "splash":
+        return "tpu" if dtype == jnp.bfloat16 else "plain"
+    return "plain" if int8_cache else kernel
 
 
 def _has_cudnn_attention() -> bool:

@@ -43,25 +43,6 @@ def map_time(function: Callable[..., Any], *arrays_BT: jax.Array, limit: int) ->
     return jax.tree.map(lambda result: join_time(result, length), results)
 
 
-def map_positions(function: Callable[[Any], Any], tree_BT: Any, limit: int) -> Any:
-    """Applies a function of positions on one axis, [M, ...], to `limit` of each row's at a time."""
-    rows, length = jax.tree.leaves(tree_BT)[0].shape[:2]
-    size = even_size(length, limit)
-    chunks = jax.tree.map(lambda x_BT: jax.lax.collapse(split_time(x_BT, size), 1, 3), tree_BT)
-    if size == length:
-        only = jax.tree.map(lambda x: x[0], chunks)
-        results = jax.tree.map(lambda x_M: x_M[None], function(only))
-    else:
-        results = jax.lax.map(function, chunks)
-    return jax.tree.map(
-        lambda x: join_time(x.reshape(len(x), rows, size, *x.shape[2:]), length), results
-    )
-
-
-def at_positions(array_BT: jax.Array, positions_BC: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row_T, chosen_C: row_T[chosen_C])(array_BT, positions_BC)
-
-
 def sum_into(values_BU: jax.Array, places_BU: jax.Array, length: int) -> jax.Array:
     """[B, length]: each row's values, added up by their places. Places past the end are dropped."""
     return jax.vmap(lambda x, places: jax.ops.segment_sum(x, places, length))(values_BU, places_BU)

@@ -1,9 +1,10 @@
-"""This is `attention.attend_causally` on one NVIDIA GPU, and the test of whether cuDNN takes it."""
+"""These are attention's kernels on one NVIDIA GPU, and the test of whether cuDNN takes a shape."""
 
 import functools
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,65 +17,118 @@ _log = logging.getLogger(__name__)
 
 # NaN gradients are reported on an H100 at lengths that are only multiples of 64.
 _LENGTH_STEP = 128
+# So many queries take one call. Its mask is as wide as the sequence.
+QUERY_BLOCK = 2048
 
 
 def attend(
-    queries_BTQH: jax.Array,
+    queries_BSQH: jax.Array,
     keys_BNSH: jax.Array,
     values_BNSH: jax.Array,
-    prefix_lengths_B: jax.Array,
+    last_BS: jax.Array | None,
     *,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
-    """cuDNN's only mask of linear size is the plain causal one.
+    """This is `attention.attend`.
 
-    So each row's own positions move up against its prefix, over the padding.
+    cuDNN computes what a mask hides, and skips only what is past a length. So each block of
+    queries gets the keys from the first that it sees, with a length that ends at its own.
     """
-    length = queries_BTQH.shape[1]
-    offset = keys_BNSH.shape[2] - length
-
-    def close_up(array_SNH: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(array_SNH, array_SNH[offset:], start, axis=0)
-
-    def own_part(array_SQH: jax.Array, start: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(array_SQH, start, length)
-
-    queries_BSQH = jnp.pad(queries_BTQH, [(0, 0), (offset, 0), (0, 0), (0, 0)])
-    arrays = [queries_BSQH, keys_BNSH.swapaxes(1, 2), values_BNSH.swapaxes(1, 2)]
-    if offset:
-        arrays = [jax.vmap(close_up)(array, prefix_lengths_B) for array in arrays]
-    queries, keys, values = (chunks.padded(array, 1, _LENGTH_STEP) for array in arrays)
-    mixed_BSQH = jax.nn.dot_product_attention(
-        queries, keys, values, scale=1.0, is_causal=True, implementation=implementation
+    kernel = functools.partial(
+        jax.nn.dot_product_attention, scale=1.0, implementation=implementation
     )
-    return jax.vmap(own_part)(mixed_BSQH, prefix_lengths_B)
+    rows, length = queries_BSQH.shape[:2]
+    steps = -(-length // _LENGTH_STEP)
+    block = _LENGTH_STEP * (
+        1 if last_BS is None else chunks.even_size(steps, QUERY_BLOCK // _LENGTH_STEP)
+    )
+    queries, keys, values = (
+        chunks.padded(x, 1, block)
+        for x in (queries_BSQH, keys_BNSH.swapaxes(1, 2), values_BNSH.swapaxes(1, 2))
+    )
+    if last_BS is None:
+        return kernel(queries, keys, values, is_causal=True)[:, :length]
+    index_S = jnp.arange(keys.shape[1])
+    last_BS = jnp.maximum(chunks.padded(last_BS, 1, block), index_S)
+
+    @jax.checkpoint
+    def of_block(queries_BCQH: jax.Array, query_BC: jax.Array) -> jax.Array:
+        key_BS = jnp.argmax(last_BS >= query_BC[:, :1], 1)[:, None] + index_S
+        is_seen_BS = key_BS <= query_BC[:, -1:]
+        # cuDNN need not write the gradients past a length, and this way none is read.
+        window_BS = jnp.where(is_seen_BS, key_BS, len(index_S))
+        seen = jax.vmap(lambda x_S, window_S: x_S.at[window_S].get(mode="fill", fill_value=0))
+        query_BC1 = query_BC[..., None]
+        visible_BCS = (key_BS[:, None] <= query_BC1) & (
+            query_BC1 <= seen(last_BS, window_BS)[:, None]
+        )
+        return kernel(
+            queries_BCQH,
+            seen(keys, window_BS),
+            seen(values, window_BS),
+            mask=visible_BCS[:, None],
+            key_value_seq_lengths=is_seen_BS.sum(1, jnp.int32),
+        )
+
+    query_BS = jnp.broadcast_to(index_S, (rows, len(index_S)))
+    return chunks.map_time(of_block, queries, query_BS, limit=block)[:, :length]
 
 
-def accepts(queries_BTQH: jax.Array, keys_BNSH: jax.Array) -> bool:
-    """Tries these shapes alone, forward and backward, and warns if cuDNN refuses them.
+def gradient(*arrays: Any) -> Any:
+    return jax.grad(lambda *own: attend(*own).sum(), (0, 1, 2))(*arrays)
+
+
+def attend_pages(
+    queries_XNGH: jax.Array, keys_XNCH: jax.Array, values_XNCH: jax.Array, filled_X: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each page's output and float32 normaliser, from the positions that it has filled.
+
+    Each key head of a page is a row of its own, so a long response is spread over the whole GPU.
+    The results of an empty page are undefined.
+    """
+    # `jax.nn`'s wrapper would round the normalisers to bfloat16.
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    (pages, kv_heads, group, width), lengths = (
+        queries_XNGH.shape,
+        filled_X.repeat(keys_XNCH.shape[1]),
+    )
+    queries, keys, values = (
+        x.reshape(pages * kv_heads, -1, 1, width)
+        for x in (chunks.padded(queries_XNGH, 2, 8), keys_XNCH, values_XNCH)
+    )
+    mixed, normalisers = fused.dot_product_attention(
+        queries,
+        keys,
+        values,
+        q_seqlen=jnp.where(lengths > 0, group, 0),
+        kv_seqlen=lengths,
+        mask_type=fused.MaskType.PADDING,
+        return_residual=True,
+    )
+    return mixed.reshape(pages, kv_heads, -1, width)[:, :, :group], normalisers.reshape(
+        pages, kv_heads, -1
+    )[..., :group]
+
+
+def accepts(function: Callable[..., Any], *arrays: jax.Array | None) -> bool:
+    """Tries `function` alone on these shapes, and warns if cuDNN refuses them.
 
     cuDNN gives its answer only when a program is compiled, and a refusal then would end the run.
     """
-    rows, kv_heads, length, width = keys_BNSH.shape
-    shape = rows, length + -length % _LENGTH_STEP, queries_BTQH.shape[2], kv_heads, width
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
     # Another thread is outside the trace and the mesh of the program that asks.
     with ThreadPoolExecutor(1) as thread:
-        refusal = thread.submit(_refusal, *shape, compiles=sharding.is_at_hand()).result()
+        refusal = thread.submit(_refusal, function, shapes, sharding.is_at_hand()).result()
     if refusal:
         _warn_once(refusal)
     return not refusal
 
 
 @functools.cache
-def _refusal(rows: int, length: int, heads: int, kv_heads: int, width: int, compiles: bool) -> str:
-    def total(*arrays: jax.Array) -> jax.Array:
-        return attend(*arrays).sum()
-
-    queries = jax.ShapeDtypeStruct((rows, length, heads, width), jnp.bfloat16)
-    keys = jax.ShapeDtypeStruct((rows, kv_heads, length, width), jnp.bfloat16)
-    starts = jax.ShapeDtypeStruct((rows,), jnp.int32)
+def _refusal(function: Callable[..., Any], shapes: tuple[Any, ...], compiles: bool) -> str:
     try:
-        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(queries, keys, keys, starts)
+        traced = jax.jit(function).trace(*shapes)
         if compiles:
             traced.lower().compile()
     except (RuntimeError, ValueError) as error:

@@ -8,11 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.ops import chunks, linear
-from opd_jax.ops.distribution import Distribution
+from opd_jax.ops import linear
 
-# Positions that one device projects onto the vocabulary at once.
-CHUNK_TOKENS = 256
 # In an update, the logits that one device holds at once, whatever the vocabulary's size. A wide
 # head gets more, so that a chunk's products outweigh reading and writing the head's gradient.
 _CHUNK_LOGITS, _CHUNK_LOGITS_PER_WIDTH = 2**24, 2**15
@@ -73,27 +70,10 @@ def event_ids(head: Head, ids: jax.Array) -> jax.Array:
     return jnp.where((ids[..., None] == head.stops.ids_E).any(-1), head.stops.ids_E[0], ids)
 
 
-def chunk_length(hidden_BTD: jax.Array) -> int:
-    """How many positions of each row make a chunk."""
-    return CHUNK_TOKENS * sharding.row_shards() // len(hidden_BTD)
-
-
-def update_chunk_length(head: Head, hidden_BTD: jax.Array) -> int:
-    """The same for an update that needs all of `head`'s logits."""
+def update_chunk_length(head: Head) -> int:
+    """Returns a device's positions in a chunk of an update that needs all of `head`'s logits."""
     size, width = head.weight_VD.shape
-    positions = max(_CHUNK_LOGITS, _CHUNK_LOGITS_PER_WIDTH * width) // size
-    return positions * sharding.row_shards() // len(hidden_BTD)
-
-
-def token_logprobs(
-    head: Head, hidden_BTD: jax.Array, ids_BT: jax.Array, *, temperature: float
-) -> jax.Array:
-    def chunk_logprobs(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        hidden_MD, ids_M = chunk
-        model = Distribution.of(logits(head, hidden_MD, temperature))
-        return model.at_token(event_ids(head, ids_M))
-
-    return chunks.map_positions(chunk_logprobs, (hidden_BTD, ids_BT), chunk_length(hidden_BTD))
+    return max(_CHUNK_LOGITS, _CHUNK_LOGITS_PER_WIDTH * width) // size
 
 
 def gathered_products(weight_VD: jax.Array, hidden_MD: jax.Array, ids_MK: jax.Array) -> jax.Array:
@@ -103,12 +83,13 @@ def gathered_products(weight_VD: jax.Array, hidden_MD: jax.Array, ids_MK: jax.Ar
 
 
 @contextlib.contextmanager
-def summing_by_shard(weight_sum_VD: jax.Ref | None) -> Iterator[jax.Ref | None]:
-    """A sum for `backward` with a part for each shard of rows, added to `weight_sum_VD` at the end.
+def summing_by_shard(weight_sum_VD: jax.Ref | None, all_rows: bool) -> Iterator[jax.Ref | None]:
+    """Yields the sum for `backward`, which for `all_rows` has a part for each shard of rows.
 
-    Otherwise the devices would exchange the head's whole gradient for every chunk.
+    Those are added up at the end. Otherwise the devices would exchange the head's whole gradient
+    for every chunk.
     """
-    if (shards := sharding.row_shards()) == 1 or weight_sum_VD is None:
+    if (shards := sharding.row_shards()) == 1 or weight_sum_VD is None or not all_rows:
         yield weight_sum_VD
         return
     parts = jax.new_ref(_by_shard(jnp.zeros((shards, *weight_sum_VD.shape), weight_sum_VD.dtype)))
@@ -137,7 +118,14 @@ def backward(
         cotangent_MK = cotangent_MK.astype(hidden_MD.dtype)
     arrays = hidden_MD, cotangent_MK, ids_MK
     if weight_sum_VD is not None and weight_sum_VD.ndim == 2:
-        weight_sum_VD[...] = _add_gradient(weight_sum_VD[...], *arrays)
+        # Every device gets all positions, which are few, and adds them into its own part.
+        gathered = (
+            sharding.constrain(hidden_MD, None, "width"),
+            *jax.tree.map(sharding.constrain, arrays[1:]),
+        )
+        weight_sum_VD[...] = sharding.constrain(
+            _add_gradient(weight_sum_VD[...], *gathered), "vocabulary", "width"
+        )
     elif weight_sum_VD is not None:
         shards = weight_sum_VD.shape[0]
         parts = jax.tree.map(lambda x: x.reshape(shards, -1, x.shape[1]), arrays)

@@ -1,59 +1,93 @@
-"""This is `attention.attend_causally` on one device, by the TPU's splash kernel."""
+"""These are attention's kernels on one TPU: splash for sequences, and a paged one for decoding."""
+
+import contextlib
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu import splash_attention
+from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
 from opd_jax import sharding
 from opd_jax.ops import chunks
 
-_LANES = 128
+LANES = 128
+# So many blocks of queries take one call. Its mask is as wide as the sequence.
+_BLOCKS_A_CALL = 2
+# These chips have two cores, which share the work only if a kernel asks for it.
+_TWO_CORES = ("TPU v4", "TPU v5", "TPU v5p")
 
 
 def block_size(length: int) -> int:
-    """The largest block that pads `length` by at most an eighth."""
-    return next((size for size in (1024, 512, 256) if -length % size <= length / 8), _LANES)
+    """Returns the largest block that pads `length` by at most an eighth."""
+    return next((size for size in (1024, 512, 256) if -length % size <= length / 8), LANES)
 
 
 def attend(
-    queries_BTQH: jax.Array,
-    keys_BNSH: jax.Array,
-    values_BNSH: jax.Array,
-    prefix_lengths_B: jax.Array,
-    residual_name: str | None = None,
+    queries_BSQH: jax.Array, keys_BNSH: jax.Array, values_BNSH: jax.Array, last_BS: jax.Array | None
 ) -> jax.Array:
-    """A causal mask that is offset by the prefix, whose padding is a segment of its own."""
-    rows, length, heads, _ = queries_BTQH.shape
-    index_S = jnp.arange(keys_BNSH.shape[2])
-    offset = len(index_S) - length
-    query_block, key_block = block_size(length), block_size(len(index_S))
-    is_real_BS = (index_S < prefix_lengths_B[:, None]) | (index_S >= offset)
-
-    queries_BQTH = chunks.padded(queries_BTQH.swapaxes(1, 2), 2, query_block)
-    keys_BNSH, values_BNSH = (chunks.padded(x, 2, key_block) for x in (keys_BNSH, values_BNSH))
-    segments = splash_attention.SegmentIds(
-        q=jnp.ones((rows, queries_BQTH.shape[2]), jnp.int32),
-        kv=chunks.padded(is_real_BS.astype(jnp.int32), 1, key_block, value=1),
-    )
-    mask = splash_attention.CausalMask((queries_BQTH.shape[2], keys_BNSH.shape[2]), offset)
+    """This is `attention.attend`. The kernel skips the blocks that the mask hides."""
+    rows, length, heads, _ = queries_BSQH.shape
+    # A mask that is known only at run time takes on-chip memory too.
+    block = block_size(length) if last_BS is None else min(block_size(length), 512)
     # A block of scores this wide fits the on-chip memory of every generation.
-    at_once = min(key_block, 512)
-    kernel = splash_attention.make_splash_mha_single_device(
-        splash_attention.MultiHeadMask([mask] * heads),
-        block_sizes=splash_attention.BlockSizes(
-            block_q=query_block,
-            block_kv=key_block,
-            block_kv_compute=at_once,
-            block_q_dkv=query_block,
-            block_kv_dkv=key_block,
-            block_kv_dkv_compute=at_once,
-            block_q_dq=query_block,
-            block_kv_dq=at_once,
-        ),
-        residual_checkpoint_name=residual_name,
-        interpret=sharding.platform() != "tpu",
+    at_once = min(block, 512)
+    sizes = splash_attention.BlockSizes(*(block, block, at_once) * 2, use_fused_bwd_kernel=True)
+    keys_BNSH, values_BNSH = (chunks.padded(x, 2, block) for x in (keys_BNSH, values_BNSH))
+    index_S = jnp.arange(keys_BNSH.shape[2])
+
+    def by(
+        mask: object, queries_CQH: jax.Array, keys_NSH: jax.Array, values_NSH: jax.Array
+    ) -> jax.Array:
+        kernel = splash_attention.make_splash_mha_single_device(
+            mask, block_sizes=sizes, interpret=sharding.platform() != "tpu"
+        )
+        return kernel(queries_CQH.swapaxes(0, 1), keys_NSH, values_NSH).swapaxes(0, 1)
+
+    if last_BS is None:
+        causal = splash_attention.MultiHeadMask(
+            [splash_attention.CausalMask((len(index_S),) * 2)] * heads
+        )
+        arrays = chunks.padded(queries_BSQH, 1, block), keys_BNSH, values_BNSH
+        return jax.vmap(lambda *row: by(causal, *row))(*arrays)[:, :length]
+    last_BS = jnp.maximum(chunks.padded(last_BS, 1, block), index_S)
+
+    @jax.checkpoint
+    def of_block(queries_BCQH: jax.Array, query_BC: jax.Array) -> jax.Array:
+        visible_BCS = (index_S <= query_BC[..., None]) & (query_BC[..., None] <= last_BS[:, None])
+        arrays = visible_BCS[:, None], queries_BCQH, keys_BNSH, values_BNSH
+        return jnp.stack([by(*(x[row] for x in arrays)) for row in range(rows)])
+
+    call = block * min(_BLOCKS_A_CALL * 1024 // block, len(index_S) // block)
+    # Queries of padding stand at position 0, and so see one key.
+    queries, query_BS = (
+        chunks.padded(x, 1, call)
+        for x in (queries_BSQH, jnp.broadcast_to(index_S[:length], (rows, length)))
     )
-    mixed_BQTH = jax.vmap(kernel)(
-        queries_BQTH, keys_BNSH, values_BNSH, segments if offset else None
-    )
-    return mixed_BQTH[:, :, :length].swapaxes(1, 2)
+    return chunks.map_time(of_block, queries, query_BS, limit=call)[:, :length]
+
+
+def attend_pages(
+    queries_BNGH: jax.Array,
+    keys_XNCH: jax.Array,
+    values_XNCH: jax.Array,
+    table_BJ: jax.Array,
+    lengths_B: jax.Array,
+) -> jax.Array:
+    """Attends over each slot's pages up to its length. The result of an idle slot is undefined."""
+    slots, kv_heads, group, width = queries_BNGH.shape
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    has_two_cores = device and device.device_kind in _TWO_CORES and slots * kv_heads % 2 == 0
+    # To the kernel, each key head of a slot is a sequence with pages of its own.
+    table_BNJ = table_BJ[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+    is_tpu = sharding.platform() == "tpu"
+    with contextlib.nullcontext() if is_tpu else pallas_tpu.force_tpu_interpret_mode(True):  # type: ignore[arg-type]
+        mixed = paged_attention(
+            queries_BNGH.astype(jnp.float32).reshape(-1, group, width),
+            *(x.reshape(1, -1, *x.shape[2:]) for x in (keys_XNCH, values_XNCH)),
+            lengths_B.repeat(kv_heads),
+            table_BNJ.reshape(slots * kv_heads, -1),
+            pages_per_compute_block=1,
+            megacore_mode="batch" if has_two_cores else None,
+        )
+    return mixed.reshape(queries_BNGH.shape)

@@ -113,11 +113,11 @@ class Collective(NamedTuple):
 
 
 class TokenLoop(NamedTuple):
-    """The figures are for one pass on one device. The attempts of top-p count once."""
+    """The figures are for one pass on one device. An inner loop's body counts once."""
 
-    # The keys of one layer, or on a TPU of all.
+    # The keys of one layer.
     cache: Array | None
-    # What its operations take from memory. A TPU's paged kernel reads the live pages on top.
+    # What its operations take from memory. A kernel for pages reads the live ones on top.
     bytes_read: int
     cache_bytes_read: int
     collectives: list[Collective]
@@ -125,41 +125,43 @@ class TokenLoop(NamedTuple):
     cache_copies: dict[str, int]
 
 
-def token_loops(program: CompiledText, layers: int) -> list[TokenLoop]:
-    """Returns the loops from the shortest cache to the longest. A TPU's program has one."""
+def token_loops(program: CompiledText) -> list[TokenLoop]:
+    """Returns the loops over tokens. An accelerator's program has one."""
     loops = [
-        _measure(program, instruction, layers)
+        _measure(program, instruction)
         for instruction in program.instructions()
         if instruction.operation == "while" and f'/{TOKEN_LOOP}/while"' in instruction.line
     ]
     if not loops:
         raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
-    return sorted(loops, key=lambda loop: loop.cache.size if loop.cache else 0)
+    return loops
 
 
-def _measure(program: CompiledText, loop: Instruction, layers: int) -> TokenLoop:
+def _measure(program: CompiledText, loop: Instruction) -> TokenLoop:
     carried = [array for array in loop.results if len(array.shape) >= _CACHE_AXES]
     cache = max(carried, key=lambda array: array.size, default=None)
     is_cache, read, cache_read = functools.partial(_is_like, cache), 0, 0
     exchanged = collections.Counter[tuple[str, tuple[Array, ...]]]()
     copies = collections.Counter[str]()
-    for instruction, around, times in _operations(program, loop, 1, layers):
+    for instruction, around in _operations(program, loop):
         if match := _COLLECTIVE.fullmatch(instruction.operation):
-            exchanged[match[1], instruction.results] += times
+            exchanged[match[1], instruction.results] += 1
         if instruction.operation.endswith("-done"):
             continue
-        is_paged_kernel = "tpu_custom_call" in instruction.line
+        is_paged_kernel = any(
+            mark in instruction.line for mark in ("tpu_custom_call", "__cudnn$fmha")
+        )
         for place, name in enumerate(instruction.operands):
             for array in around[name].results:
                 if not (is_paged_kernel and is_cache(array)):
-                    size = times * min(array.bytes, _read(program, instruction, place, array))
+                    size = min(array.bytes, _read(program, instruction, place, array))
                     read += size
                     cache_read += size * is_cache(array)
         parts = [instruction, *_fused(program, instruction).values()]
         updated = [a for part in parts if part.operation in _IN_PLACE for a in part.results]
         made, kept = (sum(map(is_cache, arrays)) for arrays in (instruction.results, updated))
         if made > kept:
-            copies[instruction.operation] += times * (made - kept)
+            copies[instruction.operation] += made - kept
     collectives = [Collective(*kind, times) for kind, times in exchanged.most_common()]
     return TokenLoop(cache, read, cache_read, collectives, dict(copies))
 
@@ -172,18 +174,15 @@ def _is_like(cache: Array | None, array: Array) -> bool:
 
 
 def _operations(
-    program: CompiledText, caller: Instruction, times: int, layers: int
-) -> Iterator[tuple[Instruction, Computation, int]]:
-    """Yields what does work inside `caller`, with its computation and how often it runs."""
+    program: CompiledText, caller: Instruction
+) -> Iterator[tuple[Instruction, Computation]]:
+    """Yields what does work inside `caller`, with its computation."""
     for computation in program.called_by(caller):
         for instruction in computation.values():
             if instruction.operation in _CONTROL:
-                is_scan = instruction.operation == "while" and '/layers/while"' in instruction.line
-                yield from _operations(
-                    program, instruction, times * (layers if is_scan else 1), layers
-                )
+                yield from _operations(program, instruction)
             elif instruction.operation not in _FREE:
-                yield instruction, computation, times
+                yield instruction, computation
 
 
 def _fused(program: CompiledText, instruction: Instruction) -> Computation:

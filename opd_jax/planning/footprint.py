@@ -16,15 +16,15 @@ from jax.sharding import AbstractMesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import decoding, lora, weights
+from opd_jax.models import lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops.backends import Backend
-from opd_jax.sampling import sampler
+from opd_jax.sampling.pages import PoolShape
 from opd_jax.sources import method as methods
 from opd_jax.sources.base import Sampler
 from opd_jax.sources.method import Method
-from opd_jax.step import microbatches, spec
+from opd_jax.step import spec
 
 # By the model that samples.
 SAMPLING_PHASES = {"student": "rollout", "teacher": "teacher writes"}
@@ -48,14 +48,15 @@ class Job:
     idle_teachers: tuple[Architecture, ...] = ()
     # 0 is as many as the student's.
     teacher_prompt_tokens: int = 0
+    # Of responses that a user has seen, for `plan`'s estimate of the time.
+    lengths: tuple[int, ...] = ()
 
     def mesh_sizes(self, settings: schema.Settings) -> dict[str, int]:
         return sharding.sizes_on_slices(settings.mesh, self.devices, self.slices)
 
     def method(self, settings: schema.Settings) -> Method:
         dtype = jnp.dtype(jnp.bfloat16 if self.compute_bytes == 2 else jnp.float32)
-        shards = self.devices // self.mesh_sizes(settings)["tensor"]
-        backend = Backend(self.platform, dtype, settings.mesh.attention, shards)
+        backend = Backend(self.platform, dtype, settings.mesh.attention)
         widths = self.prompt_tokens, self.teacher_prompt_tokens or self.prompt_tokens
         return methods.of(settings, backend, widths)
 
@@ -158,14 +159,16 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
     }
     update, objective = _update(settings, job, method), method.spec.objective
     if objective.needs_teacher:
-        phases["score"] = _score(settings, job, method)
-        if not method.spec.scores_ahead:
-            inside = _score(settings, job, method, method.spec.updates)
-            update["teacher's head"] = (2 if objective.with_reference else 1) * inside["head"]
-            update["teacher's prompts"] = inside["prompts"]
-            # The teacher's layers finish before the student's start.
-            students = update["kept activations"] + update["one layer or the loss"]
-            update["teacher's larger layer"] = max(0, inside["activations"] - students)
+        model, tensor = job.teacher, sizes["tensor"]
+        heads = 2 if objective.with_reference else 1
+        update["teacher's head"] = (
+            heads * job.compute_bytes * model.vocabulary * model.width / tensor
+        )
+        # The teacher's layers finish before the student's start.
+        students = update["kept activations"] + update["one layer or the loss"]
+        update["teacher's larger layer"] = max(
+            0, _layer_bytes(model, job, pack_lengths(settings, job, method)[1], tensor) - students
+        )
     return Footprint(held, phases | {"update": update})
 
 
@@ -174,19 +177,10 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
     model: Architecture = getattr(job, name)
     sizes = sharding.decoding_sizes(training, rollout.tensor)
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
-    slots = sampler.slot_count(rollout, rollout.rows, shards) // shards
-    length = prompt + rollout.max_new_tokens
+    pool = PoolShape.of(rollout, rollout.rows, prompt, shards, job.platform)
     padding = 1.0
     if job.platform == "tpu" and job.compute_bytes == 2 and settings.mesh.attention != "plain":
-        from opd_jax.ops import paged_cache  # Pallas takes a second to import.
-
-        padding = math.prod(paged_cache.shape(1, 1, 1, length, model.head_width))
-        padding /= length * model.head_width
-    else:  # The earlier stages stay allocated.
-        stages = decoding.cache_stages(prompt, rollout.max_new_tokens, job.platform)
-        padding = sum(prompt + stage for stage in stages) / length
-        is_one_cpu = job.platform == "cpu" and job.devices == 1
-        padding *= 1 + decoding.tail_slots(rollout, slots, is_one_cpu) / slots
+        padding += -model.head_width % 128 / model.head_width
     if name == "student" and settings.precision.int8_cache:
         padding /= job.compute_bytes
     prompt_tokens = prompt * _prompts_per_device(job, rollout.prompts, training)
@@ -194,57 +188,41 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
     return {
         "weights for decoding": job.compute_bytes
         * weights_per_device(model, sizes, decoding_layout=True),
-        "cache": padding * _cache_bytes(model, job, slots * length, tensor),
-        "prompts": _cache_bytes(model, job, 2 * prompt_tokens, training["tensor"]),
+        "cache": padding * _cache_bytes(model, job, pool.pages * pool.page, tensor),
+        # Every shard of rows may need any of them.
+        "prompts": _cache_bytes(model, job, prompt_tokens + prompt * rollout.prompts, tensor),
         "weights in transit": job.compute_bytes * moving * model.width,
     }
 
 
-def _at_once(settings: schema.Settings, job: Job, method: Method, parts: int) -> tuple[int, int]:
-    """Returns a device's prompts and response positions, if a step's rows come in so many parts."""
-    rollout, sizes = settings.rollout, job.mesh_sizes(settings)
-    length, shards = rollout.max_new_tokens, job.devices // sizes["tensor"]
-    tokens = settings.train.microbatch_tokens
-    if method.has_prompt_per_row:
-        rows = settings.most_rows // parts
-        rows = microbatches.rows_per_shard(rows, job.prompt_tokens + length, tokens, shards)
-        return rows, rows * length
-    rows = microbatches.rows_per_shard(rollout.rows // parts, length, tokens, shards)
-    return _prompts_per_device(job, math.ceil(rollout.prompts / parts), sizes), rows * length
-
-
-def _score(settings: schema.Settings, job: Job, method: Method, parts: int = 1) -> dict[str, float]:
-    model, sizes = job.teacher, job.mesh_sizes(settings)
-    prompts, tokens = _at_once(settings, job, method, parts)
-    writer = method.samplers.get("teacher")
-    prompt_tokens = prompts * (writer.width if writer else method.sources[0].widths[1])
-    tokens = max(tokens, prompt_tokens)
-    return {
-        "prompts": _cache_bytes(model, job, prompt_tokens, sizes["tensor"]),
-        "activations": _layer_bytes(model, job, tokens, sizes["tensor"]),
-        "head": job.compute_bytes * model.vocabulary * model.width / sizes["tensor"],
-    }
+def pack_lengths(settings: schema.Settings, job: Job, method: Method) -> tuple[int, int]:
+    """Returns the lengths of the largest pack, for the student and for the teacher."""
+    shards, found = job.devices // job.mesh_sizes(settings)["tensor"], []
+    for source in method.sources:
+        prompts, group, widths = source.largest_shape()
+        rows, cap = prompts * group // method.spec.updates, source.sampling.max_new_tokens
+        size = method.spec.packing.sizes(rows, group, widths[0], cap, shards)[0]
+        found.append((size.length(widths[0]), size.length(widths[1])))
+    return max(found)
 
 
 def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, float]:
     model, sizes = job.student, job.mesh_sizes(settings)
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
-    prompts, tokens = _at_once(settings, job, method, settings.train.updates_per_rollout)
-    prompt_tokens, is_full = prompts * job.prompt_tokens, not settings.lora.rank
+    tokens, is_full = pack_lengths(settings, job, method)[0], not settings.lora.rank
     kept: float = model.width
     if not settings.train.remat:
         attention = 2 * (model.heads + model.kv_heads) * model.head_width
         kept += model.width + (2 * model.mlp_width + attention) / tensor
     head = model.vocabulary * model.width / tensor
+    has_all_rows = method.spec.objective.needs_student_normaliser
     # Each shard of rows sums the head's gradient by itself, and then they add theirs up.
-    head_gradient = 8 * head if job.devices > tensor and is_full else 0
-    backward = 2.3 * _layer_bytes(model, job, max(tokens, prompt_tokens), tensor)
+    head_gradient = 8 * head if job.devices > tensor and is_full and has_all_rows else 0
+    backward = 2.3 * _layer_bytes(model, job, tokens, tensor)
     gathered_layer = 2 * weights_per_device(model, sizes, decoding_layout=True) / model.layers
     return {
         "gradients": 4 * trained_per_device(model, sizes, settings.lora),
-        "kept activations": job.compute_bytes * (tokens + prompt_tokens) * model.layers * kept,
+        "kept activations": job.compute_bytes * tokens * model.layers * kept,
         "one layer or the loss": max(backward, head_gradient),
         "cast weights": job.compute_bytes * (own_weights * is_full + gathered_layer + head),
-        # In float32, with their gradients.
-        "prompts": 8 / job.compute_bytes * _cache_bytes(model, job, prompt_tokens, tensor),
     }

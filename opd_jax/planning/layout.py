@@ -1,4 +1,4 @@
-"""Chooses the mesh, the wave size and the micro-batch that a config leaves open."""
+"""Chooses the mesh, the slots, their cache and the micro-batch that a config leaves open."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.ops.backends import compute_dtype
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import microbatches
+from opd_jax.step import packing
 
 # The share of a device's memory that an estimate may fill.
 USABLE = 0.9
@@ -23,12 +23,15 @@ USABLE = 0.9
 _MICROBATCH_TOKENS = 8192
 # Below this many bytes of weights a chip, a further split costs more in exchanges than it saves.
 _LEAST_DECODING_BYTES = 1e9
+# Responses seldom all run to the cap. Those of `late` fill a seventh of a full cache at most.
+_CACHE_SHARES = 0.0, 0.5, 0.25
 
 
 class Layout(NamedTuple):
     mesh: schema.Mesh
     decoding_tensor: int
     slots: int
+    cache_share: float
     microbatch_tokens: int
 
     def applied(self, settings: schema.Settings) -> schema.Settings:
@@ -36,7 +39,10 @@ class Layout(NamedTuple):
             settings,
             mesh=self.mesh,
             rollout=dataclasses.replace(
-                settings.rollout, tensor=self.decoding_tensor, slots=self.slots
+                settings.rollout,
+                tensor=self.decoding_tensor,
+                slots=self.slots,
+                cache_share=self.cache_share,
             ),
             train=dataclasses.replace(settings.train, microbatch_tokens=self.microbatch_tokens),
         )
@@ -44,7 +50,13 @@ class Layout(NamedTuple):
 
 def of(settings: schema.Settings) -> Layout:
     rollout = settings.rollout
-    return Layout(settings.mesh, rollout.tensor, rollout.slots, settings.train.microbatch_tokens)
+    return Layout(
+        settings.mesh,
+        rollout.tensor,
+        rollout.slots,
+        rollout.cache_share,
+        settings.train.microbatch_tokens,
+    )
 
 
 def job_on(
@@ -87,15 +99,16 @@ def _closely_linked(devices: Sequence[jax.Device]) -> int:
 def opened(settings: schema.Settings) -> schema.Settings:
     """Returns the settings with all of the layout left to `choose`."""
     mesh = dataclasses.replace(settings.mesh, data=1, fsdp=-1, tensor=1)
-    return Layout(mesh, 0, 0, 0).applied(settings)
+    return Layout(mesh, 0, 0, 0, 0).applied(settings)
 
 
-def overrides(settings: schema.Settings, job: Job) -> dict[str, int | bool]:
+def overrides(settings: schema.Settings, job: Job) -> dict[str, float | bool]:
     """Returns the layout as config keys."""
     return {
         **{f"mesh.{axis}": size for axis, size in job.mesh_sizes(settings).items()},
         "rollout.tensor": settings.rollout.tensor or job.mesh_sizes(settings)["tensor"],
         "rollout.slots": settings.rollout.slots or settings.rollout.rows,
+        "rollout.cache_share": settings.rollout.cache_share or 1.0,
         "train.microbatch_tokens": settings.train.microbatch_tokens,
         "train.remat": settings.train.remat,
     }
@@ -150,16 +163,16 @@ def decoding_tensor(model: Architecture, mesh: Mesh, dtype: jnp.dtype) -> int:
 
 
 def _candidates(settings: schema.Settings, job: Job) -> Iterator[schema.Settings]:
-    """Yields the fastest first. Waves come last, since decoding is most of a step."""
+    """Yields the fastest first. Fewer slots come last, since decoding is most of a step."""
     asked, samplers = settings.rollout.tensor, [job.student]
     if schema.WRITERS[settings.responses.writers[0]].teacher:
         samplers.append(job.teacher)
-    for slots in _slots(settings):
+    for slots, share in _pools(settings.rollout):
         for mesh in _meshes(settings, job):
             sizes = sharding.sizes_on_slices(mesh, job.devices, job.slices)
             for tensor in [asked] if asked else _decoding_tensors(job, sizes, samplers):
                 for tokens in _microbatches(settings, job):
-                    yield Layout(mesh, tensor, slots, tokens).applied(settings)
+                    yield Layout(mesh, tensor, slots, share, tokens).applied(settings)
 
 
 def _halvings(start: int, least: int) -> Iterator[int]:
@@ -169,20 +182,22 @@ def _halvings(start: int, least: int) -> Iterator[int]:
         yield start
 
 
-def _slots(settings: schema.Settings) -> list[int]:
-    if settings.rollout.slots:
-        return [settings.rollout.slots]
+def _pools(rollout: schema.Sampling) -> list[tuple[int, float]]:
+    """Returns slots with their `cache_share`. The cache shrinks before the slots do."""
     # 0 is all, also for an evaluation with more rows than a step.
-    return [0, *list(_halvings(settings.rollout.rows, 1))[1:]]
+    slots = [rollout.slots] if rollout.slots else [0, *list(_halvings(rollout.rows, 1))[1:]]
+    shares = [rollout.cache_share] if rollout.cache_share or rollout.ignore_stop else _CACHE_SHARES
+    return [(slots[0], share) for share in shares] + [(fewer, shares[-1]) for fewer in slots[1:]]
 
 
 def _microbatches(settings: schema.Settings, job: Job) -> list[int]:
     if settings.train.microbatch_tokens:
         return [settings.train.microbatch_tokens]
-    length = settings.rollout.max_new_tokens
-    if job.platform == "cpu":
-        return list(_halvings(microbatches.DEFAULT_TOKENS, length))
-    return list(_halvings(max(_MICROBATCH_TOKENS, length), length))
+    rollout = settings.rollout
+    usual = packing.DEFAULT_TOKENS if job.platform == "cpu" else _MICROBATCH_TOKENS
+    # A pack computes its prompt, so a long one is worth a pack that holds its whole group.
+    of_group = min(rollout.group_size * rollout.max_new_tokens, 2 * job.prompt_tokens)
+    return list(_halvings(max(usual, of_group), rollout.max_new_tokens))
 
 
 def _degrees(job: Job, devices: int, *heads: int) -> list[int]:

@@ -19,14 +19,14 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.ops.backends import compute_dtype
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import cache_width, weights_per_device
-from opd_jax.sampling import sampler
-from opd_jax.step import microbatches
+from opd_jax.sampling.pages import PoolShape
 
 # A preset is recommended only if it has this much room above its lower bound.
 _HEADROOM = 1.2
 _ADVICE = (
     "smaller models or more devices; lora.rank; train.remat=True; a higher rollout.tensor or "
-    "mesh.tensor; or a lower rollout.slots, "
+    "mesh.tensor; or a lower rollout.cache_share, rollout.slots, "
+    ""
     "rollout.max_new_tokens, train.microbatch_tokens, data.max_prompt_tokens or eval.batch_size."
 )
 
@@ -40,27 +40,19 @@ def least_bytes_per_device(
     student = shapes.of_model(settings.student.model)
     teacher = shapes.of_model(settings.teacher.model or settings.student.model)
     rollout, train = settings.rollout, settings.train
-    shards, length = sizes["data"] * sizes["fsdp"], rollout.max_new_tokens
+    job = footprint.Job(student, teacher, prompt_tokens, compute_bytes, "cpu", devices, 0)
+    method = job.method(settings)
 
     held = sum(footprint.held_weights(settings, student, teacher, sizes).values())
 
-    slots = sampler.slot_count(rollout, rollout.rows, devices // decoding["tensor"])
-    cache = slots * (prompt_tokens + length) * cache_width(student) / devices
+    # With a CPU's pages, which are the smallest.
+    pool = PoolShape.of(rollout, rollout.rows, prompt_tokens, devices // decoding["tensor"], "cpu")
+    cache = pool.pages * pool.page * cache_width(student) / decoding["tensor"]
     cache *= 1 if settings.precision.int8_cache else compute_bytes
     sampling = compute_bytes * weights_per_device(student, decoding, decoding_layout=True) + cache
-    method = footprint.Job(student, teacher, prompt_tokens, compute_bytes, "", devices, 0).method(
-        settings
-    )
     sampling *= "student" in method.samplers
 
-    update_rows = rollout.rows // train.updates_per_rollout
-    tokens = length * microbatches.rows_per_shard(
-        update_rows, length, train.microbatch_tokens, shards
-    )
-    # An update's prompts all run at once, ahead of its micro-batches.
-    tokens += prompt_tokens * -(-rollout.prompts // (train.updates_per_rollout * shards))
-    if method.has_prompt_per_row:  # Each row's prompt is part of its micro-batch.
-        tokens = prompt_tokens + length
+    tokens = footprint.pack_lengths(settings, job, method)[0]
     kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
     gradients = 4 * footprint.trained_per_device(student, sizes, settings.lora)
     updating = gradients + compute_bytes * tokens * student.layers * kept_per_layer

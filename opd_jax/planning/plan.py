@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,16 @@ from opd_jax.config import schema, validation
 from opd_jax.config import stages as staging
 from opd_jax.config.stages import Stage, Stages
 from opd_jax.models import source
-from opd_jax.planning import chips, compiled_text, footprint, layout, lowering, roofline, slices
+from opd_jax.planning import (
+    chips,
+    compiled_text,
+    footprint,
+    layout,
+    lengths,
+    lowering,
+    roofline,
+    slices,
+)
 from opd_jax.planning.footprint import Job
 from opd_jax.step import spec
 
@@ -23,17 +32,22 @@ _log = logging.getLogger(__name__)
 _MOST_ATTEMPTS = 3
 # After the compiler has refused a layout, the next must be estimated at this share of it or less.
 _SHRINK = 0.8
+_STEPS_DRAWN = 32
 _WRITING = "It is not compiled. It needs no more memory than training on its teacher's responses."
 
 Tasks = Mapping[str, schema.Settings]
 
 
-def _of_run(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
+def _of_run(
+    settings: schema.Settings, target: slices.Slice, given: Sequence[int]
+) -> dict[str, Any]:
     """Of several tasks it returns the worst one's plan, in which `tasks` has all."""
     devices, tasks = slices.devices(target), validation.by_task(settings)
     limit = slices.usable_bytes(target)
     jobs = {
-        name: layout.job_on(devices, task, task.data.max_prompt_tokens, limit)
+        name: dataclasses.replace(
+            layout.job_on(devices, task, task.data.max_prompt_tokens, limit), lengths=tuple(given)
+        )
         for name, task in tasks.items()
     }
     if not settings.mesh.offload_teachers:
@@ -87,9 +101,8 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
     compile_seconds = time.perf_counter() - started
     needed = account.bytes_per_chip or round(estimate.peak)
     loops = []
-    if account.program and (samplers := job.method(settings).samplers):
-        writer = getattr(job, next(iter(samplers)))  # The first program is its.
-        loops = [*map(_loop, compiled_text.token_loops(account.program, writer.layers))]
+    if account.program and job.method(settings).samplers:
+        loops = [*map(_loop, compiled_text.token_loops(account.program))]
     return {
         "topology": str(target),
         "chips": job.devices,
@@ -106,6 +119,7 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
         "token_loops": loops,
         "decoding_collectives": loops[-1]["collectives"] if loops else None,
         "roofline_estimate": _roofline(settings, job, chips.KNOWN[slices.kind(target)]),
+        "estimated_step_seconds": _step_seconds(settings, job, chips.KNOWN[slices.kind(target)]),
     }
 
 
@@ -126,13 +140,35 @@ def _whole(parts: dict[str, float]) -> dict[str, int]:
     return {name: round(size) for name, size in parts.items()}
 
 
+def _step_seconds(
+    settings: schema.Settings, job: Job, chip: chips.Chip
+) -> dict[str, dict[str, float]]:
+    """Estimates each phase's seconds for each distribution of lengths, as a mean over steps."""
+    cap, shape = settings.rollout.max_new_tokens, (_STEPS_DRAWN, settings.most_rows)
+    drawn = {name: lengths.draw(name, cap, shape) for name in lengths.WORKLOADS}
+    if job.lengths:
+        drawn["given"] = np.random.default_rng(0).choice(job.lengths, shape).clip(1, cap)
+    steps = {name: [_work(settings, job, own_R) for own_R in own] for name, own in drawn.items()}
+    return {
+        name: {
+            phase: float(np.mean([work[phase].seconds(chip) for work in own])) for phase in own[0]
+        }
+        for name, own in steps.items()
+    }
+
+
+def _work(settings: schema.Settings, job: Job, lengths_R: np.ndarray) -> dict[str, roofline.Work]:
+    prompt_R = np.arange(len(lengths_R)) // (
+        1 if settings.environment.name else settings.rollout.group_size
+    )
+    prompts_P = np.full(prompt_R[-1] + 1, job.prompt_tokens)
+    return roofline.of_step(
+        settings, job, job.method(settings).samplers, prompts_P, prompt_R, lengths_R
+    )
+
+
 def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str, Any]:
-    rollout = settings.rollout
-    shape = rollout.prompts, rollout.group_size
-    if settings.environment.name:
-        shape = settings.most_rows, 1
-    prompts_P, prompt_R = np.full(shape[0], job.prompt_tokens), np.arange(shape[0]).repeat(shape[1])
-    lengths = prompts_P, prompt_R, np.full(len(prompt_R), rollout.max_new_tokens)
+    at_the_cap = _work(settings, job, np.full(settings.most_rows, settings.rollout.max_new_tokens))
     return {
         phase: {
             "seconds": work.seconds(chip),
@@ -140,9 +176,7 @@ def _roofline(settings: schema.Settings, job: Job, chip: chips.Chip) -> dict[str
             "flops_per_chip": work.flops,
             "bytes_per_chip": work.bytes,
         }
-        for phase, work in roofline.of_step(
-            settings, job, job.method(settings).samplers, *lengths
-        ).items()
+        for phase, work in at_the_cap.items()
     }
 
 
@@ -187,10 +221,15 @@ def _alternative(
     return None
 
 
-def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
-    """Returns what plan.json holds. Of stages it is the worst one's, and `stages` has them all."""
+def make(
+    settings: schema.Settings, target: slices.Slice, given: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Returns what plan.json holds. Of stages it is the worst one's, and `stages` has them all.
+
+    `given` are responses' lengths, for one more estimate of a step's time.
+    """
     if not settings.stages:
-        return _of_run(settings, target)
+        return _of_run(settings, target, given)
     stages, plans = staging.resolve(settings), dict[str, dict[str, Any]]()
     for name, stage in stages.items():
         if stage.command == "write":
@@ -198,7 +237,7 @@ def make(settings: schema.Settings, target: slices.Slice) -> dict[str, Any]:
             continue
         _log.info("Planning the stage %s.", name)
         with staging.about_stage(name):
-            own = _of_run(_with_stand_ins(stage, stages), target)
+            own = _of_run(_with_stand_ins(stage, stages), target, given)
         for part in filter(None, (own, own["proposal"])):
             part["layout"] = {f"stages.{name}.{key}": size for key, size in part["layout"].items()}
         plans[name] = own | {"command": "train"}

@@ -42,7 +42,7 @@ def _pass(loop: Mapping[str, Any]) -> str:
     exchanges = sum(collective["count"] for collective in loop["collectives"])
     copies = sum(loop["cache_copies"].values())
     return (
-        f"  cache {loop['cache']}: reads {read} ({of_cache} of cache), {exchanges} collectives, "
+        f"  reads {read} ({of_cache} of the cache {loop['cache']}), {exchanges} collectives, "
         + (f"{copies} copies of a cache array" if copies else "no copy of the cache")
     )
 
@@ -79,7 +79,9 @@ def _of_run(plan: Mapping[str, Any]) -> str:
         named = ", ".join(kernels) or "none, only plain XLA"
         lines.append(f"Compiled in {plan['compile_seconds']:.0f} s. Attention kernels: {named}")
     if plan["token_loops"]:
-        lines.append("A pass of each token loop, on a chip")
+        lines.append(
+            "A pass of the token loop on a chip, beside the live pages that a kernel reads"
+        )
         lines += map(_pass, plan["token_loops"])
     if (collectives := plan["decoding_collectives"]) is not None:
         lines.append("Collectives in a decoding step" + ("" if collectives else ": none"))
@@ -92,4 +94,8 @@ def _of_run(plan: Mapping[str, Any]) -> str:
         f"  {phase:<14}{work['seconds']:>8.3g} s  bound by {work['bound_by']}"
         for phase, work in plan["roofline_estimate"].items()
     ]
+    lines.append("A step with shorter responses, an estimate on the same terms")
+    for name, phases in plan["estimated_step_seconds"].items():
+        parts = ", ".join(f"{phase} {seconds:.3g}" for phase, seconds in phases.items())
+        lines.append(f"  {name:<14}{sum(phases.values()):>8.3g} s  ({parts})")
     return "\n".join([*lines, "", _verdict(plan), *_advice(plan)])

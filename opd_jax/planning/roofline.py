@@ -12,7 +12,7 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.objectives import recipe
 from opd_jax.planning.chips import Chip
 from opd_jax.planning.footprint import Job, cache_width, trained_per_device
-from opd_jax.sampling import sampler
+from opd_jax.sampling.pages import PoolShape
 
 
 class Work(NamedTuple):
@@ -71,7 +71,8 @@ def of_step(
 
     student, teacher = job.student, job.teacher
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
-    slots = sampler.slot_count(settings.rollout, len(responses_R), job.devices // sizes["tensor"])
+    shards = job.devices // sizes["tensor"]
+    slots = shards * PoolShape.of(settings.rollout, len(responses_R), 0, shards, "cpu").slots
     steps = decoding_steps(responses_R, slots)
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:

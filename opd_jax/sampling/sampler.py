@@ -1,8 +1,11 @@
-"""The sampler is a pool of slots on the device, each at its own position, fed from a queue."""
+"""The sampler is a pool of slots on the devices, each at its own position, fed from a queue.
+
+It works in rounds. Between two, it gives free slots the next rows and all slots their pages. A
+round is a fixed number of passes, in which the shards of rows exchange nothing.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +14,19 @@ import jax.numpy as jnp
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import decoding, int8_cache
-from opd_jax.models.decoder import Decoder, KVCache, Prefix
-from opd_jax.ops import backends, sampling
+from opd_jax.models.decoder import Decoder, KVCache
+from opd_jax.ops import backends, paged, sampling
 from opd_jax.ops.backends import Backend
 from opd_jax.ops.distribution import Distribution
+from opd_jax.sampling import pages
+from opd_jax.sampling.pages import Owners, PoolShape
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import DecodeCounts, Prompts, Rows, Sampled
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
+# What becomes of a row.
+EMPTY, WAITING, RUNNING, FINISHED = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,57 +39,337 @@ class SampleSpec:
 
 
 class Request(NamedTuple):
-    """A token's randomness comes from the stream, its prompt's number, its sample and its position.
-
-    So the number of slots does not change what is sampled.
-    """
+    """A token's randomness comes from its row's stream and its position, never from its slot."""
 
     prompts: Prompts
-    # The seed, and then the numbers that are folded into its key.
-    stream_J: jax.Array
-    # The last ones may be -1, and get no response.
-    numbers_P: jax.Array
-    # If given, prompt p is a copy of `prompts[copies_P[p]]`, which is prefilled only once.
-    copies_P: jax.Array | None = None
+    # The prompt that each row continues, or -1 for no new row.
+    prompt_R: jax.Array
+    # A seed, and then the numbers that are folded into its key.
+    stream_RJ: jax.Array
 
 
-class _Output(NamedTuple):
+class Books(NamedTuple):
+    """Every device keeps these for all rows and slots. Z counts the shards of rows."""
+
+    status_R: jax.Array
+    key_R2: jax.Array
+    # Without the prompt's last token, which is the first that a slot reads.
+    prompt_length_R: jax.Array
+    first_id_R: jax.Array
+    lengths_R: jax.Array
     ids_RT: jax.Array
     logprobs_RT: jax.Array
     entropy_RT: jax.Array
-    lengths_R: jax.Array
+    # The row in each slot. A free slot has R.
+    row_ZB: jax.Array
+    owners_Z: Owners
     counts: DecodeCounts
 
 
-class _Pool(NamedTuple):
-    cache: Any
-    # The row that each slot is writing. A free slot has R, one past the last row.
-    row_B: jax.Array
-    length_B: jax.Array
-    last_ids_B: jax.Array
-    next_row: jax.Array
-    output: _Output
+class Pool(NamedTuple):
+    books: Books
+    cache: decoding.Cache
 
 
-def slot_count(settings: schema.Sampling, rows: int, row_shards: int) -> int:
-    """Returns how many rows decode at once: the same number on every shard."""
-    return -(-min(settings.slots or rows, rows) // row_shards) * row_shards
+def sample(spec: SampleSpec, model: Decoder, tables: TokenTables, request: Request) -> Sampled:
+    """Returns when all the request's rows have stopped."""
+    pool = empty_pool(spec, model, request)
+    (books, _), (_, *fields, _) = advance(spec, pool, model, tables, request, jnp.bool_(True))
+    rows = Rows(request.prompt_R.clip(0), *fields)
+    return Sampled(rows, books.counts._replace(kept_tokens=books.lengths_R.sum()))
 
 
-def _in_slots(decode: Callable[[_Pool], _Pool], pool: _Pool, chosen_J: jax.Array) -> _Pool:
-    """Runs `decode` on a pool of these slots alone."""
+def _fields(books: Books, tables: TokenTables, settings: schema.Sampling) -> tuple[jax.Array, ...]:
+    """Returns the fields of `Rows` from `ids_RT` to `entropy_RT`."""
+    lengths_R = books.lengths_R
+    last_R = books.ids_RT[jnp.arange(len(lengths_R)), lengths_R - 1]
+    # A row that started again may have left more behind.
+    real_RT = jnp.arange(settings.max_new_tokens) < lengths_R[:, None]
+    ids_RT, *others = (
+        jnp.where(real_RT, x, 0) for x in (books.ids_RT, books.logprobs_RT, books.entropy_RT)
+    )
+    return ids_RT, lengths_R, ~tables.is_stop_V[last_R] | settings.ignore_stop, *others
 
-    def split(pool: _Pool) -> tuple[Any, Any]:
-        *by_slot, next_row, output = pool
-        return by_slot, (next_row, output)
 
-    by_slot, common = split(pool)
-    chosen, common = split(decode(_Pool(*jax.tree.map(lambda x: x[chosen_J], by_slot), *common)))
-    return _Pool(*jax.tree.map(lambda x, new: x.at[chosen_J].set(new), by_slot, chosen), *common)
+def empty_pool(spec: SampleSpec, model: Decoder, request: Request) -> Pool:
+    """Returns a pool for requests of this one's shapes."""
+    with sharding.for_decoding(spec.sampling.tensor):
+        shape, own = _shape(spec, model, request), model.architecture
+        books = _empty_books(
+            len(request.prompt_R), spec.sampling.max_new_tokens, shape, sharding.row_shards()
+        )
+        dtype = jnp.dtype(jnp.int8) if spec.int8_cache else spec.backend.dtype
+        empty = paged.empty(
+            shape.pages, shape.page, own.kv_heads, own.head_width, dtype, _kernel(spec, model)
+        )
+    return Pool(books, _on_devices([KVCache(empty, empty)] * own.layers))
+
+
+def _kernel(spec: SampleSpec, model: Decoder) -> str:
+    return backends.for_pages(spec.backend.dtype, spec.int8_cache, model.architecture.head_width)
+
+
+def _shape(spec: SampleSpec, model: Decoder, request: Request) -> PoolShape:
+    platform = "tpu" if _kernel(spec, model) == "tpu" else spec.backend.platform
+    rows, width = len(request.prompt_R), request.prompts.ids_PS.shape[1]
+    return PoolShape.of(spec.sampling, rows, width, sharding.row_shards(), platform)
+
+
+@jax.named_scope("rollout")
+def advance(
+    spec: SampleSpec,
+    pool: Pool,
+    model: Decoder,
+    tables: TokenTables,
+    request: Request,
+    drains: jax.Array,
+) -> tuple[Pool, tuple[Any, ...]]:
+    """Adds the request's rows to the pool, and decodes until each has had a slot.
+
+    If it `drains`, it goes on until all rows have stopped. Beside the pool, it returns the rows'
+    status, their fields, and the passes. A row of an earlier request that has lost its pages is
+    left `WAITING`, since its prompt is gone.
+    """
+    dtype = spec.backend.dtype
+    prompts_LP, embeddings = (
+        model.prefill(request.prompts, dtype),
+        decoding.gathered_tables(model, dtype),
+    )
+    with sharding.for_decoding(spec.sampling.tensor):
+        # Whatever passes between the two meshes has to be placed on the other.
+        prompts_LP = jax.tree.map(
+            lambda x: sharding.constrain(x, None, "rows", "heads"), prompts_LP
+        )
+        tables, request, drains = _everywhere((tables, request, drains))
+        scales = None
+        if spec.int8_cache:
+            scales = int8_cache.scales(prompts_LP, request.prompts.lengths_P)
+            prompts_LP = int8_cache.rounded(prompts_LP, scales)
+        decoder = decoding.TokenDecoder(
+            model, embeddings, tables.is_token_V, dtype, _kernel(spec, model), scales
+        )
+        shape = _shape(spec, model, request)
+        pool = Pool(_enqueued(_everywhere(pool.books), request), _on_devices(pool.cache))
+        loop = _Loop(spec, shape, decoder, tables, prompts_LP, request.prompt_R)
+        # The last responses move to fewer slots, where an idle one costs as much as a busy one.
+        widths = backends.sizes().slot_counts(shape.slots, spec.sampling)
+        for slots, fewer in zip(widths, (*widths[1:], 0), strict=True):
+            has_work = functools.partial(loop.has_work, drains, fewer)
+            pool = jax.lax.while_loop(has_work, functools.partial(loop.round, slots), pool)
+        results = (
+            pool.books.status_R,
+            *_fields(pool.books, tables, spec.sampling),
+            pool.books.counts.passes,
+        )
+    return Pool(_everywhere(pool.books), _on_devices(pool.cache)), _everywhere(results)
 
 
 def _everywhere(tree: Any) -> Any:
     return jax.tree.map(sharding.constrain, tree)
+
+
+def _on_devices(cache: decoding.Cache) -> decoding.Cache:
+    return jax.tree.map(lambda x: sharding.constrain(x, "whole_rows"), cache)
+
+
+def _empty_books(count: int, cap: int, shape: PoolShape, shards: int) -> Books:
+    zeros_R, zeros_RT = jnp.zeros(count, jnp.int32), jnp.zeros((count, cap), jnp.float32)
+    zeros_ZX = jnp.zeros((shards, shape.pages), jnp.int32)
+    return Books(
+        status_R=zeros_R + EMPTY,
+        key_R2=jax.random.key_data(jax.vmap(jax.random.key)(zeros_R)),
+        prompt_length_R=zeros_R,
+        first_id_R=zeros_R,
+        lengths_R=zeros_R,
+        ids_RT=zeros_RT.astype(jnp.int32),
+        logprobs_RT=zeros_RT,
+        entropy_RT=zeros_RT,
+        row_ZB=jnp.full((shards, shape.slots), count, jnp.int32),
+        owners_Z=Owners(zeros_ZX + shape.slots, zeros_ZX),
+        counts=DecodeCounts(*jnp.zeros(3, jnp.int32)),
+    )
+
+
+def _enqueued(books: Books, request: Request) -> Books:
+    def key(stream_J: jax.Array) -> jax.Array:
+        return jax.random.key_data(
+            functools.reduce(jax.random.fold_in, stream_J[1:], jax.random.key(stream_J[0]))
+        )
+
+    prompts, prompt_R, is_new_R = request.prompts, request.prompt_R, request.prompt_R >= 0
+    length_R = (prompts.lengths_P[prompt_R] - 1).clip(0)
+    return books._replace(
+        status_R=jnp.where(is_new_R, WAITING, books.status_R),
+        key_R2=jnp.where(is_new_R[:, None], jax.vmap(key)(request.stream_RJ), books.key_R2),
+        prompt_length_R=jnp.where(is_new_R, length_R, books.prompt_length_R),
+        first_id_R=jnp.where(is_new_R, prompts.ids_PS[prompt_R, length_R], books.first_id_R),
+        lengths_R=jnp.where(is_new_R, 0, books.lengths_R),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    spec: SampleSpec
+    shape: PoolShape
+    decoder: decoding.TokenDecoder
+    tables: TokenTables
+    prompts_LP: KVCache
+    prompt_R: jax.Array
+
+    def has_work(self, drains: jax.Array, for_more_than: int, pool: Pool) -> jax.Array:
+        waiting, running = (
+            self._is_waiting(pool.books).sum(),
+            (pool.books.status_R == RUNNING).sum(),
+        )
+        return (drains | (waiting > 0)) & (waiting + running > for_more_than)
+
+    def round(self, slots: int, pool: Pool) -> Pool:
+        """Runs the model on so many slots of each shard, among which are all the busy ones."""
+        books, is_new_ZB = _everywhere(self._scheduled(pool.books))
+        shards, count = len(books.row_ZB), len(books.status_R)
+        chosen_ZB = jnp.tile(jnp.arange(slots), (shards, 1))
+        if slots < self.shape.slots:
+            chosen_ZB = jnp.argsort(books.row_ZB == count)[:, :slots]
+        row_ZB, is_new_ZB = (
+            jnp.take_along_axis(x, chosen_ZB, 1) for x in (books.row_ZB, is_new_ZB)
+        )
+        table_Z = _everywhere(
+            jax.vmap(functools.partial(pages.table, self.shape))(books.owners_Z, chosen_ZB)
+        )
+        cache = self._with_prompts(pool.cache, row_ZB, is_new_ZB, table_Z.pages_BJ)
+
+        row_B = row_ZB.ravel()
+        length_B = books.lengths_R.at[row_B].get(mode="fill", fill_value=0)
+        ids_B = jnp.where(length_B > 0, books.ids_RT[row_B, length_B - 1], books.first_id_R[row_B])
+        table, fixed, moving = jax.tree.map(
+            lambda x: sharding.constrain(x, "rows"),
+            (
+                jax.tree.map(lambda x_Z: jax.lax.collapse(x_Z, 0, 2), table_Z),
+                (books.key_R2[row_B], books.prompt_length_R[row_B]),
+                (ids_B, length_B, row_B < count),
+            ),
+        )
+        passes = backends.sizes().passes_a_round
+        with jax.named_scope(TOKEN_LOOP):
+            (cache, moving), drawn_KB = jax.lax.scan(
+                lambda carry, _: self._decode_step(table, fixed[0], fixed[1], carry[0], carry[1]),
+                (cache, moving),
+                length=passes,
+            )
+        (_, end_B, is_running_B), drawn_KB = _everywhere((moving, drawn_KB))
+
+        # What a slot draws after its row has stopped, or with none, is out of bounds and dropped.
+        position_KB = length_B + jnp.arange(passes)[:, None]
+        places = jnp.where(position_KB < end_B, row_B, count), position_KB
+        status_R = books.status_R.at[row_B].set(
+            jnp.where(is_running_B, RUNNING, FINISHED), mode="drop"
+        )
+        books = books._replace(
+            status_R=status_R,
+            lengths_R=books.lengths_R.at[row_B].set(end_B, mode="drop"),
+            ids_RT=books.ids_RT.at[places].set(drawn_KB.ids_B, mode="drop"),
+            logprobs_RT=books.logprobs_RT.at[places].set(drawn_KB.logprobs_B, mode="drop"),
+            entropy_RT=books.entropy_RT.at[places].set(drawn_KB.entropy_B, mode="drop"),
+            row_ZB=jnp.where(
+                jnp.append(status_R, EMPTY)[books.row_ZB] == RUNNING, books.row_ZB, count
+            ),
+            counts=books.counts.plus(DecodeCounts(passes, passes * len(row_B))),
+        )
+        return Pool(_everywhere(books), cache)
+
+    def _is_waiting(self, books: Books) -> jax.Array:
+        return (books.status_R == WAITING) & (self.prompt_R >= 0)
+
+    def _scheduled(self, books: Books) -> tuple[Books, jax.Array]:
+        """Fills the free slots and finds pages for a round. It also says which slots are new."""
+        count, cap = len(books.status_R), self.spec.sampling.max_new_tokens
+        (queue_R,) = jnp.nonzero(self._is_waiting(books), size=count, fill_value=count)
+        is_new_ZB = books.row_ZB == count
+        # The shards take turns.
+        turn_ZB = (jnp.cumsum(is_new_ZB.T) - 1).reshape(is_new_ZB.T.shape).T
+        row_ZB = jnp.where(
+            is_new_ZB, queue_R.at[turn_ZB].get(mode="fill", fill_value=count), books.row_ZB
+        )
+        length_ZB = books.lengths_R[row_ZB]
+        tokens_ZB = books.prompt_length_R[row_ZB] + jnp.minimum(
+            length_ZB + backends.sizes().passes_a_round, cap
+        )
+        owners_Z, has_room_ZB = jax.vmap(functools.partial(pages.allocate, self.shape))(
+            books.owners_Z, is_new_ZB, tokens_ZB * (row_ZB < count), length_ZB
+        )
+        books = books._replace(
+            status_R=books.status_R.at[row_ZB].set(
+                jnp.where(has_room_ZB, RUNNING, WAITING), mode="drop"
+            ),
+            lengths_R=books.lengths_R.at[row_ZB].set(length_ZB * has_room_ZB, mode="drop"),
+            row_ZB=jnp.where(has_room_ZB, row_ZB, count),
+            owners_Z=owners_Z,
+        )
+        return books, is_new_ZB & has_room_ZB
+
+    def _with_prompts(
+        self, cache: decoding.Cache, row_ZB: jax.Array, is_new_ZB: jax.Array, pages_ZBJ: jax.Array
+    ) -> decoding.Cache:
+        """Copies the new slots' prompts into their pages, one on each shard at a time."""
+        shard_Z, number_ZB = jnp.arange(len(row_ZB)), jnp.cumsum(is_new_ZB, 1) * is_new_ZB
+
+        def insert(number: jax.Array, cache: decoding.Cache) -> decoding.Cache:
+            is_next_ZB = number_ZB == number + 1
+            slot_Z = is_next_ZB.argmax(1)
+            pages_ZJ = jnp.where(
+                is_next_ZB.any(1)[:, None], pages_ZBJ[shard_Z, slot_Z], self.shape.pages
+            )
+            prompt_Z = self.prompt_R[row_ZB[shard_Z, slot_Z]].clip(0)
+            return decoding.insert(cache, self.prompts_LP, prompt_Z, pages_ZJ)
+
+        return jax.lax.fori_loop(0, number_ZB.max(), insert, cache)
+
+    def _decode_step(
+        self,
+        table: Any,
+        key_B2: jax.Array,
+        prompt_length_B: jax.Array,
+        cache: decoding.Cache,
+        moving: tuple[jax.Array, ...],
+    ) -> tuple[tuple[decoding.Cache, tuple[jax.Array, ...]], sampling.Draw]:
+        (ids_B, length_B, is_running_B), settings = moving, self.spec.sampling
+        logits_BV, cache = self.decoder.decode(
+            cache, table, ids_B, (prompt_length_B + length_B + 1) * is_running_B
+        )
+        logits_BV, draw = sharding.constrain(logits_BV, "rows", "vocabulary"), self._draw
+        if mesh := sharding.current():
+            # Each device draws for its own slots, so the attempts of top-p need no exchange.
+            own = sharding.partition(mesh, length_B.shape, ("whole_rows",))
+            draw = jax.shard_map(
+                draw, in_specs=(own, own, own, jax.P()), out_specs=own, check_vma=False
+            )  # type: ignore[assignment]
+        drawn = draw(key_B2, length_B, logits_BV, self.tables.merged_stops_E)
+        ids_B = sharding.constrain(drawn.ids_B, "rows")
+        length_B += is_running_B
+        stops_B = self.tables.is_stop_V[ids_B] & (not settings.ignore_stop)
+        return (
+            cache,
+            (ids_B, length_B, is_running_B & ~stops_B & (length_B < settings.max_new_tokens)),
+        ), drawn
+
+    def _draw(
+        self,
+        key_B2: jax.Array,
+        position_B: jax.Array,
+        logits_BV: jax.Array,
+        stops_E: jax.Array | None,
+    ) -> sampling.Draw:
+        settings, temperature = self.spec.sampling, self.spec.logprob_temperature
+        drawn = sampling.draw(
+            jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(key_B2), position_B),
+            logits_BV,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+        )
+        if temperature == settings.loss_temperature and stops_E is None:
+            return drawn
+        return drawn._replace(logprobs_B=_logprobs(logits_BV / temperature, drawn.ids_B, stops_E))
 
 
 def _logprobs(logits_BV: jax.Array, ids_B: jax.Array, stops_E: jax.Array | None) -> jax.Array:
@@ -92,167 +379,3 @@ def _logprobs(logits_BV: jax.Array, ids_B: jax.Array, stops_E: jax.Array | None)
         return model.at_token(ids_B)
     merged_B = jax.nn.logsumexp(logits_BV[:, stops_E], axis=-1) - model.normaliser_M
     return jnp.where((ids_B[:, None] == stops_E).any(-1), merged_B, model.at_token(ids_B))
-
-
-@jax.named_scope("rollout")
-def sample(spec: SampleSpec, model: Decoder, tables: TokenTables, request: Request) -> Sampled:
-    """Samples a group of responses to each prompt, and returns when all have stopped."""
-    dtype, (seed, *path) = spec.backend.dtype, request.stream_J
-    key = functools.reduce(jax.random.fold_in, path, jax.random.key(seed))
-    prefix = model.prefill(request.prompts, dtype)
-    with sharding.for_decoding(spec.sampling.tensor):
-        # Whatever passes between the two meshes has to be placed on the other.
-        cache_LP = jax.tree.map(
-            lambda x: sharding.constrain(x, None, "rows", "heads"), prefix.cache_LP
-        )
-        prefix = Prefix(cache_LP, *_everywhere(prefix[1:]))
-        key, tables, request = _everywhere((key, tables, request))
-        scales = None
-        if spec.int8_cache:
-            scales = int8_cache.scales(cache_LP, request.prompts.lengths_P)
-            prefix = prefix._replace(cache_LP=int8_cache.rounded(cache_LP, scales))
-        decoder = token_decoder(model, tables.is_token_V, dtype, scales)
-        sampled = _decode(spec, decoder, prefix, key, tables, request)
-    return _everywhere(sampled)
-
-
-def token_decoder(
-    model: Decoder, is_token_V: jax.Array, dtype: jnp.dtype, scales: KVCache | None = None
-) -> decoding.SlotDecoder:
-    if not backends.pages_the_cache(dtype):
-        return decoding.TokenDecoder(model, is_token_V, dtype, scales)
-    from opd_jax.models import paged_decoding  # Pallas takes a second to import.
-
-    return paged_decoding.PagedDecoder(model, is_token_V, dtype, scales)
-
-
-def _decode(
-    spec: SampleSpec,
-    decoder: decoding.SlotDecoder,
-    prefix: Prefix,
-    key: jax.Array,
-    tables: TokenTables,
-    request: Request,
-) -> Sampled:
-    settings, temperature = spec.sampling, spec.logprob_temperature
-    numbers_P, copies_P = request.numbers_P, request.copies_P
-    prompt_count, prompt_cap = len(numbers_P), prefix.cache_LP.keys.shape[3]
-    group, cap = settings.group_size, settings.max_new_tokens
-    rows, wanted_rows = prompt_count * group, (numbers_P >= 0).sum() * group
-    slots = slot_count(settings, rows, sharding.row_shards())
-    few = decoder.tail_slots(settings, slots)
-    is_stop_V = tables.is_stop_V & (not settings.ignore_stop)
-
-    def prompt_of(row_B: jax.Array) -> jax.Array:
-        return jnp.minimum(row_B, rows - 1) // group
-
-    def prefix_of(row_B: jax.Array) -> jax.Array:
-        return prompt_of(row_B) if copies_P is None else copies_P[prompt_of(row_B)]
-
-    def token_key(row: jax.Array, position: jax.Array) -> jax.Array:
-        prompt_key = jax.random.fold_in(key, numbers_P[prompt_of(row)])
-        row_key = jax.random.fold_in(prompt_key, row % group)
-        return jax.random.fold_in(row_key, position)
-
-    def refill(pool: _Pool) -> _Pool:
-        free_B = _everywhere(pool.row_B == rows)
-        row_B = pool.next_row + jnp.cumsum(free_B) - 1
-        row_B = jnp.where(row_B < wanted_rows, row_B, rows)
-        return pool._replace(
-            cache=decoder.insert(pool.cache, prefix, prefix_of(row_B), free_B),
-            row_B=jnp.where(free_B, row_B, pool.row_B),
-            length_B=jnp.where(free_B, 0, pool.length_B),
-            last_ids_B=jnp.where(free_B, prefix.last_ids_P[prefix_of(row_B)], pool.last_ids_B),
-            next_row=jnp.minimum(pool.next_row + free_B.sum(), wanted_rows),
-        )
-
-    def decode_step(pool: _Pool) -> _Pool:
-        positions_B = prefix.lengths_P[prefix_of(pool.row_B)] + pool.length_B
-        # A free slot has nothing to attend over.
-        positions_B = jnp.where(pool.row_B < rows, positions_B, 0)
-        logits_BV, cache = decoder.decode(pool.cache, pool.last_ids_B, positions_B)
-        logits_BV = sharding.constrain(logits_BV, "rows", "vocabulary")
-        logits_BV = sharding.constrain(logits_BV, "whole_rows")
-        drawn = sampling.draw(
-            jax.vmap(token_key)(pool.row_B, pool.length_B),
-            logits_BV,
-            temperature=settings.temperature,
-            top_k=settings.top_k,
-            top_p=settings.top_p,
-        )
-        if temperature != settings.loss_temperature or tables.merged_stops_E is not None:
-            logprobs_B = _logprobs(logits_BV / temperature, drawn.ids_B, tables.merged_stops_E)
-            drawn = drawn._replace(logprobs_B=logprobs_B)
-        # Every device keeps the books of all slots, which then takes no further exchange.
-        drawn = _everywhere(drawn)
-        # A free slot's row is out of bounds, so what it draws is dropped.
-        place, length_B = (pool.row_B, pool.length_B), pool.length_B + 1
-        output = _Output(
-            pool.output.ids_RT.at[place].set(drawn.ids_B, mode="drop"),
-            pool.output.logprobs_RT.at[place].set(drawn.logprobs_B, mode="drop"),
-            pool.output.entropy_RT.at[place].set(drawn.entropy_B, mode="drop"),
-            pool.output.lengths_R.at[pool.row_B].set(length_B, mode="drop"),
-            pool.output.counts.plus(DecodeCounts(passes=1, slot_passes=len(length_B))),
-        )
-        free_B = (pool.row_B == rows) | is_stop_V[drawn.ids_B] | (length_B == cap)
-        row_B, length_B = jnp.where(free_B, rows, pool.row_B), jnp.where(free_B, 0, length_B)
-        return _Pool(cache, *_everywhere((row_B, length_B, drawn.ids_B, pool.next_row, output)))
-
-    def has_work(pool: _Pool, for_more_than: int = 0) -> jax.Array:
-        return (pool.next_row < wanted_rows) | ((pool.row_B < rows).sum() > for_more_than)
-
-    def decode_in_stages(pool: _Pool, room: int, *later: int) -> _Output:
-        """Until a response fills the cache's `room`. Only then does the next stage take memory."""
-
-        def has_room(pool: _Pool) -> jax.Array:
-            return (pool.length_B < room).all()
-
-        def decode(pool: _Pool, down_to: int = 0) -> _Pool:
-            def needs_no_refill(pool: _Pool) -> jax.Array:
-                busy_B, is_waiting = pool.row_B < rows, pool.next_row < wanted_rows
-                return jnp.where(is_waiting, busy_B.all(), busy_B.sum() > down_to) & has_room(pool)
-
-            with jax.named_scope(TOKEN_LOOP):
-                return jax.lax.while_loop(needs_no_refill, decode_step, pool)
-
-        def go_on(pool: _Pool) -> _Output:
-            cache = decoder.grown(pool.cache, later[0] - room)
-            return decode_in_stages(pool._replace(cache=cache), *later)
-
-        pool = jax.lax.while_loop(
-            lambda pool: has_work(pool, few) & has_room(pool),
-            lambda pool: decode(refill(pool), few),
-            pool,
-        )
-        if few:
-            # The longest response goes with them, so if it has no room, none moves.
-            longest_B = jnp.argsort(jnp.where(pool.row_B < rows, -pool.length_B, 1))
-            pool = _in_slots(decode, pool, longest_B[:few])
-        if not later:
-            return pool.output
-        return jax.lax.cond(has_work(pool), go_on, lambda pool: pool.output, pool)
-
-    stages = decoder.stages(prompt_cap, cap)
-    zeros_B, zeros_RT = jnp.zeros(slots, jnp.int32), jnp.zeros((rows, cap), jnp.float32)
-    pool = _Pool(
-        cache=decoder.empty_cache(slots, prompt_cap + stages[0]),
-        row_B=zeros_B + rows,
-        length_B=zeros_B,
-        last_ids_B=zeros_B,
-        next_row=jnp.int32(0),
-        output=_Output(
-            zeros_RT.astype(jnp.int32),
-            zeros_RT,
-            zeros_RT,
-            jnp.zeros(rows, jnp.int32),
-            DecodeCounts(*jnp.zeros(3, jnp.int32)),
-        ),
-    )
-    output = decode_in_stages(pool, *stages)
-
-    truncated_R = ~is_stop_V[output.ids_RT[jnp.arange(rows), output.lengths_R - 1]]
-    ids_RT, logprobs_RT, entropy_RT, lengths_R, counts = output
-    responses = Rows(
-        jnp.arange(rows) // group, ids_RT, lengths_R, truncated_R, logprobs_RT, entropy_RT
-    )
-    return Sampled(responses, counts._replace(kept_tokens=lengths_R.sum()))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opd_jax.ops import attention, backends, cudnn, live_attention
+from opd_jax.ops import attention, backends, cudnn, paged
 from opd_jax.selfcheck.results import Check, Result, Skipped
 
 # Of the worst vector, relative to its length and the typical one. Rounding gives about 0.01.
@@ -20,7 +20,6 @@ _LARGE = 32.0
 
 
 class Shape(NamedTuple):
-    prefix: int
     length: int
     heads: int = 14
     kv_heads: int = 2
@@ -29,7 +28,7 @@ class Shape(NamedTuple):
 
 def checks(tiny: bool) -> list[Check]:
     by_kind = {"sequence": _sequences, "decode": _decoding}
-    names = {"sequence": ("plain", "splash", "cudnn"), "decode": ("plain", "paged", "live")}
+    names = {"sequence": ("plain", "splash", "cudnn"), "decode": ("plain", "tpu", "cudnn")}
     return [
         Check(f"attention/{kind}/{kernel}", functools.partial(run, kernel, tiny))
         for kind, run in by_kind.items()
@@ -41,40 +40,62 @@ def _require_served(kernel: str) -> None:
     platform = jax.default_backend()
     if kernel == "cudnn" and backends.for_sequences(jnp.dtype(jnp.bfloat16), 128) != "cudnn":
         raise Skipped("It needs an NVIDIA GPU, Ampere or later.")
-    if kernel in ("splash", "paged") and platform == "gpu":
+    if kernel in ("splash", "tpu") and platform == "gpu":
         raise Skipped("It is a TPU's.")
-    if kernel == "live" and platform != "cpu":
-        raise Skipped("It is a CPU's.")
 
 
 def _sequences(kernel: str, tiny: bool, result: Result) -> None:
-    """Runs forward and backward, in rows whose prefix is empty, partly filled and full."""
+    """Runs forward and backward, in packs with shared prompts, single rows and padding."""
     _require_served(kernel)
-    with_prefix = Shape(37, 131, heads=7, kv_heads=1) if tiny else Shape(203, 1101)
-    cases = {"prefixes": with_prefix, "large_scores": with_prefix}
+    pack = Shape(424, heads=7, kv_heads=1) if tiny else Shape(2504)
     # 192 is 64 past a multiple of 128.
-    cases["no_prefix"] = Shape(0, 192, heads=6, kv_heads=2, width=64)
+    cases = {
+        "packs": pack,
+        "large_scores": pack,
+        "prompts": Shape(192, heads=6, kv_heads=2, width=64),
+    }
     attend = _sequence_kernel(kernel)
 
     @jax.jit
-    def both_ways(arrays: tuple[jax.Array, ...], starts_B: jax.Array, upstream: jax.Array) -> Any:
-        mixed, backward = jax.vjp(lambda *own: attend(*own, starts_B), *arrays)
+    def both_ways(
+        arrays: tuple[jax.Array, ...], last_BS: jax.Array | None, upstream: jax.Array
+    ) -> Any:
+        mixed, backward = jax.vjp(lambda *own: attend(*own, last_BS), *arrays)
         return mixed, *backward(upstream)
 
     for name, shape in cases.items():
-        starts_B = np.array([0, shape.prefix // 3, shape.prefix], np.int32)
-        index_S = np.arange(shape.prefix + shape.length)
-        is_real_BS = (index_S < starts_B[:, None]) | (index_S >= shape.prefix)
-        is_past_TS = index_S <= index_S[shape.prefix :, None]
-        arrays = _arrays(shape, is_real_BS, is_large=name == "large_scores")
-        if kernel == "cudnn" and not cudnn.accepts(*arrays[:2]):
+        index_S, last_BS = (
+            np.arange(shape.length),
+            None if name == "prompts" else _packs(shape.length),
+        )
+        visible_BTS = np.tile(index_S <= index_S[:, None], (2, 1, 1))
+        if last_BS is not None:
+            visible_BTS &= index_S[:, None] <= last_BS[:, None]
+        arrays = _arrays(shape, np.ones((2, shape.length), bool), is_large=name == "large_scores")
+        if kernel == "cudnn" and not cudnn.accepts(cudnn.gradient, *arrays, last_BS):
             result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
             continue
         upstream = np.random.default_rng(1).normal(size=arrays[0].shape).astype(jnp.bfloat16)
-        actual = both_ways(arrays, starts_B, upstream)
-        expected = _exact(*arrays, is_real_BS[:, None] & is_past_TS, upstream)
-        errors = [*map(_error, actual, expected)]
+        errors = [
+            *map(
+                _error, both_ways(arrays, last_BS, upstream), _exact(*arrays, visible_BTS, upstream)
+            )
+        ]
         result.at_most(_MOST_ERROR, **{name: errors[0], f"{name}_gradient": np.max(errors[1:])})
+
+
+def _packs(length: int) -> Any:
+    """Returns the masks of a pack with one prompt, and of one with two prompts and padding."""
+    last_BS = np.tile(np.arange(length, dtype=np.int32), (2, 1))
+    # In hundredths of the length: where each prompt or response begins and ends, and who sees it.
+    parts = [
+        [(0, 9, 100), (9, 10, 10), (10, 87, 87), (87, 100, 100)],
+        [(0, 35, 52), (35, 41, 41), (41, 52, 52), (52, 55, 90), (55, 90, 90)],
+    ]
+    for last_S, own in zip(last_BS, parts, strict=True):
+        for start, stop, seen_until in np.array(own) * length // 100:
+            last_S[start:stop] = seen_until - 1
+    return last_BS
 
 
 def _sequence_kernel(name: str) -> Callable[..., jax.Array]:
@@ -82,51 +103,64 @@ def _sequence_kernel(name: str) -> Callable[..., jax.Array]:
         from opd_jax.ops import splash
 
         return splash.attend
-    return cudnn.attend if name == "cudnn" else attention.in_blocks
+    return cudnn.attend if name == "cudnn" else attention.plain
 
 
 def _decoding(kernel: str, tiny: bool, result: Result) -> None:
-    """Has idle slots, which are at position 0, beside slots at the edges of pages and the cache."""
+    """Has idle slots beside slots at the edges of pages and of the cache, in shuffled pages."""
     _require_served(kernel)
-    # The paged kernel has other pages in a long cache.
+    # A long cache has larger pages.
     lengths = {"short": 512} if tiny else {"short": 768, "long": 5120}
-    cases = lengths | {"large_scores": lengths["short"], "int8": lengths["short"]}
-    attend = jax.jit({"plain": _plain, "paged": _paged, "live": live_attention.attend}[kernel])
+    cases = (
+        lengths
+        | {"large_scores": lengths["short"]}
+        | ({} if kernel == "cudnn" else {"int8": lengths["short"]})
+    )
     for name, length in cases.items():
-        positions_B = np.array([0, 1, 255, 256, 0, length // 2 + 77, length - 1, 0], np.int32)
-        is_real_BS = np.arange(length) <= positions_B[:, None]
-        queries, keys, values = _arrays(Shape(length - 1, 1), is_real_BS, name == "large_scores")
+        lengths_B = np.array([0, 1, 256, 257, 0, length // 2 + 77, length, 0], np.int32)
+        is_real_BS, is_busy_B = np.arange(length) < lengths_B[:, None], lengths_B > 0
+        queries, keys, values = _arrays(Shape(1), is_real_BS, name == "large_scores")
         if name == "int8":
             keys, values = (
                 (16 * x.astype(int)).clip(-127, 127).astype(np.int8) for x in (keys, values)
             )
             queries = (queries / 16).astype(jnp.bfloat16)
-        expected = _exact(queries, keys, values, is_real_BS[:, None], np.zeros(queries.shape))[0]
-        error = _error(attend(queries, keys, values, positions_B), expected)
+        page = backends.SIZES["tpu" if kernel == "tpu" else jax.default_backend()].page(length)
+        stored, new, table = _in_pages(keys, values, lengths_B, page)
+        by_page = queries[table.slot_X, 0].reshape(len(stored[0]), keys.shape[1], -1, keys.shape[3])
+        if kernel == "cudnn" and not cudnn.accepts(
+            cudnn.attend_pages, by_page, *stored, table.start_X
+        ):
+            result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
+            continue
+        attend = jax.jit(functools.partial(paged.write_and_attend, kernel))
+        mixed_BQH = np.asarray(attend(stored, new, queries[:, 0], table, lengths_B)[0])
+        busy = [x[is_busy_B] for x in (queries, keys, values, is_real_BS[:, None])]
+        error = _error(mixed_BQH[is_busy_B, None], _exact(*busy, np.zeros(busy[0].shape))[0])  # type: ignore[call-arg]
         result.at_most(_MOST_ERROR, **{name: error})
+        result.require(not mixed_BQH[~is_busy_B].any(), f"With {name}, an idle slot is not zero.")
 
 
-def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, positions_B: jax.Array) -> Any:
-    visible_BTS = jnp.arange(keys.shape[2]) <= positions_B[:, None, None]
-    keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
-    return attention.attend(queries, keys, values, visible_BTS)
+def _in_pages(keys: Any, values: Any, lengths_B: np.ndarray, page: int) -> tuple[Any, Any, Any]:
+    """Leaves each slot's last token for the kernel to store."""
+    slots, kv_heads, length, width = keys.shape
+    last = np.arange(slots), slice(None), lengths_B - 1
+    source_X = np.random.default_rng(0).permutation(slots * length // page).astype(np.int32)
 
+    def stored(x_BNSH: np.ndarray) -> np.ndarray:
+        x_BNSH = x_BNSH.copy()
+        x_BNSH[last] = _GARBAGE
+        by_page = x_BNSH.reshape(slots, kv_heads, -1, page, width).swapaxes(1, 2)
+        return by_page.reshape(-1, kv_heads, page, width)[source_X]
 
-def _paged(queries: jax.Array, keys: jax.Array, values: jax.Array, positions_B: jax.Array) -> Any:
-    """Uses the second of two layers, and leaves each slot's last token for the kernel to store."""
-    from opd_jax.ops import paged_cache
-
-    last = jnp.arange(len(positions_B)), slice(None), positions_B
-
-    def stored(x_BNSH: jax.Array) -> jax.Array:
-        layers = jnp.full_like(x_BNSH, _GARBAGE), x_BNSH.at[last].set(int(_GARBAGE))
-        return jnp.stack(layers).transpose(2, 0, 1, 3, 4)
-
-    cache, new = (stored(keys), stored(values)), (keys[last], values[last])
-    mixed_BQH, _ = paged_cache.write_and_attend(
-        cache, new, queries[:, 0], jnp.int32(1), positions_B
+    slot_X, place_X = np.divmod(source_X, length // page)
+    order_X = np.argsort(place_X * page >= lengths_B[slot_X])
+    arrays: Any = np.argsort(source_X).reshape(slots, -1), slot_X, place_X * page, order_X
+    return (
+        (stored(keys), stored(values)),
+        (keys[last], values[last]),
+        paged.PageTable(*(x.astype(np.int32) for x in arrays)),
     )
-    return mixed_BQH[:, None]
 
 
 def _arrays(shape: Shape, is_real_BS: np.ndarray, is_large: bool) -> tuple[Any, Any, Any]:
@@ -163,7 +197,7 @@ def _exact(
     return [mixed, to_queries, to_keys, to_values]
 
 
-def _error(actual: jax.Array, expected: np.ndarray) -> float:
+def _error(actual: Any, expected: np.ndarray) -> float:
     differences = np.asarray(actual).astype(float) - expected
     if not np.isfinite(differences).all():
         return np.nan

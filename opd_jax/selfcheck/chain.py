@@ -1,34 +1,19 @@
 """A model can write responses of chosen lengths through the real sampler, at its real cost.
 
 Its layers add nothing to the embedding, which names a state of a Markov chain, and its head holds
-the transitions. A response passes three stages, each of geometric length, or loops until the cap.
+the transitions. `planning/lengths.py` has the distributions.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-CAP = 16_384
+from opd_jax.planning.lengths import CAP, WORKLOADS
+
 # A prompt has to end in one of these ids, as text does that ends in a single byte.
 START_IDS = 256
 _START, _LOOP = 3, 4
 _NEVER = -30.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Lengths:
-    # In tokens under a cap of `CAP`. They shrink with a lower one.
-    stage_means: tuple[int, int, int]
-    loop_share: float
-
-
-WORKLOADS = {
-    # A mean of 1,000 and a median of 540.
-    "early": Lengths((420, 110, 110), 0.023),
-    # A mean of 5,900 and a median of 4,500, with 6.5% at the cap.
-    "late": Lengths((4500, 600, 600), 0.031),
-}
 
 
 class Weights(NamedTuple):

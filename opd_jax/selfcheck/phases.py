@@ -1,4 +1,4 @@
-"""A step's three phases are compiled apart to be timed, since one program has one clock."""
+"""A step's phases are compiled apart to be timed, since one program has one clock."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -7,47 +7,43 @@ import jax
 
 from opd_jax.compiling import Program
 from opd_jax.config import schema
+from opd_jax.models.decoder import Decoder
 from opd_jax.sampling.sampler import Request
 from opd_jax.sources.base import Learner
 from opd_jax.step import learn, score
-from opd_jax.step.learn import StepOutputs
-from opd_jax.step.optimizer import TrainState
-from opd_jax.step.spec import Frozen, StepSpec
+from opd_jax.step.packing import Packs, packed
+from opd_jax.step.spec import StepSpec
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Batch, PromptPair, Rows
+from opd_jax.types import Batch, PromptPair
 
 
-def scoring(learner: Learner, prompts: PromptPair, rows: Rows) -> Program:
-    arguments = learner.frozen["teacher"], learner.tables, Batch(prompts, rows)
-    return Program(score.score, learner.spec, learner.mesh, arguments)
+def scoring(learner: Learner, batch: Batch) -> Program:
+    """Returns the teacher's part of `learning`, alone."""
+    arguments = learner.frozen["teacher"], learner.tables, batch
+    return Program(_score, learner.spec, learner.mesh, arguments)
 
 
-def updating(learner: Learner, prompts: PromptPair, scored: Rows) -> Program:
-    return learner.program(_updates, learner.spec, Batch(prompts, scored))
+def learning(learner: Learner, batch: Batch) -> Program:
+    return learner.program(learn.learn, learner.spec, batch)
 
 
-def _updates(
-    spec: StepSpec,
-    state: TrainState,
-    frozen: Frozen,
-    tables: TokenTables,
-    batch: Batch,
-    rate: jax.Array,
-) -> tuple[TrainState, StepOutputs]:
-    """This is `learn` on rows that have their targets, which it need not return."""
-    state, outputs = learn.learn(spec, state, frozen, tables, batch, rate)
-    return state, outputs._replace(rows=outputs.rows._replace(extras={}))
+def _score(spec: StepSpec, teacher: Decoder, tables: TokenTables, batch: Batch) -> Any:
+    scorer = score.Scorer(spec, tables, teacher)
+
+    def of_packs(packs: Packs) -> Any:
+        targets = scorer.reduced(spec.objective, batch.rows, packs, scorer.read(batch.rows, packs))
+        return jax.tree.map(lambda x: x.sum(), targets)
+
+    return packed(of_packs, batch, spec.packing)
 
 
 def compiled(
     learner: Learner, sampling: schema.Sampling, request: Request
 ) -> list[jax.stages.Compiled]:
-    """Compiles the rollout, the scoring and the updates at once, each in a thread."""
-    prompts = PromptPair(request.prompts, request.prompts)
-    with ThreadPoolExecutor(3) as threads:
+    """Compiles the rollout and the learning at once, each in a thread."""
+    with ThreadPoolExecutor(2) as threads:
         lowered: Any = learner.student.program(sampling, request).lower()
         jobs = [threads.submit(lowered.compile)]
-        lowered = scoring(learner, prompts, lowered.out_info.rows).lower()
-        jobs.append(threads.submit(lowered.compile))
-        jobs.append(threads.submit(updating(learner, prompts, lowered.out_info).lower().compile))
+        batch = Batch(PromptPair(request.prompts, request.prompts), lowered.out_info.rows)
+        jobs.append(threads.submit(learning(learner, batch).lower().compile))
     return [job.result() for job in jobs]

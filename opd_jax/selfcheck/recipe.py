@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from opd_jax import hosts, sharding
 from opd_jax.config import schema
 from opd_jax.models import weights
-from opd_jax.planning import footprint, layout, shapes
+from opd_jax.planning import footprint, layout, lengths, shapes
 from opd_jax.selfcheck import chain, phases, synthetic
 from opd_jax.selfcheck.results import Check, Result, Skipped, timed
 from opd_jax.step import optimizer
 from opd_jax.tracking import metrics
-from opd_jax.types import PromptPair
+from opd_jax.types import Batch, PromptPair
 
 # With less time left, the lengths are a quarter of the recipe's.
 _SECONDS_FOR_FULL_LENGTHS = 600
@@ -28,7 +28,7 @@ class _Prepared(NamedTuple):
     settings: schema.Settings
     job: footprint.Job
     mesh: Mesh
-    # The rollout, the scoring and the updates.
+    # The rollout and the learning.
     programs: list[jax.stages.Compiled]
     compile_seconds: float
 
@@ -43,7 +43,7 @@ def checks(tiny: bool, deadline: float) -> list[Check]:
 
 def _prepare(tiny: bool, deadline: float) -> _Prepared:
     has_time = min(hosts.all_gather(deadline - time.time())) > _SECONDS_FOR_FULL_LENGTHS
-    cap, prompt = chain.CAP if has_time else chain.CAP // 4, 256
+    cap, prompt = lengths.CAP if has_time else lengths.CAP // 4, 256
     # The chain needs a head of its own.
     models = dataclasses.replace(shapes.QWEN_1_5B, tied_head=False), shapes.QWEN_7B
     if tiny:
@@ -53,7 +53,7 @@ def _prepare(tiny: bool, deadline: float) -> _Prepared:
         teacher=schema.Teacher("random"),
         rollout=schema.Sampling(prompts=16, group_size=8, max_new_tokens=cap),
         objective=schema.Objective("topk"),
-        train=schema.Train(updates_per_rollout=2, remat=True, length_buckets=2 if tiny else 0),
+        train=schema.Train(updates_per_rollout=2, remat=True),
     )
     job = layout.job_for(models, jax.devices(), settings, prompt)
     settings = layout.choose(settings, job)
@@ -66,7 +66,7 @@ def _prepare(tiny: bool, deadline: float) -> _Prepared:
     learner = synthetic.learner(
         settings, mesh, state, weights.abstract(job.teacher, mesh, jnp.bfloat16)
     )
-    request = synthetic.request(settings.rollout.prompts, prompt)
+    request = synthetic.request(settings.rollout, prompt)
     return _Prepared(
         settings, job, mesh, *timed(phases.compiled, learner, settings.rollout, request)
     )
@@ -101,15 +101,12 @@ def _step(prepared: _Prepared, result: Result) -> None:
     learner = synthetic.learner(
         settings, mesh, optimizer.initial_state(student, mesh, False), teacher
     )
-    request, seconds = synthetic.request(rollout.prompts, job.prompt_tokens), {}
+    request, seconds = synthetic.request(rollout, job.prompt_tokens), {}
     prompts = PromptPair(request.prompts, request.prompts)
     arguments = learner.student.program(rollout, request).placed_arguments()
     (rows, decoded), seconds["rollout"] = timed(programs[0], *arguments)
-    rows, seconds["score"] = timed(
-        programs[1], *phases.scoring(learner, prompts, rows).placed_arguments()
-    )
-    arguments = phases.updating(learner, prompts, rows).placed_arguments()
-    (_, outputs), seconds["update"] = timed(programs[2], *arguments)
+    arguments = phases.learning(learner, Batch(prompts, rows)).placed_arguments()
+    (_, outputs), seconds["learn"] = timed(programs[1], *arguments)
     outputs = jax.device_get(outputs)
     result.require(np.all(outputs.updates.applied), "The loss or its gradient is not finite.")
 

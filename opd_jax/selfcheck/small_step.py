@@ -43,7 +43,7 @@ def checks(tiny: bool) -> list[Check]:
 
 
 def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
-    """Uses both mesh axes, another tensor degree for decoding, and slots that are refilled.
+    """Uses both mesh axes, another tensor degree for decoding, and slots that share a cache.
 
     With a smaller K, bfloat16 would move tokens in and out of the support, and that difference
     would hide a fault of a tenth of the gradient.
@@ -52,10 +52,12 @@ def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
     tensor, prompts = 2 if devices % 4 == 0 else 1, max(4, jax.device_count() // 2)
     decoding_tensor = 2 if tensor == 1 and devices % 2 == 0 else 1
     return schema.Settings(
-        rollout=schema.Sampling(prompts, 4, cap, slots=2 * prompts, tensor=decoding_tensor),
+        rollout=schema.Sampling(
+            prompts, 4, cap, slots=2 * prompts, cache_share=0.75, tensor=decoding_tensor
+        ),
         objective=schema.Objective("topk", k=k),
         mesh=schema.Mesh(tensor=tensor),
-        train=schema.Train(microbatch_tokens=2 * cap, length_buckets=2),
+        train=schema.Train(microbatch_tokens=2 * cap),
         optimizer=schema.Optimizer(clip_norm=0),
         teacher=schema.Teacher("random"),
         precision=_BFLOAT16,
@@ -70,7 +72,7 @@ def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
     learner = synthetic.learner(
         settings, mesh, state, teacher, _VOCABULARY // sampling.max_new_tokens
     )
-    request = synthetic.request(sampling.prompts, _PROMPT)
+    request = synthetic.request(sampling, _PROMPT)
     if given is None:
         spec = on_policy.FusedSpec(learner.student.spec(sampling), learner.spec)
         program = learner.program(on_policy.sample_and_learn, spec, request, request.prompts)
@@ -147,7 +149,7 @@ def _distribution(result: Result) -> None:
         Backend.of(mesh, _BFLOAT16, "auto"),
     )
     generator = Generator(model, synthetic.tables(shape.vocabulary, mesh), backend, mesh, (0, 1))
-    ids_RT = generator.program(sampling, synthetic.request(sampling.prompts, 2)).run().rows.ids_RT
+    ids_RT = generator.program(sampling, synthetic.request(sampling, 2)).run().rows.ids_RT
 
     odds_V = np.exp(logits_V / sampling.temperature)
     likeliest_V = np.argsort(-odds_V)

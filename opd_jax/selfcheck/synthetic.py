@@ -1,6 +1,5 @@
 """The checks' models and prompts are made on the spot, with random weights drawn on the devices."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -66,15 +65,12 @@ def tables(vocabulary: int, mesh: Mesh, stops: int = 1) -> masks.TokenTables:
     )
 
 
-def request(prompts: int, longest: int) -> Request:
+def request(sampling: schema.Sampling, longest: int) -> Request:
     """The prompts' lengths run from one token to `longest`."""
-    ids_PS = np.random.default_rng(0).integers(chain.START_IDS, size=(prompts, longest))
-    arrays = (
-        ids_PS,
-        np.linspace(longest, 1, prompts),
-        np.array([0, 1]),
-        np.arange(prompts),
-    )  # Step 1.
+    ids_PS = np.random.default_rng(0).integers(chain.START_IDS, size=(sampling.prompts, longest))
+    prompt_R, sample_R = np.divmod(np.arange(sampling.rows), sampling.group_size)
+    stream_RJ = np.stack(np.broadcast_arrays(0, 1, prompt_R, sample_R), 1)
+    arrays = ids_PS, np.linspace(longest, 1, sampling.prompts), prompt_R, stream_RJ
     whole: list[Any] = [x.astype(np.int32) for x in arrays]
     return Request(Prompts(*whole[:2]), *whole[2:])
 
@@ -82,10 +78,6 @@ def request(prompts: int, longest: int) -> Request:
 def learner(
     settings: schema.Settings, mesh: Mesh, state: TrainState, teacher: Decoder, stops: int = 1
 ) -> Learner:
-    """The teacher scores ahead, also on a CPU, so that the phases can be timed apart."""
-    backend = Backend.of(mesh, settings.precision, settings.mesh.attention)
-    own = dataclasses.replace(
-        spec.of(settings, backend, has_prompt_per_row=False), scores_ahead=True
-    )
+    own = spec.of(settings, Backend.of(mesh, settings.precision, settings.mesh.attention))
     shared = tables(state.student.architecture.vocabulary, mesh, stops)
     return Learner(own, mesh, state, {"teacher": teacher}, shared, shared, step=1, rate=1e-6)

@@ -116,8 +116,6 @@ class Source(abc.ABC):
     # As in `responses.writer`, and what messages call its responses.
     writer: ClassVar[str]
     description: ClassVar[str]
-    # Whether its rows share no prompts, so that an update prefills a few prompts at a time.
-    has_prompt_per_row: ClassVar[bool] = False
     # How many whole responses it adds to the teacher's prompt.
     responses_in_teacher_prompt: ClassVar[int] = 0
 
@@ -144,9 +142,9 @@ class Source(abc.ABC):
     def samplers(self) -> list[Sampler]:
         """Says what `collect` samples, so that a run can lay it out and compile it beforehand."""
 
-    def largest_batch(self) -> Batch:
-        """Returns an empty batch of the largest shapes that `collect` makes, alignments aside."""
-        return self.empty_batch(self.sampling.prompts, self.sampling.group_size, self.widths)
+    def largest_shape(self) -> tuple[int, int, tuple[int, int]]:
+        """Returns the prompts of the largest batch, the rows for each, and the prompts' widths."""
+        return self.sampling.prompts, self.sampling.group_size, self.widths
 
     def programs(self, learner: Learner) -> list[Program]:
         """Lists the programs of a step, at their largest."""
@@ -154,7 +152,10 @@ class Source(abc.ABC):
         for model, sampling, width in self.samplers():
             generator: Generator = getattr(learner, model)
             found.append(generator.program(sampling, generator.request([], sampling, width, [])))
-        return [*found, learner.program(learn.learn, self.spec, self.largest_batch())]
+        return [
+            *found,
+            learner.program(learn.learn, self.spec, self.empty_batch(*self.largest_shape())),
+        ]
 
     def step(
         self, learner: Learner, models: Models, drawn: Sequence[Any]
@@ -174,14 +175,11 @@ class Source(abc.ABC):
         decoded: DecodeCounts,
         widths: tuple[int, int] | None = None,
     ) -> Collected:
-        """Makes a batch of one example for each prompt, and equally many rows for each."""
-        count = len(rows.prompt_R)
-        if not np.array_equal(
-            rows.prompt_R, np.arange(len(examples)).repeat(count // len(examples))
-        ):
-            raise ValueError("Give each prompt the same number of rows, in the prompts' order.")
+        """Makes a batch of these rows, whose `prompt_R` counts the examples."""
         batch = Batch(prompt_pair(examples, widths or self.widths), self.aligned(rows))
-        return Collected(batch, np.arange(count), [examples[p] for p in rows.prompt_R], decoded)
+        return Collected(
+            batch, np.arange(len(rows.prompt_R)), [examples[p] for p in rows.prompt_R], decoded
+        )
 
     def empty_batch(self, prompts: int, group_size: int, widths: tuple[int, int]) -> Batch:
         rows = Rows.of([()] * prompts * group_size, group_size, self.sampling.max_new_tokens, ())

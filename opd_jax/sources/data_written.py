@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 class DataWritten(Source):
-    writer, description, has_prompt_per_row = "data", "the data's responses", True
+    writer, description = "data", "the data's responses"
 
     def samplers(self) -> list[Sampler]:
         return []

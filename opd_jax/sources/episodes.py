@@ -1,6 +1,5 @@
 """The student plays episodes in an environment, and each of its turns is a row."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -25,15 +24,14 @@ _WAIT = "perf/environment_wait"
 
 class Episodes(Source):
     writer, description = "student", "the student's responses"
-    has_prompt_per_row = True
 
     def samplers(self) -> list[Sampler]:
         return [
             Sampler("student", playing.of_turn(self.sampling, self.sampling.rows), self.widths[0])
         ]
 
-    def largest_batch(self) -> Batch:
-        return self.empty_batch(self.spec.updates * self._rows_per_update, 1, self.widths)
+    def largest_shape(self) -> tuple[int, int, tuple[int, int]]:
+        return self.spec.updates * self._rows_per_update, 1, self.widths
 
     def collect(self, models: Models, drawn: Sequence[int]) -> Collected:
         chats = models.pair.student.chat, models.pair.teacher.chat
@@ -83,14 +81,16 @@ class Episodes(Source):
         )
         prompts: Any = empty.prompts
         rows: Any = empty.rows
-        places_R = np.zeros(len(moves), int)
-        for update, share in enumerate(np.array_split(np.arange(len(moves)), updates)):
-            row = update * self._rows_per_update
-            for group in _by_prompt(moves, share):
-                places_R[group] = row + np.arange(len(group))
-                rows.prompt_R[places_R[group]] = row
-                row += len(group)
+        shares = np.array_split(np.arange(len(moves)), updates)
+        places_R = np.concatenate(
+            [n * self._rows_per_update + np.arange(len(own)) for n, own in enumerate(shares)]
+        )
+        first: dict[object, int] = {}
         for row, move in zip(places_R, moves, strict=True):
+            # Equal prompts, as at a game's first turn, are computed once.
+            rows.prompt_R[row] = first.setdefault(
+                (move.example.student_ids, move.example.teacher_ids), row
+            )
             real = row, slice(len(move.ids_T))
             rows.ids_RT[real], rows.logprobs_RT[real] = move.ids_T, move.logprobs_T
             rows.entropy_RT[real] = move.entropy_T
@@ -100,14 +100,6 @@ class Episodes(Source):
             ):
                 own.ids_PS[row, : len(ids)], own.lengths_P[row] = ids, len(ids)
         return Batch(prompts, self.aligned(rows)), places_R
-
-
-def _by_prompt(moves: Sequence[Move], chosen: np.ndarray) -> list[list[int]]:
-    """Groups equal prompts. Those that are alone come first, and so fill whole micro-batches."""
-    groups = collections.defaultdict(list)
-    for index in chosen:
-        groups[moves[index].example.student_ids, moves[index].example.teacher_ids].append(index)
-    return sorted(groups.values(), key=len)
 
 
 def _metrics(played: Played) -> dict[str, float]:

@@ -29,7 +29,6 @@ class Method:
     # One, or with `responses.student_share` another writer's and then the student's.
     sources: tuple[Source, ...]
     student_share: float
-    has_prompt_per_row: bool
 
     def at(self, task_step: int) -> Source:
         """Returns the step's source. The student's steps are spread evenly among the others."""
@@ -67,12 +66,11 @@ def of(
     def count_tokens(text: str) -> int:
         return len(pair.teacher.chat.tokenizer.tokenize(text) if pair else text.encode())
 
-    has_prompt_per_row = kinds[responses.writer].has_prompt_per_row
-    spec = specs.of(settings, backend, has_prompt_per_row)
+    spec = specs.of(settings, backend)
     sources = tuple(
         kinds[writer](
             spec, settings.rollout, responses, settings.environment, widths, aligner, count_tokens
         )
         for writer in responses.writers
     )
-    return Method(spec, sources, responses.student_share, has_prompt_per_row)
+    return Method(spec, sources, responses.student_share)

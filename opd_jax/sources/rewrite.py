@@ -10,7 +10,6 @@ from opd_jax.sampling.generator import fitted_width
 from opd_jax.sources.base import Collected, Models, Sampler, Source
 from opd_jax.sources.teacher_written import by_teacher
 from opd_jax.text.chat import ChatFormat
-from opd_jax.types import Batch
 
 # Text can take more tokens where it meets other text.
 _SPARE_TOKENS = 8
@@ -18,7 +17,7 @@ _SPARE_TOKENS = 8
 
 class Rewritten(Source):
     writer, description = "rewrite", "the teacher's rewrites"
-    has_prompt_per_row, responses_in_teacher_prompt = True, 1
+    responses_in_teacher_prompt = 1
 
     def samplers(self) -> list[Sampler]:
         # Every rewrite has a long prompt of its own, so only a wave of them is prefilled at once.
@@ -29,8 +28,8 @@ class Rewritten(Source):
             Sampler("teacher", rewriting, self._most_tokens),
         ]
 
-    def largest_batch(self) -> Batch:
-        return self.empty_batch(self.sampling.rows, 1, (self.widths[0], self._most_tokens))
+    def largest_shape(self) -> tuple[int, int, tuple[int, int]]:
+        return self.sampling.rows, 1, (self.widths[0], self._most_tokens)
 
     def collect(self, models: Models, drawn: Sequence[Example]) -> Collected:
         prompts, most = [example.student_ids for example in drawn], self._most_tokens

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from opd_jax import sharding
@@ -14,10 +13,11 @@ from opd_jax.objectives.contract import Metrics
 from opd_jax.step import optimizer, score, signals
 from opd_jax.step.gradients import Gradients, Totals
 from opd_jax.step.optimizer import TrainState
-from opd_jax.step.spec import Frozen, StepSpec, find
+from opd_jax.step.packing import packed
+from opd_jax.step.spec import Frozen, StepSpec
 from opd_jax.text import masks, translation
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Batch, IfNeeded, Rows
+from opd_jax.types import Batch, IfNeeded, PromptPair, Rows
 
 
 class UpdateReport(NamedTuple):
@@ -57,30 +57,25 @@ def learn(
     rate: jax.Array,
 ) -> tuple[TrainState, StepOutputs]:
     """Makes `spec.updates` updates, each on the next equal share of the batch's rows."""
-    rows = batch.rows
+    # Every device keeps all the rows, which are small, and takes its packs from them.
+    rows = jax.tree.map(sharding.constrain, batch.rows)
     if spec.objective.needs_teacher:
         rows = translation.aligned(rows, tables.translation)
     if rows.logprobs_RT is None and _reads_first(spec, rows):
         rows = score.read(spec, state.student, tables, Batch(batch.prompts, rows))
     loss_mask_RT = masks.loss_mask(tables, rows, spec.top_entropy)
     mixing = spec.objective.with_reference
-    batch = Batch(
-        batch.prompts,
-        rows.with_extras(loss_mask=loss_mask_RT, **(mixing.extras(rows) if mixing else {})),
-    )
-    if spec.scores_ahead and "targets" not in rows.extras:
-        scored = score.score(spec, find(spec.teacher, state, frozen), tables, batch)
-        # The barrier keeps the updates from starting early, so that they share the memory.
-        batch = jax.lax.optimization_barrier(Batch(batch.prompts, scored))
+    marked = rows.with_extras(loss_mask=loss_mask_RT, **(mixing.extras(rows) if mixing else {}))
 
-    once: Any = functools.partial(update, spec, frozen, tables, rate)
-    state, (report, totals) = jax.lax.scan(once, state, _by_update(batch, spec.updates))
+    once: Any = functools.partial(update, spec, frozen, tables, batch.prompts, rate)
+    by_update = jax.tree.map(lambda x_R: x_R.reshape(spec.updates, -1, *x_R.shape[1:]), marked)
+    state, (report, totals) = jax.lax.scan(once, state, by_update)
 
     teacher_RT, reading_RT = jax.tree.map(
         lambda x: jax.lax.collapse(x, 0, 2), (totals.teacher_logprobs_RT, totals.reading_RT)
     )
     if reading_RT:
-        rows = score.with_reading(rows, *reading_RT)
+        rows = rows._replace(logprobs_RT=reading_RT[0], entropy_RT=reading_RT[1])
     measured = {}
     if spec.signals:
         measured = signals.of_tokens(rows, teacher_RT, loss_mask_RT)
@@ -94,19 +89,18 @@ def update(
     spec: StepSpec,
     frozen: Frozen,
     tables: TokenTables,
+    prompts: PromptPair,
     rate: jax.Array,
     state: TrainState,
-    batch: Batch,
+    rows: Rows,
 ) -> tuple[TrainState, tuple[UpdateReport, Totals]]:
-    """Sums the gradient over the batch's micro-batches, and takes one step of the optimiser."""
-    lengths_R, loss_mask_RT = batch.rows.lengths_R, batch.rows.extras["loss_mask"]
+    """Sums the gradient over the rows' micro-batches, and takes one step of the optimiser."""
+    lengths_R, loss_mask_RT = rows.lengths_R, rows.extras["loss_mask"]
     reduction = spec.objective.settings.reduction
     weights_RT = weighting.token_weights(loss_mask_RT, reduction, (lengths_R > 0).sum())
-    summed = Gradients(spec, state, frozen, tables)
-    totals = spec.microbatched(
-        summed.prefilled, Batch(batch.prompts, batch.rows.with_extras(weight=weights_RT))
-    )
-    gradients, positions = summed.total()
+    summed = Gradients(spec, state, frozen, tables, rows.with_extras(weight=weights_RT))
+    totals = packed(summed.add, Batch(prompts, rows), spec.packing, spec.updates)
+    gradients = summed.total()
 
     norm, tokens = optax.tree.norm(gradients), loss_mask_RT.sum()
     usable = (tokens > 0) & jnp.isfinite(totals.loss) & jnp.isfinite(norm)
@@ -122,7 +116,7 @@ def update(
         applied=usable,
         sampler_gap=totals.sampler_gap / real,
         gap_positions=jnp.minimum(gap_positions, lengths_R.sum()),
-        positions=positions,
+        positions=totals.positions,
         metric_sums=totals.metrics,
         measured=totals.measured,
     )
@@ -140,16 +134,3 @@ def _reads_first(spec: StepSpec, rows: Rows) -> bool:
     is_needed = "returns" in objective.needs or has_spans or ranks_entropies
     # A second update would find those of weights that have moved.
     return is_needed or spec.updates > 1 or not objective.needs_student_normaliser
-
-
-def _by_update(batch: Batch, updates: int) -> Batch:
-    """Gives the arrays a first axis of updates, each with only the prompts that it needs."""
-    count, prompts = len(batch.rows.lengths_R), len(batch.prompts.student.lengths_P)
-    spanned = (np.arange(count) // (count // prompts)).reshape(updates, -1)
-    rows = jax.tree.map(
-        lambda x_R: sharding.constrain(x_R.reshape(updates, -1, *x_R.shape[1:]), None, "rows"),
-        batch.rows,
-    )
-    needed = np.minimum(spanned[:, :1] + np.arange(np.ptp(spanned, axis=1).max() + 1), prompts - 1)
-    own = jax.tree.map(lambda x_P: x_P[needed], batch.prompts)
-    return Batch(own, rows._replace(prompt_R=rows.prompt_R - spanned[:, :1]))

@@ -20,14 +20,14 @@ from opd_jax.ops.distribution import Distribution, floored
 from opd_jax.step import score
 from opd_jax.step.spec import StepSpec
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import IfNeeded, Rows, Summary, Targets
+from opd_jax.types import IfNeeded, Packed, Rows, Summary, Targets
 
 # Inside a span the teacher has no next-token distribution, only the span's likelihood.
 _INSIDE_SPANS = Recipe(builtin.sampled, schema.Objective(name="sampled"))
 
 
 class Positions(NamedTuple):
-    """The loss reads this of a position. The arrays are [B, T, ...], or in a chunk [M, ...]."""
+    """The loss reads this of a position. The arrays are [B, C, ...], or in a chunk [M, ...]."""
 
     hidden_D: jax.Array
     token: jax.Array
@@ -80,48 +80,45 @@ class Loss:
     # By name, in the student's ids.
     frozen_heads: dict[str, head.Head]
 
-    def positions(self, hidden_BTD: jax.Array, rows: Rows) -> Positions:
-        objective, extras = self.spec.objective, dict(rows.extras)
-        targets, loss_mask_BT = extras.pop("targets", Targets()), extras.pop("loss_mask")
-        extras.pop("probed", None)
-        position_BT, length_BT = jnp.broadcast_arrays(
-            jnp.arange(rows.ids_RT.shape[1]), rows.lengths_R[:, None]
-        )
-        extras = {
-            name: x if x.ndim > 1 else jnp.broadcast_to(x[:, None], length_BT.shape)
-            for name, x in extras.items()
-        }
-        old_BT = jax.tree.map(floored, rows.logprobs_RT)
-        span_BT, inside_BT, returns_BT = rows.alignment and rows.alignment.span_RT, None, None
-        if span_BT is not None and objective.compares_tokens:
-            inside_BT = span_BT != position_BT
-        if "returns" in objective.needs or inside_BT is not None:
-            ours_BT = (
-                old_BT if span_BT is None else chunks.sum_into(old_BT, span_BT, old_BT.shape[1])
+    def positions(
+        self, hidden_BCD: jax.Array, rows: Rows, packed: Packed, targets: Targets
+    ) -> Positions:
+        objective, extras = self.spec.objective, jax.tree.map(packed.take, rows.extras)
+        loss_mask_BC, length_BC = extras.pop("loss_mask"), packed.take(rows.lengths_R)
+        old_BC = jax.tree.map(lambda x_RT: floored(packed.take(x_RT)), rows.logprobs_RT)
+        span_BC = inside_BC = returns_BC = None
+        if rows.alignment and rows.alignment.span_RT is not None:
+            first_BC = packed.take(rows.alignment.span_RT)
+            span_BC = packed.place(packed.row_BC, first_BC)
+            inside_BC = first_BC != packed.position_BC if objective.compares_tokens else None
+        if "returns" in objective.needs or inside_BC is not None:
+            ours_BC = (
+                old_BC if span_BC is None else chunks.sum_into(old_BC, span_BC, old_BC.shape[1])
             )
-            returns_BT = weighting.returns_to_go(
-                ours_BT - floored(targets.text_logprob),
-                loss_mask_BT,
+            returns_BC = weighting.returns_to_go(
+                ours_BC - floored(targets.text_logprob),
+                loss_mask_BC,
                 objective.settings.gamma,
-                span_BT,
+                continues_BT=packed.position_BC + 1 < length_BC,
+                first_BT=span_BC,
             )
         return Positions(
-            hidden_D=hidden_BTD,
-            token=head.event_ids(self.student_head, rows.ids_RT),
+            hidden_D=hidden_BCD,
+            token=head.event_ids(self.student_head, packed.take(rows.ids_RT)),
             weight=extras.pop("weight"),
             targets=targets,
-            position=position_BT,
-            length=length_BT,
+            position=packed.position_BC,
+            length=length_BC,
             extras=extras,
-            sampler_logprob=old_BT,
-            return_to_go=returns_BT,
-            is_inside_span=inside_BT,
+            sampler_logprob=old_BC,
+            return_to_go=returns_BC,
+            is_inside_span=inside_BC,
         )
 
     def chunk_length(self, at: Positions) -> int:
-        if self._differentiates_all_rows(at) or self.spec.objective.needs_both_heads:
-            return head.update_chunk_length(self.student_head, at.hidden_D)
-        return head.chunk_length(at.hidden_D)
+        """Returns the most positions on a device at once, or 0 for the usual number."""
+        has_logits = self.differentiates_all_rows(at) or self.spec.objective.needs_both_heads
+        return head.update_chunk_length(self.student_head) if has_logits else 0
 
     def of_chunk(self, head_sum_VD: jax.Ref | None, at: Positions) -> PositionLosses:
         """Adds the head's gradient of `sum(weight * loss)` into `head_sum_VD`."""
@@ -137,13 +134,13 @@ class Loss:
         )
         target, reading_M = self._target(at, products), None
         support_MK = target.summary.support_ids_K
-        if at.sampler_logprob is None and self._differentiates_all_rows(at):
+        if at.sampler_logprob is None and self.differentiates_all_rows(at):
             own = self._student(products, shared_only=False)
             reading_M = own.at_token(at.token), own.entropy()
         if "support" in objective.needs and not objective.needs_student_normaliser:
             gathered_MK = head.gathered_products(weight_VD, hidden_MD, support_MK)
             products = products._replace(support_MK=gathered_MK)
-        if not self._differentiates_all_rows(at):
+        if not self.differentiates_all_rows(at):
             # The compiler drops this product, unless the student's top-K has just read it.
             products = products._replace(all_MV=None)
 
@@ -168,7 +165,7 @@ class Loss:
         gradient_MD = gradient_MD.astype(hidden_MD.dtype)
         return PositionLosses(losses_M, metrics_M, target.logprobs_M, gradient_MD, reading_M)
 
-    def _differentiates_all_rows(self, at: Positions) -> bool:
+    def differentiates_all_rows(self, at: Positions) -> bool:
         return self.spec.objective.needs_student_normaliser or at.is_inside_span is not None
 
     def _student(self, products: _Products, shared_only: bool) -> Distribution:

@@ -1,9 +1,5 @@
 """Models read responses with no gradient: the teacher to score them, the student if it has not."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -12,10 +8,10 @@ from opd_jax.objectives import inputs
 from opd_jax.objectives.recipe import Recipe
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution
-from opd_jax.step import signals
-from opd_jax.step.spec import ScoreSpec, StepSpec
+from opd_jax.step.packing import Packs, packed
+from opd_jax.step.spec import ScoreSpec
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import Batch, PromptPair, Rows, Summary, Targets
+from opd_jax.types import Batch, Rows, Summary, Targets
 
 
 def student_head(student: Decoder, tables: TokenTables, dtype: jnp.dtype) -> head.Head:
@@ -46,49 +42,48 @@ def _teacher_heads(
 
 
 class Scorer:
-    """The teacher, and a reference model if there is one, have prefilled their prompts."""
+    """It holds the teacher, a reference model if there is one, and their heads for all packs."""
 
-    @jax.named_scope("score")
     def __init__(
         self,
         spec: ScoreSpec,
         tables: TokenTables,
-        prompts: PromptPair,
         teacher: Decoder,
         reference: Decoder | None = None,
     ) -> None:
         self._tables, self._dtype = tables, spec.backend.dtype
         self._temperature = spec.teacher_temperature
-        self._teacher, self._prefix = teacher, teacher.prefill(prompts.teacher, self._dtype)
+        self._teacher, self._reference = teacher, reference
         self.own_head, in_student_ids = _teacher_heads(teacher, tables, self._dtype)
         # By name, in the student's ids.
         self.heads = {"teacher": in_student_ids}
-        self._reference = reference and (reference, reference.prefill(prompts.student, self._dtype))
         if reference:
             self.heads["reference"] = student_head(reference, tables, self._dtype)
 
-    def read(self, rows: Rows) -> Targets:
+    @jax.named_scope("score")
+    def read(self, rows: Rows, packs: Packs) -> Targets:
         """Returns hidden states at the student's positions, and the spans' log-probabilities."""
-        alignment, spans_BT = rows.alignment, None
-        ids_BU = alignment.teacher_ids_RU if alignment else rows.ids_RT
-        hidden_BUD = self._teacher.extend(self._prefix, rows.prompt_R, ids_BU, self._dtype)
-        hidden_BTD = {"teacher": hidden_BUD}
-        if alignment:
-            hidden_BTD["teacher"] = chunks.at_positions(hidden_BUD, alignment.teacher_position_RT)
-            logprobs_BU = self._logprobs(hidden_BUD, ids_BU)
-            spans_BT = chunks.sum_into(logprobs_BU, alignment.span_RU, rows.ids_RT.shape[1])
+        ours, theirs, alignment = packs.student, packs.teacher, rows.alignment
+        hidden_BSD = self._teacher(theirs, self._dtype)
+        position_BC = ours.take(alignment.teacher_position_RT) if alignment else ours.position_BC
+        hidden_BCD = {"teacher": theirs.at(hidden_BSD, ours.row_BC, position_BC)}
         if self._reference:
-            reference, prefix = self._reference
-            hidden_BTD["reference"] = reference.extend(
-                prefix, rows.prompt_R, rows.ids_RT, self._dtype
-            )
-        return Targets(span_logprob=spans_BT, hidden_D=hidden_BTD)
+            hidden_BCD["reference"] = ours.responses(self._reference(ours, self._dtype))
+        if not alignment:
+            return Targets(hidden_D=hidden_BCD)
+        arrays = theirs.responses(hidden_BSD), theirs.take(alignment.teacher_ids_RU)
+        logprobs_BC = packs.map_positions(self._logprobs, arrays, count=theirs.used)
+        span_BC = ours.place(theirs.row_BC, theirs.take(alignment.span_RU))
+        spans_BC = chunks.sum_into(logprobs_BC, span_BC, ours.row_BC.shape[1])
+        return Targets(span_logprob=spans_BC, hidden_D=hidden_BCD)
 
     @jax.named_scope("score")
-    def score(self, objective: Recipe, with_probes: bool, rows: Rows) -> dict[str, Any]:
-        """Returns the rows' extras "targets", which hold what the objective needs, and "probed"."""
-        targets, summary, extras = self.read(rows), Summary(), {}
-        hidden_BTD, own = targets.hidden_D["teacher"], self.heads["teacher"]
+    def reduced(self, objective: Recipe, rows: Rows, packs: Packs, read: Targets) -> Targets:
+        """Turns what `read` gave into what the objective needs."""
+        arrays, own = (
+            (read.hidden_D["teacher"], packs.student.take(rows.ids_RT)),
+            self.heads["teacher"],
+        )
 
         def summarise(chunk: tuple[jax.Array, jax.Array]) -> Summary:
             teacher = Distribution.of(head.logits(own, chunk[0], self._temperature))
@@ -103,59 +98,33 @@ class Scorer:
                 )
             return inputs.summarise(objective.needs, teacher, support, tokens_M)
 
-        if not objective.needs_both_heads:
-            targets = targets._replace(hidden_D={})
-            if not rows.alignment or objective.compares_tokens:
-                limit = head.chunk_length(hidden_BTD)
-                summary = chunks.map_positions(summarise, (hidden_BTD, rows.ids_RT), limit)
-        elif not rows.alignment and "returns" in objective.needs:
-            summary = Summary(sampled_logprob=self._logprobs(hidden_BTD, rows.ids_RT))
-        if with_probes:
-            k = min(objective.settings.k, len(self._tables.is_token_V))
-            extras["probed"] = signals.probe(own, hidden_BTD, rows, k, self._temperature)
-        return extras | {"targets": targets._replace(summary=summary)}
+        if objective.needs_both_heads:
+            if rows.alignment or "returns" not in objective.needs:
+                return read
+            return read._replace(
+                summary=Summary(sampled_logprob=packs.map_positions(self._logprobs, arrays))
+            )
+        if rows.alignment and not objective.compares_tokens:
+            return read._replace(hidden_D={})
+        return read._replace(hidden_D={}, summary=packs.map_positions(summarise, arrays))
 
-    def _logprobs(self, hidden_BUD: jax.Array, ids_BU: jax.Array) -> jax.Array:
-        return head.token_logprobs(self.own_head, hidden_BUD, ids_BU, temperature=self._temperature)
-
-
-def score(spec: StepSpec, teacher: Decoder, tables: TokenTables, batch: Batch) -> Rows:
-    """Returns all the rows with the teacher's targets, ahead of the updates."""
-
-    @contextlib.contextmanager
-    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], Any]]:
-        scorer = Scorer(spec, tables, prompts, teacher)
-        yield lambda rows: scorer.score(spec.objective, spec.signals, rows)
-
-    return batch.rows.with_extras(**spec.microbatched(prefilled, batch))
+    def _logprobs(self, chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        teacher = Distribution.of(head.logits(self.own_head, chunk[0], self._temperature))
+        return teacher.at_token(head.event_ids(self.own_head, chunk[1]))
 
 
 @jax.named_scope("read")
 def read(spec: ScoreSpec, student: Decoder, tables: TokenTables, batch: Batch) -> Rows:
     """Returns the rows with the student's log-probabilities and entropies."""
-    dtype = spec.backend.dtype
-    own = student_head(student, tables, dtype)
+    own = student_head(student, tables, spec.backend.dtype)
 
     def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         model = Distribution.of(head.logits(own, chunk[0], spec.student_temperature))
         return model.at_token(head.event_ids(own, chunk[1])), model.entropy()
 
-    @contextlib.contextmanager
-    def prefilled(prompts: PromptPair) -> Iterator[Callable[[Rows], Any]]:
-        prefix = student.prefill(prompts.student, dtype)
+    def of_packs(packs: Packs) -> tuple[jax.Array, jax.Array]:
+        hidden_BCD = packs.student.responses(student(packs.student, spec.backend.dtype))
+        return packs.map_positions(of_chunk, (hidden_BCD, packs.student.take(batch.rows.ids_RT)))
 
-        def of_rows(rows: Rows) -> tuple[jax.Array, jax.Array]:
-            hidden_BTD = student.extend(prefix, rows.prompt_R, rows.ids_RT, dtype)
-            return chunks.map_positions(
-                of_chunk, (hidden_BTD, rows.ids_RT), head.chunk_length(hidden_BTD)
-            )
-
-        yield of_rows
-
-    return with_reading(batch.rows, *spec.microbatched(prefilled, batch))
-
-
-def with_reading(rows: Rows, logprobs_RT: jax.Array, entropy_RT: jax.Array) -> Rows:
-    """Stores the two with zeros in the padding, as the sampler leaves it."""
-    logprobs_RT, entropy_RT = (jnp.where(rows.is_real_RT, x, 0) for x in (logprobs_RT, entropy_RT))
-    return rows._replace(logprobs_RT=logprobs_RT, entropy_RT=entropy_RT)
+    logprobs_RT, entropy_RT = packed(of_packs, batch, spec.packing)
+    return batch.rows._replace(logprobs_RT=logprobs_RT, entropy_RT=entropy_RT)

@@ -4,6 +4,7 @@ Those that need both models' whole distributions come from a few probes in each 
 others from every token's two log-probabilities.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -13,8 +14,12 @@ import numpy as np
 
 from opd_jax import sharding
 from opd_jax.objectives.inputs import renormalised
-from opd_jax.ops import chunks, head, topk
+from opd_jax.ops import backends, chunks, head, topk
 from opd_jax.ops.distribution import Distribution, floored
+from opd_jax.step import score
+from opd_jax.step.packing import Packs
+from opd_jax.step.spec import StepSpec
+from opd_jax.text.masks import TokenTables
 from opd_jax.types import IfNeeded, Rows
 
 Sums = dict[str, jax.Array]
@@ -40,36 +45,40 @@ class Probed(NamedTuple):
     entropy: jax.Array
 
 
-def _probes(rows: Rows) -> tuple[jax.Array, jax.Array]:
-    """Returns evenly spaced positions and their weights, which add up to a row's length, [B, C].
+def _spread(rows: Rows, positions_RC: jax.Array, weights_RC: jax.Array) -> jax.Array:
+    places = jnp.arange(len(positions_RC))[:, None], positions_RC
+    return jnp.zeros(rows.ids_RT.shape, jnp.float32).at[places].add(weights_RC, mode="drop")
 
-    A response's own length decides how many count, so neither the cap nor its bucket matters. The
-    tokens' sum shifts them, so that no position is favoured.
+
+def _probe_weights(rows: Rows) -> jax.Array:
+    """Returns [R, T] weights, which add up to a row's length, at evenly spaced positions.
+
+    A response's own length decides how many there are. The tokens' sum shifts them, so that no
+    position is favoured.
     """
-    most = min(max(rows.ids_RT.shape[1] // _TOKENS_PER_PROBE, _FEWEST_PROBES), _MOST_PROBES)
-    lengths_B1, index_C = rows.lengths_R[:, None], jnp.arange(most)
-    counts_B1, spread_B1 = (
-        (lengths_B1 // _TOKENS_PER_PROBE).clip(_FEWEST_PROBES, most),
-        lengths_B1.clip(1),
+    lengths_R1, index_C = rows.lengths_R[:, None], jnp.arange(_MOST_PROBES)
+    counts_R1, spread_R1 = (
+        (lengths_R1 // _TOKENS_PER_PROBE).clip(_FEWEST_PROBES, _MOST_PROBES),
+        lengths_R1.clip(1),
     )
-    total_B1 = rows.ids_RT.astype(jnp.uint32).sum(1, keepdims=True, where=rows.is_real_RT)
-    shift_B1 = (total_B1 % spread_B1.astype(jnp.uint32)).astype(jnp.int32)
-    positions_BC = (index_C % counts_B1 * spread_B1 + shift_B1) // counts_B1
-    return positions_BC, jnp.where(index_C < counts_B1, lengths_B1 / counts_B1, 0)
+    total_R1 = rows.ids_RT.astype(jnp.uint32).sum(1, keepdims=True, where=rows.is_real_RT)
+    shift_R1 = (total_R1 % spread_R1.astype(jnp.uint32)).astype(jnp.int32)
+    positions_RC = (index_C % counts_R1 * spread_R1 + shift_R1) // counts_R1
+    weights_RT = _spread(
+        rows, positions_RC, jnp.where(index_C < counts_R1, lengths_R1 / counts_R1, 0)
+    )
+    return weights_RT * rows.alignment.is_compared_RT if rows.alignment else weights_RT
+
+
+def _gap_weights(rows: Rows) -> jax.Array:
+    lengths_R1 = rows.lengths_R[:, None]
+    positions_RC = (lengths_R1 - 1).clip(0) * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
+    return _spread(rows, positions_RC, lengths_R1 / GAP_POSITIONS)
 
 
 def _summary(model: Distribution, k: int) -> Probed:
     _, ids_MK = topk.sharded_top_k(model.logits_MV, k)
     return Probed(ids_MK, model.at(ids_MK), model.entropy())
-
-
-@jax.named_scope("signals")
-def probe(own: head.Head, hidden_BTD: jax.Array, rows: Rows, k: int, temperature: float) -> Probed:
-    def of_chunk(hidden_MD: jax.Array) -> Probed:
-        return _summary(Distribution.of(head.logits(own, hidden_MD, temperature)), k)
-
-    hidden_BCD = chunks.at_positions(hidden_BTD, _probes(rows)[0])
-    return chunks.map_positions(of_chunk, hidden_BCD, head.chunk_length(hidden_BCD))
 
 
 def compare(student: Distribution, teacher: Probed) -> Sums:
@@ -93,23 +102,68 @@ def compare(student: Distribution, teacher: Probed) -> Sums:
     }
 
 
-@jax.named_scope("signals")
-def probe_sums(
-    own: head.Head, hidden_BTD: jax.Array, rows: Rows, teacher: Probed, temperature: float
-) -> Sums:
-    """Compares the student with the teacher's probes, for `means` to make means over tokens."""
+class SpotChecks:
+    """The student's whole head runs at a few positions, beside the sampler's and the teacher's."""
 
-    def of_chunk(chunk: tuple[jax.Array, Probed]) -> Sums:
-        return compare(Distribution.of(head.logits(own, chunk[0], temperature)), chunk[1])
+    def __init__(
+        self,
+        spec: StepSpec,
+        tables: TokenTables,
+        rows: Rows,
+        student: head.Head,
+        teacher: head.Head | None,
+    ) -> None:
+        """Without the `teacher`'s head, it checks only the sampler."""
+        self._spec, self._tables, self._rows = spec, tables, rows
+        self._student, self._teacher = student, teacher
+        self._weights_RT = {} if rows.logprobs_RT is None else {"gap": _gap_weights(rows)}
+        self._weights_RT |= {"probe": _probe_weights(rows)} if teacher else {}
 
-    positions_BC, weights_BC = _probes(rows)
-    hidden_BCD = chunks.at_positions(hidden_BTD, positions_BC)
-    teacher = jax.tree.map(lambda x_BC: x_BC[:, : positions_BC.shape[1]], teacher)
-    values = chunks.map_positions(of_chunk, (hidden_BCD, teacher), head.chunk_length(hidden_BCD))
-    if rows.alignment:
-        weights_BC *= chunks.at_positions(rows.alignment.is_compared_RT, positions_BC)
-    values |= {"all": jnp.ones_like(weights_BC), "overlapping": values["overlap"] > 0}
-    return jax.tree.map(lambda x_BC: jnp.where(weights_BC > 0, weights_BC * x_BC, 0).sum(), values)
+    @jax.named_scope("signals")
+    def __call__(
+        self, packs: Packs, student_BCD: jax.Array, teacher_BCD: IfNeeded
+    ) -> tuple[jax.Array, Sums]:
+        """Estimates sums over the tokens: of the sampler's gap, and of the probes' for `means`."""
+        if not self._weights_RT:
+            return jnp.float32(0), {}
+        weights_BC, *others = jax.tree.map(
+            packs.student.take, (self._weights_RT, self._rows.ids_RT, self._rows.logprobs_RT)
+        )
+        is_spot_BC = jnp.stack([*weights_BC.values()]).any(0)
+        (spot_BC,) = jax.vmap(
+            functools.partial(jnp.nonzero, size=is_spot_BC.shape[1], fill_value=is_spot_BC.shape[1])
+        )(is_spot_BC)
+        weights_BC, *arrays = jax.tree.map(
+            jax.vmap(lambda x_C, spot_C: x_C.at[spot_C].get(mode="fill", fill_value=0)),
+            tree := (weights_BC, student_BCD, teacher_BCD if self._teacher else None, *others),
+            jax.tree.map(lambda _: spot_BC, tree),
+        )
+        limit = min(max(packs.size.tokens // 16, 32), backends.sizes().head_chunk)
+        values = packs.map_positions(self._of_chunk, arrays, limit, is_spot_BC.sum(1).max())
+
+        def total(name: str, x_BC: jax.Array) -> jax.Array:
+            return jnp.where(weights_BC[name] > 0, weights_BC[name] * x_BC, 0).sum()
+
+        gap = total("gap", values.pop("gap")) if "gap" in values else jnp.float32(0)
+        return gap, {name: total("probe", x_BC) for name, x_BC in values.items()}
+
+    def _of_chunk(self, chunk: list[jax.Array]) -> Sums:
+        (student_MD, teacher_MD, ids_M, sampled_M), spec, values = chunk, self._spec, {}
+        student = Distribution.of(head.logits(self._student, student_MD, spec.student_temperature))
+        if sampled_M is not None:
+            values["gap"] = jnp.abs(
+                student.at_token(head.event_ids(self._student, ids_M)) - sampled_M
+            )
+        if not self._teacher:
+            return values
+        if self._tables.translation:
+            is_shared_V = score.shared_only(self._student, self._tables).is_token_V
+            student = Distribution.of(jnp.where(is_shared_V, student.logits_MV, -jnp.inf))
+        teacher = Distribution.of(head.logits(self._teacher, teacher_MD, spec.teacher_temperature))
+        values |= compare(
+            student, _summary(teacher, min(spec.objective.settings.k, len(self._tables.is_token_V)))
+        )
+        return values | {"all": jnp.ones(len(ids_M)), "overlapping": values["overlap"] > 0}
 
 
 def means(sums_by_update: Sums) -> Sums:
@@ -119,21 +173,6 @@ def means(sums_by_update: Sums) -> Sums:
         name: total / (overlapping if name == "overlap_advantage" else everywhere)
         for name, total in totals.items()
     }
-
-
-def sampler_gap(own: head.Head, hidden_BTD: jax.Array, rows: Rows, temperature: float) -> jax.Array:
-    """Estimates the sum over tokens of the gap between the sampler's and the trainer's values."""
-    if rows.logprobs_RT is None:
-        return jnp.float32(0)
-    last_B1 = (rows.lengths_R[:, None] - 1).clip(0)
-    positions_BC = last_B1 * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
-    hidden_BCD, ids_BC, sampled_BC = (
-        chunks.at_positions(x_BT, positions_BC)
-        for x_BT in (hidden_BTD, rows.ids_RT, rows.logprobs_RT)
-    )
-    logprobs_BC = head.token_logprobs(own, hidden_BCD, ids_BC, temperature=temperature)
-    gap_B = jnp.abs(logprobs_BC - sampled_BC).mean(-1)
-    return jnp.where(rows.lengths_R > 0, gap_B * rows.lengths_R, 0).sum()
 
 
 @jax.named_scope("signals")

@@ -13,7 +13,7 @@ from opd_jax.data import attempts
 from opd_jax.diagnostics import gap
 from opd_jax.evaluation import evaluator, heldout
 from opd_jax.evaluation import folder as folders
-from opd_jax.evaluation.responses import Responder
+from opd_jax.evaluation.responses import Responder, Response
 from opd_jax.grading import GraderPool
 from opd_jax.sampling.generator import Generator
 from opd_jax.setup.task import Task
@@ -109,21 +109,33 @@ class Evaluations:
         if not self._task.settings.holdout and not self._task.benchmarks:
             return {}
         learner = trainer.learner(self._task)
-        student, metrics = learner.state.student, {}
-        if self._task.settings.holdout:
-            metrics = self._on_heldout(step, learner)
-        if self._task.benchmarks:
+        student = learner.state.student
+        task, settings, respond = self._task, self._task.settings, self._responder(learner)
+        held, questions = None, []
+        if settings.holdout:
+            held = heldout.HeldOut(
+                task.data.heldout, task.data.longest, settings.rollout, settings.eval.samples
+            )
+            questions = held.questions()
+        if task.benchmarks:
             # Answers from before an interruption count only if they came from these very weights.
             sums = hosts.interruptible(read_checksums, jax.tree.leaves(student))
-            described = [sums, evaluator.describe(self._task.benchmarks)]
-            record = {"digest": evaluator.digest(described), "step": step}
-            respond = self._responder(learner)
+            record = {
+                "digest": evaluator.digest([sums, evaluator.describe(task.benchmarks)]),
+                "step": step,
+            }
             with contextlib.closing(console.EvalProgress()) as progress:
-                scores = self._benchmarks(respond, self._folder(step), record, progress.show)
-            passes = metrics.get(evaluator.DECODE_STEPS, 0) + scores[evaluator.DECODE_STEPS]
-            metrics |= scores | {evaluator.DECODE_STEPS: passes}
-            if self._for_teacher:
-                metrics |= self._against_teacher(step, learner, scores)
+                scores, responses = self._benchmarks(
+                    respond, self._folder(step), record, progress.show, questions
+                )
+        else:
+            parts = list(respond(questions))
+            by_index = {index: own for finished, _ in parts for index, own in finished.items()}
+            responses = [by_index[index] for index in range(len(questions))]
+            scores = {evaluator.DECODE_STEPS: sum(passes for _, passes in parts)}
+        metrics = (self._of_heldout(step, learner, held, responses) if held else {}) | scores
+        if self._for_teacher:
+            metrics |= self._against_teacher(step, learner, scores)
         metrics = of_task(self._task.name, metrics)
         if self._best:
             # A kind of game may not have been played.
@@ -166,27 +178,30 @@ class Evaluations:
             _log.info("No gap recovery for %s, which step 0 did not score so.", ", ".join(changed))
         return gap.only(alike, first.get("metrics", {}), scores)
 
-    def _responder(self, learner: Learner, name: str = "model") -> Responder:
+    def _responder(self, learner: Learner) -> Responder:
         task, spec = self._task, learner.spec
         generator = Generator(
-            learner.state.student, learner.tables, spec.backend, task.mesh, (learner.seed, 0), name
+            learner.state.student,
+            learner.tables,
+            spec.backend,
+            task.mesh,
+            (learner.seed, 0),
+            "student",
         )
         teacher = learner.teacher.model if task.settings.teacher.model else None
         return Responder(
             generator, teacher, task.pair.aligner, task.settings.train.microbatch_tokens
         )
 
-    def _on_heldout(self, step: int, learner: Learner) -> dict[str, float]:
-        task, settings = self._task, self._task.settings
-        held = heldout.HeldOut(
-            task.data.heldout, task.data.longest, settings.rollout, settings.eval.samples
-        )
-        responses, passes = held.answer(self._responder(learner, "student"))
+    def _of_heldout(
+        self, step: int, learner: Learner, held: heldout.HeldOut, responses: list[Response]
+    ) -> dict[str, float]:
+        task = self._task
         self._logs.write_heldout(step, responses, task.name)
         metrics, names = heldout.summarise(responses), heldout.metric_names(task.settings)
         if heldout.LOSS in names:
             metrics[heldout.LOSS] = held.loss(learner, task.pair)
-        metrics = {name: metrics[name] for name in names} | {evaluator.DECODE_STEPS: passes}
+        metrics = {name: metrics[name] for name in names}
         submitted = {
             row: attempts.attempt(task.pair.student.chat, r.example.problem, r.ids, r.truncated)
             for row, r in enumerate(responses)

@@ -61,7 +61,7 @@ def measure(
         generator = Generator(
             model, learner.teacher_tables, task.backend, task.mesh, (learner.seed, 0)
         )
-        return run(Responder(generator), folder, record, progress.show)
+        return run(Responder(generator), folder, record, progress.show)[0]
 
 
 def _identity(task: Task) -> list[Any]:

@@ -16,7 +16,7 @@ from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, plain
 from opd_jax.errors import UserError
 from opd_jax.models.exporting import CONFIG
-from opd_jax.workdir import exports, lock, record
+from opd_jax.workdir import exports, lock, migrations, record
 from opd_jax.workdir.migrations import FORMAT_VERSION
 from opd_jax.workdir.paths import ELSEWHERE, has_content
 
@@ -142,7 +142,9 @@ def read(workdir: Path) -> Ledger | None:
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(f"{workdir} was written by a newer opd_jax. Upgrade to open it.")
         begun = {
-            name: Stage(name, entry["command"], plain(_settings(entry["config"])))
+            name: Stage(
+                name, entry["command"], plain(_settings(migrations.config(entry["config"])))
+            )
             for name, entry in saved["stages"]["begun"].items()
         }
         return Ledger(workdir, **saved["stages"] | {"begun": begun})

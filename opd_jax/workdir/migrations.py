@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opd_jax import storage
 from opd_jax.data.prompt_set import PromptSet
@@ -25,6 +26,17 @@ ROWS_READ_WHOLE = (
 )
 
 _SAMPLED = "sha256:"
+_GONE_FROM_TRAIN = ("length_buckets", "share_prompts")
+
+
+def config(stored: Any) -> Any:
+    """Returns a stored config without the settings that are gone. None of them changed a result."""
+    if not isinstance(stored, dict):
+        return stored
+    kept = {key: config(value) for key, value in stored.items()}
+    if isinstance(train := kept.get("train"), dict):
+        kept["train"] = {key: value for key, value in train.items() if key not in _GONE_FROM_TRAIN}
+    return kept
 
 
 def revision(stored: str, model: str) -> str:

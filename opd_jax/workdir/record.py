@@ -24,7 +24,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
-_FREE |= {"alarms", "doctor", "train.length_buckets", "train.share_prompts"}
+_FREE |= {"alarms", "doctor", "rollout.cache_share"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _INPUTS = ("student.model", "teacher.model", "data.source")
@@ -116,7 +116,7 @@ def read(workdir: Path) -> RunRecord | None:
                 f"{workdir} holds a run in stages, and this is not one. {ELSEWHERE} "
                 f"Each stage is a run of its own, in {workdir / 'stages'}."
             )
-        saved["settings"] = validation.resolve(saved["config"])
+        saved["settings"] = validation.resolve(migrations.config(saved["config"]))
         record = RunRecord(
             **{f.name: saved[f.name] for f in dataclasses.fields(RunRecord) if f.name in saved}
         )

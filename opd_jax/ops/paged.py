@@ -1,0 +1,220 @@
+"""A layer's KV cache is a pool of pages on each device, and a pass reads only the filled ones.
+
+The keys and the values are [X, N, C, H] on a device: X pages of C positions, for its own N heads.
+The devices' pools lie end to end on the first axis, whatever the mesh's shape.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax import sharding
+from opd_jax.ops import backends, chunks, cudnn
+
+# Stands for the logarithm of no mass at all, which as -inf would turn differences into NaN.
+_NO_MASS = -1e30
+
+
+class PageTable(NamedTuple):
+    """This says which pages the slots hold. Each shard of rows numbers its own pages and slots."""
+
+    # Each slot's pages, in order.
+    pages_BJ: jax.Array
+    # Each page's slot, and the position of its first token. A free page's is past any length.
+    slot_X: jax.Array
+    start_X: jax.Array
+    # The pages, those in use first.
+    order_X: jax.Array
+
+
+def empty(
+    pages: int, page: int, kv_heads: int, width: int, dtype: jnp.dtype, kernel: str
+) -> jax.Array:
+    """Returns one layer's keys or values, with so many pages for each shard of rows."""
+    width += -width % 128 * (kernel == "tpu")
+    mesh = sharding.current()
+    devices, tensor = (mesh.size, mesh.shape["tensor"]) if mesh else (1, 1)
+    own_heads = kv_heads if kv_heads % tensor else kv_heads // tensor
+    return sharding.constrain(
+        jnp.zeros((devices * pages, own_heads, page, width), dtype), "whole_rows"
+    )
+
+
+def insert(stored: jax.Array, prompt_BNSH: jax.Array, pages_BJ: jax.Array) -> jax.Array:
+    """Writes one prompt on each shard of rows to these pages. A page past the last is skipped."""
+
+    def on_device(stored_XNCH: jax.Array, prompt_1NSH: jax.Array, pages_1J: jax.Array) -> jax.Array:
+        _, kv_heads, page, width = stored_XNCH.shape
+        prompt_NSH = chunks.padded(chunks.padded(prompt_1NSH[0], 1, page), 2, width)
+        new_JNCH = prompt_NSH.reshape(kv_heads, -1, page, width).swapaxes(0, 1)
+        return stored_XNCH.at[pages_1J[0, : len(new_JNCH)]].set(new_JNCH, mode="drop")
+
+    if (mesh := sharding.current()) is None:
+        return on_device(stored, prompt_BNSH, pages_BJ)
+    rows, heads = sharding.partition(mesh, prompt_BNSH.shape, ("rows", "heads"))
+    pools = jax.P(sharding.AXES)
+    return jax.shard_map(
+        on_device,
+        in_specs=(pools, jax.P(rows, heads), jax.P(rows)),
+        out_specs=pools,
+        check_vma=False,
+    )(stored, prompt_BNSH, pages_BJ)
+
+
+def write_and_attend(
+    kernel: str,
+    stored: tuple[jax.Array, jax.Array],
+    new_BNH: tuple[jax.Array, jax.Array],
+    queries_BQH: jax.Array,
+    table: PageTable,
+    lengths_B: jax.Array,
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Stores each slot's new key and value as the last of its length, and attends over them all.
+
+    An idle slot has the length 0, and gets zeros.
+    """
+    on_device = functools.partial(_on_device, kernel)
+    if mesh := sharding.current():
+        rows, heads = sharding.partition(mesh, new_BNH[0].shape, ("rows", "heads"))
+        pools, token = jax.P(sharding.AXES), jax.P(rows, heads)
+        on_device = jax.shard_map(  # type: ignore[assignment]
+            on_device,
+            in_specs=(pools, token, token, jax.P(rows), jax.P(rows)),
+            out_specs=(token, pools),
+            check_vma=False,
+        )
+    return on_device(stored, new_BNH, queries_BQH, table, lengths_B)
+
+
+def _on_device(
+    kernel: str,
+    stored: tuple[jax.Array, jax.Array],
+    new_BNH: tuple[jax.Array, jax.Array],
+    queries_BQH: jax.Array,
+    table: PageTable,
+    lengths_B: jax.Array,
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    whole = pages, kv_heads, page, width = stored[0].shape
+    index_B, place_B = jnp.divmod(lengths_B - 1, page)
+    page_B = jnp.where(lengths_B > 0, table.pages_BJ[jnp.arange(len(lengths_B)), index_B], pages)
+    # As rows of a matrix. For a scatter over several axes, XLA would copy the cache to move them.
+    rows_BN = (page_B[:, None] * kv_heads + jnp.arange(kv_heads)) * page + place_B[:, None]
+    keys, values = (
+        old.reshape(-1, width)
+        .at[rows_BN]
+        .set(chunks.padded(new, 2, width), mode="drop")
+        .reshape(whole)
+        for old, new in zip(stored, new_BNH, strict=True)
+    )
+
+    queries_BNGH = chunks.padded(queries_BQH, 2, width).reshape(len(lengths_B), kv_heads, -1, width)
+    filled_X = (lengths_B[table.slot_X] - table.start_X).clip(0, page)
+    arrays = queries_BNGH[table.slot_X], keys, values, filled_X
+    if kernel == "tpu":
+        from opd_jax.ops import splash  # Pallas takes a second to import.
+
+        mixed = splash.attend_pages(
+            queries_BNGH, keys, values, table.pages_BJ.clip(max=pages - 1), lengths_B
+        )
+    elif kernel == "cudnn" and cudnn.accepts(cudnn.attend_pages, *arrays):
+        mixed = _finished(
+            _merged(_Sums.empty(queries_BNGH), table.slot_X, filled_X, *cudnn.attend_pages(*arrays))
+        )
+    else:
+        mixed = _plain(queries_BNGH, keys, values, table, filled_X)
+    mixed_BQH = mixed.reshape(*queries_BQH.shape[:2], width)[..., : queries_BQH.shape[2]]
+    return jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0).astype(queries_BQH.dtype), (
+        keys,
+        values,
+    )
+
+
+class _Sums(NamedTuple):
+    """This is each slot's softmax over the pages so far, scaled by the exponential of `peak`."""
+
+    peak_BNG: jax.Array
+    total_BNG: jax.Array
+    mixed_BNGH: jax.Array
+
+    @classmethod
+    def empty(cls, queries_BNGH: jax.Array) -> "_Sums":
+        zeros_BNGH = jnp.zeros(queries_BNGH.shape, jnp.float32)
+        return cls(zeros_BNGH[..., 0] + _NO_MASS, zeros_BNGH[..., 0], zeros_BNGH)
+
+
+def _merged(
+    sums: _Sums,
+    slot_X: jax.Array,
+    filled_X: jax.Array,
+    mixed_XNGH: jax.Array,
+    normalisers_XNG: jax.Array,
+) -> _Sums:
+    """Adds each page to its slot. A scatter would add in another order each time on a GPU."""
+    is_filled_X11 = filled_X[:, None, None] > 0
+    owns_BX = (slot_X == jnp.arange(len(sums.peak_BNG))[:, None]) & (filled_X > 0)
+    of_pages_BNG = jnp.where(owns_BX[..., None, None], normalisers_XNG, _NO_MASS).max(1)
+    peak_BNG = jnp.maximum(sums.peak_BNG, of_pages_BNG)
+    weights_XNG = jnp.where(is_filled_X11, jnp.exp(normalisers_XNG - peak_BNG[slot_X]), 0)
+    weighted_XNGH = jnp.where(is_filled_X11[..., None], weights_XNG[..., None] * mixed_XNGH, 0)
+    total_BNG, mixed_BNGH = (
+        jnp.tensordot(owns_BX.astype(jnp.float32), x_X, 1) for x_X in (weights_XNG, weighted_XNGH)
+    )
+    kept_BNG = jnp.exp(sums.peak_BNG - peak_BNG)
+    return _Sums(
+        peak_BNG,
+        sums.total_BNG * kept_BNG + total_BNG,
+        sums.mixed_BNGH * kept_BNG[..., None] + mixed_BNGH,
+    )
+
+
+def _finished(sums: _Sums) -> jax.Array:
+    return sums.mixed_BNGH / sums.total_BNG[..., None]
+
+
+def _plain(
+    queries_BNGH: jax.Array,
+    keys_XNCH: jax.Array,
+    values_XNCH: jax.Array,
+    table: PageTable,
+    filled_X: jax.Array,
+) -> jax.Array:
+    """Attends in plain XLA, in a loop over the pages in use, a few at a time."""
+    pages, _, page, _ = keys_XNCH.shape
+    count, dtype = min(pages, max(backends.sizes().cache_block // page, 1)), queries_BNGH.dtype
+    order_X = chunks.padded(table.order_X, 0, count, pages)
+
+    def add(index: jax.Array, sums: _Sums) -> _Sums:
+        chosen_X = jax.lax.dynamic_slice_in_dim(order_X, index * count, count)
+        own_X = filled_X.at[chosen_X].get(mode="fill", fill_value=0)
+        slot_X, keys, values = (
+            x.at[chosen_X].get(mode="clip") for x in (table.slot_X, keys_XNCH, values_XNCH)
+        )
+        scores_XNGC = jnp.einsum(
+            "xngh,xnch->xngc",
+            queries_BNGH[slot_X],
+            keys.astype(dtype),
+            preferred_element_type=jnp.float32,
+        )
+        scores_XNGC = jnp.where(
+            jnp.arange(page) < own_X[:, None, None, None], scores_XNGC, _NO_MASS
+        )
+        peak_XNG1 = scores_XNGC.max(-1, keepdims=True)
+        weights_XNGC = jnp.exp(scores_XNGC - peak_XNG1)
+        total_XNG1 = weights_XNGC.sum(-1, keepdims=True)
+        mixed_XNGH = jnp.einsum(
+            "xngc,xnch->xngh",
+            weights_XNGC.astype(dtype),
+            values.astype(dtype),
+            preferred_element_type=jnp.float32,
+        )
+        return _merged(
+            sums, slot_X, own_X, mixed_XNGH / total_XNG1, (peak_XNG1 + jnp.log(total_XNG1))[..., 0]
+        )
+
+    if count == pages:
+        return _finished(add(jnp.int32(0), _Sums.empty(queries_BNGH)))
+    used = jnp.where(filled_X[table.order_X] > 0, jnp.arange(pages) + 1, 0).max()
+    with jax.named_scope("pages"):
+        return _finished(jax.lax.fori_loop(0, -(-used // count), add, _Sums.empty(queries_BNGH)))

@@ -1,0 +1,87 @@
+"""The slots of a shard share its pages, and take them as their responses grow.
+
+If the pages run out, the shortest responses give theirs up and start again later. They then draw
+the same tokens, so this costs time and nothing else. The longest response always has room.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax.config import schema
+from opd_jax.ops import backends
+from opd_jax.ops.paged import PageTable
+
+# A free page starts here.
+_NEVER = 2**30
+
+
+class PoolShape(NamedTuple):
+    """These are the sizes on one shard of rows."""
+
+    slots: int
+    pages: int
+    # Positions in a page, and the pages of a prompt and a response at their longest.
+    page: int
+    longest: int
+
+    @classmethod
+    def of(
+        cls, sampling: schema.Sampling, rows: int, width: int, shards: int, platform: str
+    ) -> "PoolShape":
+        slots, length = (
+            -(-min(sampling.slots or rows, rows) // shards),
+            width + sampling.max_new_tokens,
+        )
+        page = backends.SIZES[platform].page(length)
+        longest = -(-length // page)
+        return cls(
+            slots,
+            max(math.ceil((sampling.cache_share or 1) * slots * longest), longest),
+            page,
+            longest,
+        )
+
+
+class Owners(NamedTuple):
+    # Each page's slot, or one past the last if it is free, and its place among that slot's pages.
+    slot_X: jax.Array
+    place_X: jax.Array
+
+
+def allocate(
+    shape: PoolShape, owners: Owners, is_new_B: jax.Array, tokens_B: jax.Array, rank_B: jax.Array
+) -> tuple[Owners, jax.Array]:
+    """Gives each slot room for `tokens_B`, from the highest rank down, and says which got it.
+
+    A slot keeps the pages that it has, unless it has a new row or gets no room.
+    """
+    wanted_B, slot_B = -(-tokens_B // shape.page), jnp.arange(shape.slots)
+    has_room_B = wanted_B > 0
+    if shape.pages < shape.slots * shape.longest:
+        is_ahead_BB = (rank_B > rank_B[:, None]) | (
+            (rank_B == rank_B[:, None]) & (slot_B <= slot_B[:, None])
+        )
+        has_room_B &= (is_ahead_BB * wanted_B).sum(1) <= shape.pages
+    is_free_X = ~jnp.append(has_room_B & ~is_new_B, False)[owners.slot_X]
+    held_B = jnp.zeros(shape.slots, jnp.int32).at[owners.slot_X].add(~is_free_X, mode="drop")
+    more_B = jnp.where(has_room_B, wanted_B - held_B, 0).clip(0)
+    end_B, number_X = jnp.cumsum(more_B), jnp.cumsum(is_free_X) - 1
+    taker_X = jnp.searchsorted(end_B, number_X, side="right", method="scan_unrolled")
+    place_X = number_X + (held_B + more_B - end_B).at[taker_X].get(mode="clip")
+    new = Owners(taker_X, place_X)
+    return jax.tree.map(lambda old, own: jnp.where(is_free_X, own, old), owners, new), has_room_B
+
+
+def table(shape: PoolShape, owners: Owners, chosen_B: jax.Array) -> PageTable:
+    """Returns the table for a pass over these slots, among which are all that hold pages."""
+    page_X, is_used_X = jnp.arange(shape.pages), owners.slot_X < shape.slots
+    pages_BJ = (
+        jnp.full((shape.slots, shape.longest), shape.pages).at[owners].set(page_X, mode="drop")
+    )
+    number_B = jnp.zeros(shape.slots + 1, jnp.int32).at[chosen_B].set(jnp.arange(len(chosen_B)))
+    (order_X,) = jnp.nonzero(is_used_X, size=shape.pages, fill_value=shape.pages)
+    start_X = jnp.where(is_used_X, owners.place_X * shape.page, _NEVER)
+    return PageTable(pages_BJ[chosen_B], number_B[owners.slot_X], start_X, order_X)
