@@ -2,19 +2,19 @@
 
 import jax.numpy as jnp
 
-from opd_jax.ops import attention, paged_cache
+from opd_jax.ops import paged, splash
 
 
 def plant(setattr=setattr):
-    plain, paged = attention.attend, paged_cache.paged_attention
+    plain, by_kernel = paged._plain, splash.attend_pages
 
-    def short_plain(queries, keys, values, visible_BTS):
-        if queries.shape[1] == 1:
-            visible_BTS = jnp.roll(visible_BTS, -1, -1).at[..., -1].set(False).at[..., 0].set(True)
-        return plain(queries, keys, values, visible_BTS)
+    def short_plain(queries, keys, values, table, filled_X):
+        lengths_B = jnp.zeros(len(queries), int).at[table.slot_X].add(filled_X, mode="drop")
+        short_X = jnp.maximum(lengths_B - 1, 1)[table.slot_X] - table.start_X
+        return plain(queries, keys, values, table, short_X.clip(0, filled_X))
 
-    def short_paged(queries, keys, values, lengths, *more, **options):
-        return paged(queries, keys, values, jnp.maximum(lengths - 1, 1), *more, **options)
+    def short_kernel(queries, keys, values, table, lengths_B):
+        return by_kernel(queries, keys, values, table, lengths_B - (lengths_B > 1))
 
-    setattr(attention, "attend", short_plain)
-    setattr(paged_cache, "paged_attention", short_paged)
+    setattr(paged, "_plain", short_plain)
+    setattr(splash, "attend_pages", short_kernel)

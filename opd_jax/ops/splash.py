@@ -12,8 +12,8 @@ from opd_jax import sharding
 from opd_jax.ops import chunks
 
 LANES = 128
-# So many blocks of queries take one call. Its mask is as wide as the sequence.
-_BLOCKS_A_CALL = 2
+# So many queries take one call. Its mask is as wide as the sequence.
+_QUERIES_A_CALL = 2048
 # These chips have two cores, which share the work only if a kernel asks for it.
 _TWO_CORES = ("TPU v4", "TPU v5", "TPU v5p")
 
@@ -58,7 +58,7 @@ def attend(
         arrays = visible_BCS[:, None], queries_BCQH, keys_BNSH, values_BNSH
         return jnp.stack([by(*(x[row] for x in arrays)) for row in range(rows)])
 
-    call = block * min(_BLOCKS_A_CALL * 1024 // block, len(index_S) // block)
+    call = block * min(_QUERIES_A_CALL // block, len(index_S) // block)
     # Queries of padding stand at position 0, and so see one key.
     queries, query_BS = (
         chunks.padded(x, 1, call)

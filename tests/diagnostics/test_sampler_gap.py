@@ -95,5 +95,7 @@ def test_a_fault_in_one_long_response_counts_by_its_tokens():
     claimed = jnp.full(ids.shape, -math.log(4)).at[0].add(2.0)
     rows = stepping.rows(ids, lengths, claimed)
     even = head.make_head(jnp.zeros((4, 8)), jnp.ones(4, bool), jnp.dtype(jnp.float32))
-    total = signals.sampler_gap(even, jnp.ones((*ids.shape, 8)), rows, 1.0)
+    spec, tables = stepping.source(schema.Settings()).spec, stepping.tables(4, [0])
+    checks = signals.SpotChecks(spec, tables, rows, even, None)
+    total, _ = jax.jit(checks)(stepping.row_by_row(rows), jnp.ones((*ids.shape, 8)), None)
     assert total / lengths.sum() == pytest.approx(2 * 96 / 128)

@@ -7,6 +7,7 @@ import pytest
 from scipy import special
 
 import opd_jax
+from opd_jax.config import schema
 from opd_jax.diagnostics import text_signs
 from opd_jax.ops import head
 from opd_jax.step import signals
@@ -111,9 +112,10 @@ def test_token_signals_with_loops_forbidden_tokens_and_padding(longest, cap):
 def test_probes_favour_no_position(length, count):
     ids = np.zeros((length, 2048), np.int32)
     ids[:, 0] = np.arange(length)
-    positions, weights = signals._probes(stepping.rows(ids, np.full(length, length)))
-    counts = np.bincount(positions[weights > 0])
-    assert counts.tolist() == [count] * length
+    weights = signals._probe_weights(stepping.rows(ids, np.full(length, length)))
+    # A probe weighs `length / count`, and each position has `count` of them over all the shifts.
+    np.testing.assert_allclose(weights.sum(0), length * (np.arange(2048) < length), rtol=1e-5)
+    assert (weights > 0).sum(1).tolist() == [min(count, length)] * length
 
 
 @pytest.mark.parametrize("cap", [400, 4096])
@@ -122,12 +124,13 @@ def test_a_response_is_probed_and_weighted_by_its_own_length_whatever_the_cap(ca
     ids, hidden = random.integers(0, 9, (4, 4096)), random.normal(size=(2, 4, 4096, 6))
     ids, hidden, weight = ids[:, :cap], hidden[:, :, :cap], random.normal(size=(9, 6))
     own = head.make_head(jnp.asarray(weight), jnp.ones(9, bool), jnp.float32)
+    spec = stepping.source(schema.Settings(objective=schema.Objective("topk", k=3))).spec
 
     @jax.jit
     def means(ids, student, teacher):
         rows = stepping.rows(ids, jnp.asarray(lengths))
-        probed = signals.probe(own, teacher, rows, 3, 1.0)
-        return signals.means(signals.probe_sums(own, student, rows, probed, 1.0))
+        checks = signals.SpotChecks(spec, stepping.tables(9, [0]), rows, own, own)
+        return signals.means(checks(stepping.row_by_row(rows), student, teacher)[1])
 
     entropy, expected = special.entr(special.softmax(hidden[1] @ weight.T, -1)).sum(-1), 0
     for row, count in ((0, 4), (2, 5), (3, 6)):

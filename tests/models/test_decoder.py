@@ -7,7 +7,7 @@ import transformers
 
 from opd_jax.config import schema
 from opd_jax.models import exporting, source
-from opd_jax.types import Prompts
+from opd_jax.types import Packed
 from tests import tiny
 from tests.step import stepping
 
@@ -43,14 +43,22 @@ PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 70, 80], [200, 100, 50]]
 
 
 def logits_error(decoder, model):
-    """Over prompts of three lengths in one batch, against transformers reading each alone."""
+    """Over prompts of three lengths in one pack, against transformers reading each row alone."""
     responses = np.random.default_rng(0).integers(256, size=(4, 40))
-    prompt_of_row = np.array([1, 0, 2, 1])
+    prompt_of_row, tokens, firsts = [0, 1, 1, 2], [], []
+    for number, (*start, opening) in enumerate(PROMPTS):
+        own = responses[np.equal(prompt_of_row, number)]
+        last = len(tokens) + len(start) + own.size - 1
+        tokens += [(token, n, last) for n, token in enumerate(start)]
+        for response in own:
+            firsts.append(len(tokens))
+            read = enumerate([opening, *response[:-1]], len(start))
+            tokens += [(token, n, firsts[-1] + 39) for n, token in read]
+    pack = Packed(*np.array(tokens).T[:, None], None, None, None, None)
 
     @jax.jit
     def logits(decoder):
-        prefix = decoder.prefill(Prompts.of(PROMPTS, 11), jnp.float32)
-        hidden = decoder.extend(prefix, prompt_of_row, responses, jnp.float32)
+        hidden = decoder(pack, jnp.float32)[0, np.add.outer(firsts, np.arange(40))]
         return hidden @ decoder.head_weight_VD.T
 
     with torch.no_grad():

@@ -13,7 +13,8 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental import pallas
 from jax.experimental.pallas import tpu
 
-from opd_jax.ops import attention, paged_cache, splash
+from opd_jax.ops import attention, paged, splash
+from tests.ops import test_attention, test_paged
 
 DETECTING = tpu.InterpretParams(detect_races=True)
 
@@ -42,42 +43,35 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), atol=0.06)
 
 
-@pytest.mark.parametrize("prefix", [0, 137])
-def test_splash_forward_and_backward(races, prefix):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_splash_forward_and_backward(races, is_packed, monkeypatch):
     """It has one row, because this interpreter cannot run a kernel under `vmap` with more."""
-    *arrays, upstream = draw((1, 131, 2, 16), (1, 1, 268, 16), (1, 1, 268, 16), (1, 131, 2, 16))
+    # The interpreter works through callbacks, which cannot be rematerialised.
+    monkeypatch.setattr(jax, "checkpoint", lambda function: function)
+    *arrays, upstream = draw((1, 268, 2, 16), (1, 1, 268, 16), (1, 1, 268, 16), (1, 268, 2, 16))
+    last = test_attention.two_packs(268)[0][1:] if is_packed else None
 
     @functools.partial(jax.jit, static_argnums=0)
     def both_ways(attend, *arrays):
-        mixed, backward = jax.vjp(lambda *own: attend(*own, jnp.array([prefix])), *arrays)
+        mixed, backward = jax.vjp(lambda *own: attend(*own, last), *arrays)
         return mixed, backward(upstream)
 
-    assert_close(both_ways(splash.attend, *arrays), both_ways(attention.in_blocks, *arrays))
-    assert races() == [False] * 3
-
-
-def decode(positions):
-    shape = paged_cache.shape(layers=2, slots=len(positions), kv_heads=2, length=512, width=128)
-    token = len(positions), 2, 128
-    keys, values, *new, queries = draw(shape, shape, token, token, (len(positions), 14, 128))
-    step = jax.jit(lambda *arguments: paged_cache.write_and_attend(*arguments))
-    return queries, *jax.block_until_ready(step((keys, values), tuple(new), queries, 1, positions))
+    assert_close(both_ways(splash.attend, *arrays), both_ways(attention.plain, *arrays))
+    assert races() == [False] * 2
 
 
 def test_the_paged_kernel_with_idle_slots_and_at_the_end_of_the_cache(races):
-    positions = np.array([0, 255, 0, 256, 511])
-    queries, mixed, stored = decode(positions)
-    visible = np.arange(512) <= positions[:, None, None]
-    expected = attention.attend(
-        queries[:, None], *(x[:, 1].swapaxes(0, 1) for x in stored), visible
-    )
-    assert_close(mixed, expected[:, 0])
+    lengths = np.array([0, 1, 256, 0, 0, 257, 512, 0], np.int32)
+    arguments = test_paged.filled_pool(lengths, 256, 128, jnp.bfloat16)
+    test_paged.assert_writes_one_place_and_reads_its_own("tpu", arguments, atol=0.06)
     assert races() == [False]
 
 
-def test_it_notices_a_position_past_the_cache():
+def test_it_notices_a_length_past_the_table_of_pages():
+    *arguments, lengths = test_paged.filled_pool(np.array([1, 256]), 256, 128, jnp.bfloat16)
     with pytest.raises(Exception, match=r"(?i)out.of.bounds"):
-        decode(np.array([0, 600]))
+        step = jax.jit(functools.partial(paged.write_and_attend, "tpu"))
+        jax.block_until_ready(step(*arguments, 3 * lengths))
     # The failed call would otherwise be raised again by whoever next waits for effects.
     jax._src.dispatch.runtime_tokens.clear()
 

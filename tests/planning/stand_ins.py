@@ -12,7 +12,7 @@ import jax
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import validation
-from opd_jax.ops import backends, paged_cache, splash
+from opd_jax.ops import backends, splash
 from opd_jax.planning import gpus, layout, lowering
 
 V6E = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
@@ -49,7 +49,7 @@ def print_partitioned(folder, resident_rules):
         return queries * (keys.sum() + values.sum()).astype(queries.dtype)
 
     # The kernels run inside `shard_map`, where the partitioner does nothing.
-    splash.attend = paged_cache.paged_attention = reading_all
+    splash.attend = splash.attend_pages = reading_all
     backends.Backend.compiler_options = {}  # A CPU's compiler refuses a TPU's.
     sharding.DECODING.update(resident_rules)
     jax.config.update("jax_enable_compilation_cache", False)

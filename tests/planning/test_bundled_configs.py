@@ -35,7 +35,7 @@ CONFIGS = (
 V6E_BYTES = 33.6e9
 
 
-def lowered_plan(settings, _):
+def lowered_plan(settings, *_):
     devices = jax.devices()
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, V6E_BYTES)
     settings = layout.choose_together({"": settings}, {"": job})[""]

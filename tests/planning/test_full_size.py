@@ -15,7 +15,6 @@ from opd_jax.planning import compiled_text
 OPTIONAL = {
     "precision.int8_cache": True,
     "precision.int8_teacher": True,
-    "train.length_buckets": 3,
 }
 
 
@@ -48,26 +47,28 @@ def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(ov
     program = printed("print_for_v6e", 16, overrides)
     kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
     assert "paged" in kernels and "splash" in kernels
-    # Key-value heads, layers, responses, positions and channels.
-    stored = set(re.findall(r"tensor<4x28x128x18432x128x(\w+)>", program))
+    # A chip has one key-value head of 32 responses, each in 18 pages of 1,024 positions.
+    pages = 32 * 18
+    stored = set(re.findall(rf"tensor<{16 * pages}x1x1024x128x(\w+)>", program))
     assert stored == {"i8" if "precision.int8_cache" in overrides else "bf16"}
-    # A chip has one key-value head of 32 responses, in whatever shape.
-    whole = 4 * 28 * 128 * 18432 * 128
-    assert operations_on(program, whole // 16) == {"reshape", "scatter", "custom_call"}
-    assert operations_on(program, whole) == {
-        "broadcast_in_dim",  # The empty cache.
-        *("dynamic_slice", "dynamic_update_slice"),  # A slot takes a prompt.
-    }
+    own = pages * 1024 * 128
+    assert operations_on(program, own) == {"reshape", "scatter", "custom_call"}
+    assert operations_on(program, 16 * own) == {"broadcast_in_dim"}  # The empty cache.
 
 
 def test_the_recipe_lowers_for_cuda_with_cudnn_at_lengths_that_it_is_sound_at():
     program = printed("print_for_h100", 8)
     assert "tpu_custom_call" not in program and "callback" not in program
-    # Each call's name, and its queries' length and type.
-    calls = re.findall(r"__cudnn\$(\w+).*? : \(tensor<\d+x(\d+)x28x128x(\w+)>", program)
-    names, lengths, dtypes = map(set, zip(*calls, strict=True))
-    assert (names, dtypes) == ({"fmhaSoftmax", "fmhaSoftmaxBackward"}, {"bf16"})
-    assert "18432" in lengths and all(int(length) % 128 == 0 for length in lengths)
+    # Each call's name, and its queries' and keys' lengths, heads and type.
+    shape = r"tensor<\d+x(\d+)x(\d+)x128x(\w+)>"
+    calls = re.findall(rf"__cudnn\$(\w+).*? : \({shape}, {shape}", program)
+    assert {call[3] for call in calls} == {"bf16"}
+    of_sequences = [(name, int(q), int(k)) for name, q, heads, _, k, *_ in calls if heads == "28"]
+    names, queries, keys = map(set, zip(*of_sequences, strict=True))
+    assert names == {"fmhaSoftmax", "fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"}
+    assert 18_432 in keys and all(length % 128 == 0 for length in queries | keys)
+    # Decoding reads a page for the query heads that share it.
+    assert {(q, k) for _, q, heads, _, k, *_ in calls if heads == "1"} == {("8", "1024")}
 
 
 # Of one device, in a pass of the token loop. The embedding's sum and two in each layer come on top.
@@ -78,7 +79,7 @@ MOST_ELEMENTS = 32 * 152_064 // 4
 
 def exchanged_for_a_token(tmp_path, rules):
     program = compiled_text.CompiledText(printed("print_partitioned", 16, str(tmp_path), rules))
-    (loop,) = compiled_text.token_loops(program, layers=28)
+    (loop,) = compiled_text.token_loops(program)
     counts = collections.Counter()
     for collective in loop.collectives:
         counts[collective.operation] += collective.times

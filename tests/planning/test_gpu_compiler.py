@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.planning import test_plan
-from tests.planning.test_plan import CAP, LAYERS, SMALL, SMALLEST_MATRIX, VOCABULARY, WIDTH
+from tests.planning.test_plan import LAYERS, SMALL, SMALLEST_MATRIX, VOCABULARY, WIDTH
 
 PYTHON = os.environ.get("OPD_GPU_PYTHON")
 pytestmark = [
@@ -17,10 +17,9 @@ pytestmark = [
     pytest.mark.skipif(not PYTHON, reason="`make test-gpu-compiler` installs the GPU compiler"),
 ]
 plan = functools.partial(test_plan.plan, python=PYTHON)
-SMALL = SMALL | {"train.length_buckets": 2}
 
 
-def test_one_card_reads_its_weights_and_its_cache_once_a_pass(tmp_path):
+def test_one_card_reads_its_weights_once_a_pass_and_leaves_its_cache_to_cudnn(tmp_path):
     result, printed = plan(tmp_path, "a100-1", SMALL | {"rollout.tensor": 1})
     assert result["fits"] and result["bytes_per_chip_source"] == "compiler"
     assert result["attention_kernels"] == ["cudnn"] and result["compile_seconds"] > 0
@@ -28,8 +27,8 @@ def test_one_card_reads_its_weights_and_its_cache_once_a_pass(tmp_path):
 
     loop = result["token_loops"][-1]
     assert (loop["collectives"], loop["cache_copies"]) == ([], {})
-    # Keys and values of 4 slots, with 2 heads of 64 channels, in 2 bytes.
-    assert loop["cache_bytes_read"] == 2 * LAYERS * 4 * (128 + CAP) * 2 * 64 * 2
+    # Each of 4 slots has 9 pages, with 2 heads of 64 channels. cuDNN reads only the filled ones.
+    assert (loop["cache"], loop["cache_bytes_read"]) == ("bf16[36,2,256,64]", 0)
     weights = 2 * (VOCABULARY * WIDTH + LAYERS * 3 * WIDTH * (WIDTH + 512))
     assert weights < loop["bytes_read"] - loop["cache_bytes_read"] < 1.5 * weights
 

@@ -76,15 +76,15 @@ def test_narrow_heads_count_at_the_width_that_the_paged_cache_gives_them():
     assert cache == 128 * 18_432 * 24 * 2 * 128 * 2 * 2
 
 
-def test_a_teacher_inside_the_update_counts_a_whole_prompt_and_its_own_layer():
+def test_a_teacher_inside_the_update_counts_its_own_layer():
     small = {"student.model": "Qwen/Qwen2.5-0.5B-Instruct", "train.updates_per_rollout": 2}
     settings, job = recipe_on(16, V6E, **small)
-    assert "teacher's prompts" not in footprint.estimate(settings, job).phases["update"]
-    job = dataclasses.replace(job, platform="cpu", teacher=recipe_on(16, V6E)[1].student)
-    phases = footprint.estimate(settings, job).phases
-    assert phases["update"]["teacher's prompts"] == 2048 * 28 * 4 * 128 * 2 * 2
+    assert footprint.estimate(settings, job).phases["update"]["teacher's larger layer"] == 0
+    job = dataclasses.replace(job, teacher=recipe_on(16, V6E)[1].student)
+    update = footprint.estimate(settings, job).phases["update"]
     layer = "kept activations", "one layer or the loss", "teacher's larger layer"
-    assert sum(phases["update"][part] for part in layer) >= phases["score"]["activations"]
+    # The three arrays of the 7B model's MLP, for a prompt and a response at their longest.
+    assert sum(update[part] for part in layer) >= 3 * 18_432 * 18_944 * 2
 
 
 def test_train_takes_waves_when_memory_is_short_and_writes_a_profile(pair, tmp_path, monkeypatch):

@@ -97,8 +97,9 @@ def test_a_degree_that_does_not_divide_the_heads_leaves_the_cache_in_place(tmp_p
 @pytest.mark.slow
 def test_those_checks_can_fail(tmp_path):
     faults = (
-        "from opd_jax import sharding; from opd_jax.ops import head\n"
-        "sharding.DECODING['width'] = ('fsdp',); head.CHUNK_TOKENS = 4096"
+        "import dataclasses; from opd_jax import sharding; from opd_jax.ops.backends import SIZES\n"
+        "sharding.DECODING['width'] = ('fsdp',)\n"
+        "SIZES['tpu'] = dataclasses.replace(SIZES['tpu'], head_chunk=4096)"
     )
     result, _ = plan(tmp_path, "v6e-4", SMALL, faults)
     assert max(exchanged_while_decoding(result)) >= SMALLEST_MATRIX / 8

@@ -37,22 +37,20 @@ CACHE, NEW = 2 * 4 * 2 * 100 * 8, 2 * 4 * 2 * 8
 
 
 def loop_of(more=""):
-    (loop,) = compiled_text.token_loops(
-        compiled_text.CompiledText(PROGRAM.replace("MORE", more)), layers=3
-    )
+    (loop,) = compiled_text.token_loops(compiled_text.CompiledText(PROGRAM.replace("MORE", more)))
     return loop
 
 
 def test_collectives_are_counted_inside_the_token_loop_alone():
     found = [(c.operation, *map(str, c.results), c.times) for c in loop_of().collectives]
-    assert found == [("all-gather", "bf16[8,8]", 3), ("all-reduce", "f32[4]", "s32[4]", 1)]
+    assert found == [("all-gather", "bf16[8,8]", 1), ("all-reduce", "f32[4]", "s32[4]", 1)]
     assert compiled_text.CompiledText(PROGRAM).largest_array().bytes == 999 * 8 * 4
 
 
 def test_a_slice_reads_its_part_and_a_write_in_place_reads_nothing():
     loop = loop_of()
     a_layer = 32 + 4 + 32  # Its slice of the weights, the index, and what it gathers.
-    assert loop.bytes_read == 3 * a_layer + NEW + (NEW + CACHE) + 2 * 16
+    assert loop.bytes_read == a_layer + NEW + (NEW + CACHE) + 2 * 16
     assert (loop.cache_bytes_read, loop.cache_copies) == (CACHE, {})
 
 
@@ -63,6 +61,4 @@ def test_a_copy_of_the_cache_is_found_in_any_shape():
 
 def test_a_program_without_a_token_loop_is_not_taken_for_a_clean_one():
     with pytest.raises(ValueError, match="no loop named decode"):
-        compiled_text.token_loops(
-            compiled_text.CompiledText(PROGRAM.replace("decode", "other")), layers=3
-        )
+        compiled_text.token_loops(compiled_text.CompiledText(PROGRAM.replace("decode", "other")))

@@ -8,8 +8,9 @@ import torch
 
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import lora, weights
-from opd_jax.sampling import sampler
+from opd_jax.models import decoding, lora, weights
+from opd_jax.models.decoder import KVCache
+from opd_jax.ops import paged
 from opd_jax.types import Prompts
 from tests import reference, tiny
 
@@ -36,10 +37,12 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
 
     @jax.jit
     def logits(model):
-        prefix, rows = model.prefill(prompts, dtype), jnp.arange(len(ids))
-        decoder = sampler.token_decoder(model, jnp.ones(4096, bool), dtype)
-        cache = decoder.insert(decoder.empty_cache(len(ids), 8), prefix, rows, rows >= 0)
-        return decoder.decode(cache, prefix.last_ids_P, prefix.lengths_P)[0]
+        tables, slots = decoding.gathered_tables(model, dtype), jnp.arange(len(ids))
+        decoder = decoding.TokenDecoder(model, tables, jnp.ones(4096, bool), dtype, "plain", None)
+        # Each prompt is one page.
+        cache = [*map(KVCache, *model.prefill(prompts, dtype))]
+        table = paged.PageTable(slots[:, None], slots, 0 * slots, slots)
+        return decoder.decode(cache, table, ids[:, -1], jnp.asarray(prompts.lengths_P))[0]
 
     exact = reference.load(folder).requires_grad_(False)
     was = exact(torch.tensor(ids), logits_to_keep=1).logits[:, 0]

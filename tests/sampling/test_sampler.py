@@ -61,15 +61,21 @@ def test_responses_depend_on_the_seed_but_not_on_slots_or_other_rows(pair):
     assert (sample(pair, SETTINGS, seed=1).ids_RT != expected).any()
 
 
-@pytest.mark.parametrize("slots", [0, 1, 5])
-def test_slots_refill_at_once_and_decoding_ends_with_the_last_row(pair, slots, monkeypatch):
+def record_passes(monkeypatch):
+    """Returns a list that gets each pass's lengths, which are 0 in idle slots."""
     calls, decode = [], decoding.TokenDecoder.decode
 
-    def counted(self, cache, ids, positions):
-        jax.debug.callback(calls.append, ids)
-        return decode(self, cache, ids, positions)
+    def counted(self, cache, table, ids, lengths):
+        jax.debug.callback(lambda own: calls.append(np.array(own)), lengths)
+        return decode(self, cache, table, ids, lengths)
 
     monkeypatch.setattr(decoding.TokenDecoder, "decode", counted)
+    return calls
+
+
+@pytest.mark.parametrize("slots", [0, 1, 5])
+def test_slots_refill_at_once_and_decoding_ends_with_the_last_row(pair, slots, monkeypatch):
+    calls = record_passes(monkeypatch)
     rollout = sample(pair, dataclasses.replace(SETTINGS, slots=slots, max_new_tokens=400))
     jax.effects_barrier()
 
@@ -78,22 +84,55 @@ def test_slots_refill_at_once_and_decoding_ends_with_the_last_row(pair, slots, m
         busy_until[busy_until.argmin()] += length
     assert len(calls) == busy_until.max()
     assert not rollout.truncated_R.any()
-    # The last responses go on in a quarter of the slots.
+    # The last responses go on in a quarter of the slots, if that leaves two.
     last = np.sort(busy_until)[::-1]
-    few = len(last) // 4
+    few = 0 if slots else 3
     assert [len(ids) for ids in calls] == [len(last)] * last[few] + [few] * (last[0] - last[few])
 
 
-@pytest.mark.parametrize("slots", [0, 5])
-def test_the_last_responses_are_the_same_in_fewer_slots_and_across_stages(pair, slots, monkeypatch):
-    settings = dataclasses.replace(SETTINGS, slots=slots, max_new_tokens=200)
-    expected = sample(pair, settings)
-    third, second, longest = np.sort(expected.lengths_R)[-3:].tolist()
-    # The cache fills once while prompts wait, and once after the move.
-    stages = 3, longest - 1, 200
-    assert 3 < third <= second < longest - 1
-    monkeypatch.setattr(decoding, "SHORTEST_TAIL", 0)
-    monkeypatch.setattr(decoding, "cache_stages", lambda *_: stages)
-    both = map(jax.tree.leaves, (expected, sample(pair, settings)))
-    for wanted, got in zip(*both, strict=True):
+@pytest.fixture(scope="module")
+def with_a_full_cache(tmp_path_factory):
+    """The model's projections have biases, which decoding joins as it does their weights."""
+    model = tiny.make_model("llama", attention_bias=True, mlp_bias=True)
+    decoder = tiny.load_decoder(tiny.save_model(tmp_path_factory.mktemp("biased"), model))
+    settings = dataclasses.replace(SETTINGS, max_new_tokens=40)
+
+    def again(**changes):
+        own, tables = dataclasses.replace(settings, **changes), stepping.tables(stops=range(12))
+        return stepping.sampled(stepping.sampling_program(decoder, PROMPTS, own, tables))
+
+    return model, again(), again
+
+
+def test_logprobs_through_joined_projections_with_biases_are_pytorchs(with_a_full_cache):
+    model, rows, _ = with_a_full_cache
+    assert 0 < rows.truncated_R.sum() < 12
+    for row, (ids, _) in enumerate(rows.responses()):
+        logits = reference.logits(model, PROMPTS[row // 4], ids).detach()
+        expected = logits.log_softmax(-1)[range(len(ids)), ids]
+        np.testing.assert_allclose(rows.logprobs_RT[row, : len(ids)], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "sizes", "widths"),
+    [
+        ({"slots": 5, "cache_share": 0.01}, {"pages": (4, 4), "cache_block": 20}, {5}),
+        ({"cache_share": 0.3}, {"pages": (8, 8), "passes_a_round": 16}, {12}),
+        ({"slots": 8}, {"pages": (4, 4), "passes_a_round": 3, "shortest_tail": 0}, {8, 2}),
+    ],
+    ids=["room for one response", "long rounds and few pages", "a tail"],
+)
+def test_pages_rounds_and_tails_change_no_response(
+    with_a_full_cache, changes, sizes, widths, monkeypatch
+):
+    _, expected, again = with_a_full_cache
+    stepping.resize(monkeypatch, **sizes)
+    calls = record_passes(monkeypatch)
+    rows = again(**changes)
+    jax.effects_barrier()
+    for wanted, got in zip(*map(jax.tree.leaves, (expected, rows)), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
+    assert set(map(len, calls)) == widths
+    # Only a response that has lost its pages draws a token twice.
+    repeated = sum(map(np.count_nonzero, calls)) - rows.lengths_R.sum()
+    assert repeated > 0 if "cache_share" in changes else repeated == 0

@@ -74,7 +74,8 @@ def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path):
     report, checks = saved(tmp_path)
     assert report["device"]["count"] == 2 and ran.stdout.splitlines()[-1].startswith("Passed")
     assert [name for name, check in checks.items() if not check["passed"]] == [
-        "attention/sequence/cudnn"
+        "attention/sequence/cudnn",
+        "attention/decode/cudnn",
     ]
     assert all(check["figures"] for check in checks.values() if check["passed"])
     assert {name.split("/")[0] for name in checks} == {
@@ -88,10 +89,10 @@ def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):
         "from tests import broken_kernel; broken_kernel.plant()\n"
         "from opd_jax.selfcheck import worker; worker.serve()"
     )
-    only = "attention/decode,step/sampler_gap"
-    with pytest.raises(CheckFailed, match="decode/plain, attention/decode/paged, step/sampler_gap"):
+    only = "attention/sequence/plain,attention/decode,step/sampler_gap"
+    with pytest.raises(CheckFailed, match="decode/plain, attention/decode/tpu, step/sampler_gap"):
         command.run(tmp_path, tiny=True, minutes=None, only=only, worker=worker(code))
-    assert saved(tmp_path)[1]["attention/decode/live"]["passed"]
+    assert saved(tmp_path)[1]["attention/sequence/plain"]["passed"]
 
 
 def test_it_goes_on_after_every_kind_of_failure(tmp_path):

@@ -13,7 +13,7 @@ import optax
 from opd_jax import compiling, sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import weights
-from opd_jax.ops import chunks, head
+from opd_jax.ops import backends, head
 from opd_jax.ops.backends import Backend
 from opd_jax.sampling.generator import Generator
 from opd_jax.setup.task import Task, set_up
@@ -21,9 +21,10 @@ from opd_jax.sources import method
 from opd_jax.sources.base import Learner
 from opd_jax.step import learn, optimizer, score
 from opd_jax.step.loss import Loss
+from opd_jax.step.packing import Packs, Size
 from opd_jax.text import masks
 from opd_jax.training.trainer import Trainer
-from opd_jax.types import Batch, PromptPair, Rows
+from opd_jax.types import Batch, Packed, PromptPair, Rows, Targets
 from tests import tiny
 
 
@@ -33,6 +34,11 @@ def mesh():
 
 def backend(dtype="float32", attention="auto"):
     return Backend.of(mesh(), schema.Precision(compute=dtype), attention)
+
+
+def resize(monkeypatch, **sizes):
+    """Changes the CPU's `backends.Sizes`, so that tiny inputs take the paths of large ones."""
+    monkeypatch.setitem(backends.SIZES, "cpu", dataclasses.replace(backends.SIZES["cpu"], **sizes))
 
 
 def source(settings, dtype="float32", width=8):
@@ -50,6 +56,15 @@ def rows(ids, lengths, logprobs=None):
     """All continue the first prompt."""
     zeros = np.zeros(len(ids), np.int32)
     return Rows(zeros, ids, lengths, zeros > 0, logprobs, logprobs)
+
+
+def row_by_row(rows):
+    """Gives each row a pack of its own, with no prompt, so that [B, C] is [R, T]."""
+    (row, position), zeros = jnp.indices(rows.ids_RT.shape), jnp.zeros(len(rows.ids_RT), int)
+    own = Packed(
+        None, None, None, jnp.where(rows.is_real_RT, row, len(row)), position, zeros, zeros
+    )
+    return Packs(own, own, Size(1, row.shape[1]))
 
 
 def sampling_program(model, prompts, settings, tables, seed=0, int8_cache=False, **computing):
@@ -98,23 +113,21 @@ class Given(NamedTuple):
     head_weight_VD: jax.Array
     hidden_BTD: jax.Array
 
-    def prefill(self, *_):
-        return None
-
-    def extend(self, *_):
+    def __call__(self, *_):
         return self.hidden_BTD
 
 
 def _losses(spec, tables, student, teacher, rows):
-    heads = {}
+    heads, targets, packs = {}, Targets(), row_by_row(rows)
     if spec.objective.needs_teacher:
-        scorer = score.Scorer(spec, tables, PromptPair(None, None), teacher)
-        rows, heads = rows.with_extras(**scorer.score(spec.objective, False, rows)), scorer.heads
+        scorer = score.Scorer(spec, tables, teacher)
+        heads = scorer.heads
+        targets = scorer.reduced(spec.objective, rows, packs, scorer.read(rows, packs))
     loss = Loss(spec, tables, score.student_head(student, tables, jnp.float32), heads)
-    at = loss.positions(student.hidden_BTD, rows)
+    at = loss.positions(student.hidden_BTD, rows, packs.student, targets)
     total = jax.new_ref(jnp.zeros_like(student.head_weight_VD))
-    with head.summing_by_shard(total) as own:
-        found = chunks.map_positions(
+    with head.summing_by_shard(total, loss.differentiates_all_rows(at)) as own:
+        found = packs.map_positions(
             functools.partial(loss.of_chunk, own), at, loss.chunk_length(at)
         )
     return found, total[...]

@@ -3,21 +3,22 @@
 import jax
 import pytest
 
+from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.planning import compiled_text
+from tests import tiny
 from tests.step import stepping
 
 CAP = 701
-# The last responses move to one.
-SLOTS = 5, 1
+# The last responses move to two.
+SLOTS = 8
 
 
 def loops_of(pair):
-    settings = {"rollout.max_new_tokens": CAP, "rollout.slots": SLOTS[0]}
-    settings |= {"train.length_buckets": 1}
-    with stepping.running(pair.config(settings)) as run:
-        program = compiled_text.CompiledText(run.compiled().as_text())
-    return compiled_text.token_loops(program, run.task.pair.student.architecture.layers)
+    settings = schema.Sampling(group_size=SLOTS, max_new_tokens=CAP)
+    model = tiny.load_decoder(pair.student)
+    program = stepping.sampling_program(model, [[3, 1, 4]], settings, stepping.tables())
+    return compiled_text.token_loops(compiled_text.CompiledText(program.compile().as_text()))
 
 
 @pytest.mark.parametrize("reads_the_old_cache", [False, True])
@@ -29,10 +30,11 @@ def test_only_a_planted_fault_copies_the_cache(pair, monkeypatch, reads_the_old_
         old, new = jax.lax.optimization_barrier((cache, new))
         return logits + (old[0].keys * new[0].keys).sum(), new
 
-    monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap,))
+    # The compiler would dissolve a loop of one pass.
+    stepping.resize(monkeypatch, passes_a_round=16)
     if reads_the_old_cache:
         monkeypatch.setattr(decoding.TokenDecoder, "decode", keeping_the_old)
     loops = loops_of(pair)
-    assert [loop.cache.shape[0] for loop in loops] == sorted(SLOTS)
+    assert [loop.cache.shape for loop in loops] == [(SLOTS * 12, 2, 64, 8)] * 2
     for loop in loops:
         assert bool(loop.cache_copies) == reads_the_old_cache, loop

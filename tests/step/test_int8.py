@@ -64,7 +64,7 @@ def sampled(pair, dtype, attention="auto"):
     options = {"int8_cache": True, "dtype": dtype, "attention": attention}
     program = stepping.sampling_program(model, PROMPTS, settings, stepping.tables(), **options)
     with program.spec.backend.tracing():
-        cache = model.prefill(prompts, jnp.dtype(dtype)).cache_LP
+        cache = model.prefill(prompts, jnp.dtype(dtype))
     return stepping.sampled(program), int8_cache.scales(cache, prompts.lengths_P), program
 
 
@@ -93,7 +93,7 @@ def test_decoding_equals_pytorch_with_a_rounded_cache(pair):
 def test_the_paged_kernel_reads_an_int8_cache(pair):
     rollout, scales, program = sampled(pair, "bfloat16", "splash")
     traced = stepping.jaxpr(program)
-    assert "paged_attention" in traced and "i8[2,2,4,256,128]" in traced
+    assert "paged_attention" in traced and "i8[4,2,256,128]" in traced
     # A wrong key or scale costs about 1.
     assert errors_against_pytorch(pair, rollout, scales).max() < 0.2
 

@@ -40,8 +40,8 @@ def merged(logits):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_equals_the_dense_form(case, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_TOKENS", 9)
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", 9 * 704)
+    stepping.resize(monkeypatch, head_chunk=3)
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", 3 * 704)
     monkeypatch.setattr(head, "_CHUNK_LOGITS_PER_WIDTH", 0)
     monkeypatch.setattr(linear, "_OUTPUT_BLOCK", 300)
     rng, case = np.random.default_rng(0), {"k": 5} | case
@@ -82,12 +82,12 @@ def test_equals_the_dense_form(case, monkeypatch):
         assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
 
 
-@pytest.mark.parametrize("chunk_tokens", [1, 9, 1000])
+@pytest.mark.parametrize("chunk_tokens", [1, 3, 1000])
 @pytest.mark.parametrize(("tokens", "k"), [(1500, 6), (4, 6)])
 def test_topk_equals_pytorch_in_any_chunks_and_with_fewer_tokens_than_k(
     chunk_tokens, tokens, k, monkeypatch
 ):
-    monkeypatch.setattr(head, "CHUNK_TOKENS", chunk_tokens)
+    stepping.resize(monkeypatch, head_chunk=chunk_tokens)
     rng, temperature = np.random.default_rng(0), 0.8
     shapes = (1504, 8), (3, 7, 8), (1536, 12), (3, 7, 12), (3, 7)
     weight, hidden, teacher_weight, teacher_hidden, signed = (

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opd_jax
-from opd_jax.ops import paged_cache, splash
+from opd_jax.ops import splash
 from opd_jax.step import learn
 from opd_jax.types import DecodeCounts, Rows
 from tests import reference, tiny
@@ -36,9 +36,11 @@ print(json.dumps([array.tolist() for array in (rows.ids_RT, rows.lengths_R, rows
 """
 
 
-def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
+def test_paged_decoding_in_waves_on_a_regrouped_mesh(tmp_path):
+    """The model has biases, so each device joins its own part of those too."""
+    folder = tiny.save_model(tmp_path, tiny.make_model("qwen2", vocab_size=272))
     prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
-    job = json.dumps([str(pair.student), prompts])
+    job = json.dumps([str(folder), prompts])
     # Each collective that waits holds a thread.
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"}
     output = subprocess.check_output(
@@ -47,7 +49,7 @@ def test_paged_decoding_in_waves_on_a_regrouped_mesh(pair):
     ids, lengths, logprobs = map(np.array, json.loads(output))
     assert len(set(lengths)) > 1
 
-    model, errors = reference.load(pair.student), []
+    model, errors = reference.load(folder), []
     for row, length in enumerate(lengths):
         response = ids[row][:length].tolist()
         with torch.no_grad():
@@ -66,9 +68,7 @@ def test_training_in_bfloat16_with_both_kernels_follows_pytorch(pair, tmp_path):
     config = pair.config(changes)
     with (
         mock.patch.object(splash, "attend", wraps=splash.attend) as by_splash,
-        mock.patch.object(
-            paged_cache, "paged_attention", wraps=paged_cache.paged_attention
-        ) as paged,
+        mock.patch.object(splash, "attend_pages", wraps=splash.attend_pages) as paged,
     ):
         result = opd_jax.train(config, tmp_path)
     assert by_splash.called and paged.called

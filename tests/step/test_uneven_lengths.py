@@ -1,55 +1,39 @@
-"""Skipping padding and growing the cache, at lengths small enough for tiny models."""
+"""Packs of two sizes, blocks, pages and rounds, at lengths small enough for tiny models."""
 
 import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.models import decoding
-from opd_jax.ops import live_attention
-from opd_jax.step import microbatches, signals, spec
+from opd_jax.step import signals
 from tests import reference, tiny
-from tests.step import test_equivalence
+from tests.step import stepping, test_equivalence
 
 UNEVEN = {
     "rollout.max_new_tokens": 24,
     "rollout.slots": 5,
-    "train.microbatch_tokens": 24,
-    "train.length_buckets": 3,
+    "rollout.cache_share": 0.5,
+    "train.microbatch_tokens": 12,
     "train.updates_per_rollout": 2,
     "mask.strings": ("a",),
 }
-SHRINK = """
-from opd_jax.models import decoding
-from opd_jax.step import microbatches
-microbatches.SHORTEST_BUCKET, decoding.cache_stages = 4, lambda prompt, cap, _: (cap // 4, cap)
+# Each update is one pack, with room for all its rows at the cap.
+PADDED = UNEVEN | {"rollout.cache_share": 1.0, "train.microbatch_tokens": 1000}
+SMALL = {
+    "head_chunk": 5,
+    "attention_block": 16,
+    "cache_block": 24,
+    "pages": (8, 8),
+    "passes_a_round": 3,
+}
+SHRINK = f"""
+import dataclasses
+from opd_jax.ops.backends import SIZES
+SIZES["cpu"] = dataclasses.replace(SIZES["cpu"], **{SMALL})
 """
 
 
-def shrink(monkeypatch, scores_inside=False):
-    if scores_inside:
-        monkeypatch.setattr(spec, "MOST_TARGETS_ON_CPU", 0)
-    monkeypatch.setattr(microbatches, "SHORTEST_BUCKET", 4)
-    monkeypatch.setattr(decoding, "SHORTEST_TAIL", 4)
-    monkeypatch.setattr(live_attention, "BLOCK", 7)
-    monkeypatch.setattr(live_attention, "SHORTEST_CACHE", 7)
-    monkeypatch.setattr(decoding, "cache_stages", lambda prompt, cap, _: (cap // 4, cap))
-
-
-@pytest.mark.parametrize(
-    ("prompt", "cap", "platform", "expected"),
-    [
-        (100, 16384, "cpu", (256, 1024, 4096, 16384)),
-        (2048, 16384, "gpu", (1024, 4096, 16384)),
-        (2048, 512, "gpu", (512,)),
-        (100, 16384, "tpu", (16384,)),
-    ],
-)
-def test_each_stage_of_the_cache_is_at_most_half_the_next(prompt, cap, platform, expected):
-    assert decoding.cache_stages(prompt, cap, platform) == expected
-
-
 def test_a_run_matches_pytorch(pair, tmp_path, monkeypatch):
-    shrink(monkeypatch)
+    stepping.resize(monkeypatch, **SMALL)
     config = pair.config(UNEVEN)
     result = opd_jax.train(config, tmp_path)
     lengths = [len(row["response_ids"]) for row in tiny.read_jsonl(tmp_path / "rollouts/1.jsonl")]
@@ -60,7 +44,7 @@ def test_a_run_matches_pytorch(pair, tmp_path, monkeypatch):
     np.testing.assert_allclose(logged, history, rtol=1e-4)
     start, exported = reference.load(pair.student), reference.load(result.export_path)
     assert reference.change_error(start, expected, exported) < 5e-3
-    # Decoding across the cache's stages agrees with reading whole responses.
+    # Decoding across pages and rounds agrees with reading whole responses.
     assert max(row["signal/sampler_logprob_gap"] for row in result.metrics) < 1e-4
 
 
@@ -91,31 +75,26 @@ def assert_same_metrics(expected, actual):
     ],
 )
 def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, method):
-    config = pair.config(UNEVEN | method)
-    opd_jax.train(config, tmp_path / "padded")
-    for name in ("ahead", "inside"):
-        shrink(monkeypatch, scores_inside=name == "inside")
-        opd_jax.train(config, tmp_path / name)
-        assert_same_metrics(tmp_path / "padded", tmp_path / name)
+    opd_jax.train(pair.config(PADDED | method), tmp_path / "padded")
+    stepping.resize(monkeypatch, **SMALL)
+    opd_jax.train(pair.config(UNEVEN | method), tmp_path / "packed")
+    assert_same_metrics(tmp_path / "padded", tmp_path / "packed")
 
 
-@pytest.mark.parametrize("scores_inside", [False, True])
 @pytest.mark.slow
-def test_buckets_with_more_and_fewer_probes_give_the_padded_steps_signals(
-    pair, tmp_path, monkeypatch, scores_inside
-):
+def test_rows_with_more_and_fewer_probes_give_the_padded_steps_signals(pair, tmp_path, monkeypatch):
     monkeypatch.setattr(signals, "_TOKENS_PER_PROBE", 2)
-    config = pair.config(UNEVEN | {"log.signals": True, "steps": 1})
-    opd_jax.train(config, tmp_path / "padded")
-    shrink(monkeypatch, scores_inside)
-    opd_jax.train(config, tmp_path / "skipped")
+    changes = {"log.signals": True, "steps": 1}
+    opd_jax.train(pair.config(PADDED | changes), tmp_path / "padded")
+    stepping.resize(monkeypatch, **SMALL)
+    opd_jax.train(pair.config(UNEVEN | changes), tmp_path / "skipped")
     assert "signal/overlap" in tiny.read_jsonl(tmp_path / "padded/metrics.jsonl")[-1]
     assert_same_metrics(tmp_path / "padded", tmp_path / "skipped")
 
 
 @pytest.mark.slow
 def test_eight_devices_give_the_padded_step_of_one(pair, tmp_path, monkeypatch):
-    opd_jax.train(pair.config(UNEVEN), tmp_path / "one")
+    opd_jax.train(pair.config(PADDED), tmp_path / "one")
     monkeypatch.setattr(test_equivalence, "TRAIN_EACH", SHRINK + test_equivalence.TRAIN_EACH)
     mesh = {"mesh.fsdp": 4, "mesh.tensor": 2}
     test_equivalence.train_on_eight_devices(
