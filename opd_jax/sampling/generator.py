@@ -143,7 +143,9 @@ class Generator:
                         break
                     new[place] = waiting.popleft()
                 request = self._request({place: asked[n] for place, n in new.items()}, *shapes)
-                arguments = pool, self.model, self._tables, request, np.bool_(not waiting)
+                # Every shard has a slot, so with many shards the running rows can take all places.
+                drains = np.bool_(not waiting or not new)
+                arguments = pool, self.model, self._tables, request, drains
                 pool, results = Program(
                     sampler.advance, spec, self.mesh, arguments, updates_state=True
                 ).start()
