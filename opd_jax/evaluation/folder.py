@@ -39,12 +39,13 @@ def answers_path(folder: Path, source: str) -> Path:
 
 
 class AnswerFolder:
-    """Keeps the answers that it finds if `record` has their digest, and otherwise starts afresh."""
+    """It keeps the answers that it finds if `record` has their digest, or else starts afresh."""
 
     def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
         self._folder, self._record = folder, record
         # The passes that all its answers took, or NaN if some were saved without their count.
         self.decode_steps: float = 0
+        self._was_finished = False
         earlier = hosts.from_first(read_record, folder)
         if earlier.get("digest") != record["digest"]:
             sources = dict.fromkeys([*earlier.get("sources", ()), *record["sources"]])
@@ -54,6 +55,7 @@ class AnswerFolder:
             return
         passes = earlier.get("decode_steps")
         self.decode_steps = passes if isinstance(passes, int) else math.nan
+        self._was_finished = "metrics" in earlier
         # The same answers can be graded in several ways. The scores of each are kept.
         superseded = earlier.get("earlier_gradings", [])
         if "metrics" in earlier and earlier.get("grading") != record.get("grading"):
@@ -86,6 +88,8 @@ class AnswerFolder:
 
     def append(self, rows: Mapping[str, Sequence[Mapping[str, Any]]], passes: int) -> None:
         """Saves new rows of each source, which took so many more passes to decode."""
+        if self._was_finished and not any(rows.values()):
+            return  # Only the held-out prompts are sampled again, and the count has them already.
         self.decode_steps += passes
         self._write_record(self._record)
         for source in filter(rows.get, rows):

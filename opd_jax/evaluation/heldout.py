@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from opd_jax.compiling import Program
 from opd_jax.config import schema
 from opd_jax.data.examples import Example, prompt_pair
-from opd_jax.evaluation.responses import Question, Response
+from opd_jax.evaluation.responses import Question, Responder, Response
 from opd_jax.evaluation.scores import repeated_tokens
 from opd_jax.models.pair import Pair
 from opd_jax.ops import chunks
@@ -58,11 +58,15 @@ class HeldOut:
 
     def questions(self) -> list[Question]:
         return [
-            Question(example, self._sampling, (start, number, sample), wants_kl=True)
+            Question(example, self._sampling, (start, number, sample), wants_kl=False)
             for start, own in self._batches.items()
             for number, example in enumerate(own)
             for sample in range(self._sampling.group_size)
         ]
+
+    def with_kl(self, respond: Responder, responses: Sequence[Response]) -> list[Response]:
+        """Scores all in their own order, so that rounding does not depend on when each finished."""
+        return respond.with_kl(responses, [r.example for r in responses], self._sampling)
 
     def loss(self, learner: Learner, pair: Pair) -> float:
         """Returns the mean of `-log p` over the tokens of the data's own held-out responses."""

@@ -1,8 +1,8 @@
-"""Samples responses for evaluation, and takes their exact reverse KL if there is a teacher."""
+"""A responder samples for evaluation, and takes the exact reverse KL if there is a teacher."""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -64,9 +64,8 @@ class Responder:
         """
         queues = collections.defaultdict(list)
         for index, question in enumerate(questions):
-            queues[dataclasses.replace(question.sampling, prompts=1, group_size=1, slots=0)].append(
-                index
-            )
+            kind = dataclasses.replace(question.sampling, prompts=1, group_size=1, slots=0)
+            queues[kind].append(index)
         for indices in queues.values():
             own = [questions[index] for index in indices]
             asked = [Asked(question.example.student_ids, question.stream) for question in own]
@@ -75,47 +74,44 @@ class Responder:
             sampling = dataclasses.replace(
                 widest, prompts=prompts, group_size=-(-widest.rows // prompts)
             )
-            for done, passes in self.generator.queue(
-                asked, sampling, max(len(one.prompt) for one in asked)
-            ):
+            width = max(len(one.prompt) for one in asked)
+            wanted = [question.example for question in own if question.wants_kl]
+            for done, passes in self.generator.queue(asked, sampling, width):
                 responses = {n: Response(own[n].example, *done[n]) for n in sorted(done)}
-                if self.teacher is not None:
-                    responses |= self._with_kl(
-                        {n: r for n, r in responses.items() if own[n].wants_kl}, own, sampling
-                    )
+                chosen = {n: response for n, response in responses.items() if own[n].wants_kl}
+                scored = self.with_kl([*chosen.values()], wanted, sampling)
+                responses |= zip(chosen, scored, strict=True)
                 yield {indices[n]: response for n, response in responses.items()}, passes
 
-    def _with_kl(
-        self,
-        responses: Mapping[int, Response],
-        questions: Sequence[Question],
-        sampling: schema.Sampling,
-    ) -> dict[int, Response]:
-        """Takes the KL in batches of one shape, which holds any of the questions that want it."""
-        wanted, own, scored = [q.example for q in questions if q.wants_kl], self.generator, {}
-        count, spec = (
-            min(len(wanted), sampling.rows),
-            ScoreSpec(own.backend, Packing(self.microbatch_tokens)),
-        )
-        for first in range(0, len(responses), count or 1):
-            chosen = [*responses.items()][first : first + count]
-            examples = [response.example for _, response in chosen]
-            rows = Rows.of([response.ids for _, response in chosen], 1, sampling.max_new_tokens, ())
+    def with_kl(
+        self, responses: Sequence[Response], among: Sequence[Example], sampling: schema.Sampling
+    ) -> list[Response]:
+        """Takes the KL in batches of one shape, which suits a response to each entry of `among`."""
+        if self.teacher is None or not responses:
+            return list(responses)
+        own, count, scored = self.generator, min(len(among), sampling.rows), []
+        spec = ScoreSpec(own.backend, Packing(self.microbatch_tokens))
+        ours, theirs = map(max, zip(*(example.lengths for example in among), strict=True))
+        for first in range(0, len(responses), count):
+            chosen = responses[first : first + count]
+            examples = [response.example for response in chosen]
+            rows = Rows.of([response.ids for response in chosen], 1, sampling.max_new_tokens, ())
             prompt_R: Any = np.array([examples.index(example) for example in examples], np.int32)
             rows = rows._replace(prompt_R=prompt_R).padded(count)
-            ours, theirs = map(max, zip(*(example.lengths for example in wanted), strict=True))
             batch = Batch(
                 prompt_pair(examples, (ours, theirs), count),
                 self.aligner(rows) if self.aligner else rows,
             )
             arguments = own.model, self.teacher, own.tables, batch
             kl_R, compared_R, alignment = Program(_compare, spec, own.mesh, arguments).run()
-            for row, (number, response) in enumerate(chosen):
-                scored[number] = response._replace(
+            scored += [
+                response._replace(
                     summed_kl=float(kl_R[row]),
                     compared_tokens=int(compared_R[row]),
                     teacher_ids=alignment.row(row)[0] if alignment else None,
                 )
+                for row, response in enumerate(chosen)
+            ]
         return scored
 
 

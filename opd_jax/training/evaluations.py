@@ -133,9 +133,13 @@ class Evaluations:
             by_index = {index: own for finished, _ in parts for index, own in finished.items()}
             responses = [by_index[index] for index in range(len(questions))]
             scores = {evaluator.DECODE_STEPS: sum(passes for _, passes in parts)}
-        metrics = (self._of_heldout(step, learner, held, responses) if held else {}) | scores
+        metrics = scores
+        if held:
+            metrics = (
+                self._of_heldout(step, learner, held, held.with_kl(respond, responses)) | scores
+            )
         if self._for_teacher:
-            metrics |= self._against_teacher(step, learner, scores)
+            metrics = metrics | self._against_teacher(step, learner, scores)
         metrics = of_task(self._task.name, metrics)
         if self._best:
             # A kind of game may not have been played.
