@@ -11,7 +11,7 @@ import pytest
 
 import opd_jax
 from opd_jax import main
-from opd_jax.config import overrides
+from opd_jax.config import overrides, validation
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,7 +19,7 @@ COMMAND_LINES = {
     "opd_jax.main": [
         *(f"{name} --config=a.py --workdir=a" for name in ("", "train", "export", "eval", "write")),
         "doctor --config=a.py --workdir=a",
-        "plan --config=a.py --topology=v6e-16",
+        "plan --config=a.py --topology=v6e-16 --lengths=a.jsonl",
         "compare a b",
         "report --workdir=a --workdir=b c --output=a.html",
         "selfcheck --tiny --minutes=1 --only=attention --workdir=a",
@@ -120,11 +120,12 @@ KEYS = {
     "profile": ("steps"),
     "responses": ("rewrite_template student_share writer"),
     "rollout": (
-        "group_size ignore_stop max_new_tokens prompts slots temperature tensor top_k top_p"
+        "cache_share group_size ignore_stop max_new_tokens prompts slots temperature tensor top_k "
+        "top_p"
     ),
     "student": ("model strip_think system_prompt template_kwargs"),
     "teacher": ("ema_decay model strip_think system_prompt template template_kwargs weights"),
-    "train": ("length_buckets microbatch_tokens remat share_prompts updates_per_rollout"),
+    "train": ("microbatch_tokens remat updates_per_rollout"),
     "vocabulary": ("match"),
     "write": ("drop_unfinished drop_wrong max_looping max_per_problem max_problems"),
     "stages.NAME": "command order steps",
@@ -133,6 +134,8 @@ KEYS = {
         "rollout.prompts teacher.model train.remat vocabulary.match"
     ),
 }
+# These changed speed alone. Stored configs that have them still open.
+REMOVED_KEYS = ("train.length_buckets", "train.share_prompts")
 
 PRESETS = {
     "adapted_teacher": "cpu",
@@ -214,6 +217,18 @@ def test_what_an_objective_can_read():
 def test_config_keys(section):
     for name in KEYS[section].split():
         assert overrides.type_of(f"{section}.{name}".lstrip("."))
+
+
+@pytest.mark.parametrize("key", REMOVED_KEYS)
+def test_a_removed_key_is_told_to_go(key):
+    said = f"{key} has been removed.* Delete it"
+    for prefix in ("", "tasks.a.", "stages.a."):
+        with pytest.raises(opd_jax.UserError, match=prefix + said):
+            opd_jax.load_config(overrides={prefix + key: "1"})
+    config = opd_jax.load_config()
+    config.train[key.removeprefix("train.")] = 1
+    with pytest.raises(opd_jax.UserError, match=said):
+        validation.resolve(config)
 
 
 @pytest.mark.parametrize("config", PRESETS)

@@ -20,6 +20,7 @@ from opd_jax.config.templates import PROBLEM, places
 from opd_jax.errors import UserError, suggestion
 
 MAX_MASK_BYTES = 256  # The matcher's table grows with this times the vocabulary.
+REMOVED_FROM_TRAIN = ("length_buckets", "share_prompts")
 _SHARED_BY_SOURCES = {"every", "show", "sources", "grader", "grade_seconds", "per_source"}
 
 _KINDS = {
@@ -35,6 +36,11 @@ def field_types(section: Any) -> dict[str, Any]:
 
 
 def unknown_key(prefix: str, name: str, section: Any) -> UserError:
+    if section is schema.Train and name in REMOVED_FROM_TRAIN:
+        return UserError(
+            f"{prefix}{name} has been removed: updates always pack their rows and share their "
+            "prompts. Delete it from your config or flags. It never changed a result."
+        )
     known = [prefix + known_name for known_name in field_types(section)]
     return UserError(f"{prefix}{name} is not a setting. {suggestion(prefix + name, known)}")
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opd_jax import storage
+from opd_jax.config.validation import REMOVED_FROM_TRAIN
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.errors import UserError
 from opd_jax.models import source
@@ -26,7 +27,6 @@ ROWS_READ_WHOLE = (
 )
 
 _SAMPLED = "sha256:"
-_GONE_FROM_TRAIN = ("length_buckets", "share_prompts")
 
 
 def config(stored: Any) -> Any:
@@ -35,7 +35,9 @@ def config(stored: Any) -> Any:
         return stored
     kept = {key: config(value) for key, value in stored.items()}
     if isinstance(train := kept.get("train"), dict):
-        kept["train"] = {key: value for key, value in train.items() if key not in _GONE_FROM_TRAIN}
+        kept["train"] = {
+            key: value for key, value in train.items() if key not in REMOVED_FROM_TRAIN
+        }
     return kept
 
 
