@@ -1,4 +1,4 @@
-"""The `eval` command: scores one model, with no training and as a rule no teacher."""
+"""The `eval` command scores one model, with no training and as a rule no teacher."""
 
 import dataclasses
 import datetime

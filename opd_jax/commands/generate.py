@@ -1,4 +1,4 @@
-"""`generate`: a model's replies to a few prompts, as text."""
+"""`generate` returns a model's replies to a few prompts, as text."""
 
 import datetime
 import logging
@@ -42,7 +42,7 @@ def generate(
     batch_size: int = 32,
     precision: str = "auto",
 ) -> Any:
-    """A model's replies. Each call loads the weights and frees them, so pass prompts together.
+    """Returns a model's replies. Each call loads and frees the weights, so pass prompts together.
 
     Args:
         model: A hub name or a model's folder, such as an export.

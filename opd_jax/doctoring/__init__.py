@@ -1,1 +1,1 @@
-"""The `doctor` command: will this student, teacher and task work together?"""
+"""The `doctor` command asks whether a student, a teacher and a task will work together."""

@@ -1,4 +1,4 @@
-"""What the grades say: is the teacher better, does it stay so after a prefix, do rewards differ?"""
+"""The grades say whether the teacher is better, also after a prefix, and whether rewards differ."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,7 +59,7 @@ def _nothing_graded(case: Case) -> Finding:
 
 
 def _getting_answers(case: Case, role: str, own: Measured) -> tuple[str, dict[str, Any]]:
-    """Why the grader finds no answers, and the fix."""
+    """Returns why the grader finds no answers, and the fix."""
     if own["unfinished"] > thresholds.MOST >= own["truncated"]:
         return "They stop without closing their reasoning with </think>.", {}
     asked = "".join(message["content"] for message in case.examples[0].problem.messages)

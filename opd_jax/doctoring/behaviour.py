@@ -1,4 +1,4 @@
-"""What the responses are like: their sampler, loops, lengths, masks and actions."""
+"""These checks look at the responses: their sampler, loops, lengths, masks and actions."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""One task of one stage, as `doctor` looks at it, and the responses that it gathers."""
+"""A case is one task of one stage as `doctor` looks at it, and specimens are its responses."""
 
 import dataclasses
 import functools
@@ -74,7 +74,7 @@ class Case:
 
     @property
     def has_teacher(self) -> bool:
-        """Whether one scores or writes. A config can name a teacher that does neither."""
+        """Says whether a teacher scores or writes. A config can name one that does neither."""
         return self.objective.needs_teacher or "teacher" in self.task.method.samplers
 
     @property
@@ -87,7 +87,7 @@ class Case:
 
     @property
     def scored_writer(self) -> str:
-        """Whose responses the models are compared on: the student's, if it trains on any."""
+        """The models are compared on its responses. It is the student, if any of those train."""
         return self.task.method.sources[-1].writer
 
     @property
@@ -96,7 +96,7 @@ class Case:
 
     @property
     def wants_prefixes(self) -> bool:
-        """Only where the loss has the teacher read the student."""
+        """Prefixes matter only where the loss has the teacher read the student."""
         reads = self.objective.needs_teacher and self.is_on_policy
         return reads and self.settings.doctor.prefixes
 
@@ -127,7 +127,7 @@ class Case:
 
     @functools.cached_property
     def examples(self) -> list[Example]:
-        """The first problems that training would see, each once. An environment has none."""
+        """Returns the first problems that training sees, each once. An environment has none."""
         if not isinstance(prompts := self.task.data, PromptSet):
             return []
         wanted = min(self.settings.doctor.problems, len(prompts.training))
@@ -148,7 +148,7 @@ class Case:
         return vocabulary.token_bytes(self.teacher.chat.tokenizer)
 
     def longer_cap(self, wanted: int = 0) -> dict[str, Any]:
-        """The fix that raises the cap, by default to twice as much, as far as the contexts go."""
+        """Returns the fix that raises the cap, by default twofold, as far as the contexts go."""
         own = self.settings.rollout.max_new_tokens
         members = (self.student, self.teacher)[: 1 + self.has_teacher]
         rooms = [
@@ -165,7 +165,7 @@ def token_text(tokens: vocabulary.Vocabulary, token_id: int) -> str:
 
 
 def joined(responses: Sequence[Specimen], name: str, where: str = "is_trained") -> np.ndarray:
-    """One score, at every position that `where` marks."""
+    """Returns one score, at every position that `where` marks."""
     return np.concatenate([r.scores[name][r.scores[where]] for r in responses])
 
 

@@ -1,4 +1,4 @@
-"""`doctor`: static checks, then a few rollouts, and no training."""
+"""`doctor` makes static checks and then a few rollouts, and does not train."""
 
 import contextlib
 import dataclasses
@@ -152,7 +152,7 @@ def _show(text: str) -> None:
 
 @hosts.first_only
 def _require_writable(workdir: Path) -> None:
-    """Now, and not after the rollouts."""
+    """This fails now, and not after the rollouts."""
     if not storage.may_create(workdir):
         raise UserError(f"Cannot use {workdir} as a workdir. Give a folder that you can write to.")
 

@@ -1,4 +1,4 @@
-"""What the two models' next-token distributions say about the pair."""
+"""These checks judge the pair by the two models' next-token distributions."""
 
 from collections.abc import Iterator
 

@@ -36,7 +36,7 @@ class Finding:
     stage: str = ""
 
     def placed(self, stage: str, task: str) -> "Finding":
-        """With keys that reach this stage and task."""
+        """Returns the finding with keys that reach this stage and task."""
         fix = {overrides.placed(key, stage, task): value for key, value in self.fix.items()}
         return dataclasses.replace(self, fix=fix, stage=stage, task=task)
 
@@ -55,13 +55,13 @@ class DoctorResult:
 
     @property
     def verdict(self) -> str:
-        """`error`, `warning` or `ok`."""
+        """This is `error`, `warning` or `ok`."""
         found = {finding.severity for finding in self.findings}
         return next((severity for severity in SEVERITIES[:2] if severity in found), "ok")
 
     @property
     def fix(self) -> dict[str, Any]:
-        """The fixes of all errors and warnings, as one set of overrides."""
+        """This holds the fixes of all errors and warnings, as one set of overrides."""
         return combined(finding.fix for finding in self.findings if finding.severity != "info")
 
 
@@ -90,7 +90,7 @@ def updated(static: Sequence[Finding], measured: Sequence[Finding]) -> list[Find
 
 
 def masking(mask: schema.Mask, strings: Iterable[str]) -> dict[str, Any]:
-    """The fix that adds as many of `strings` as fit to those that are masked already."""
+    """Returns the fix that adds as many of `strings` as fit to those that are masked already."""
     kept = list(mask.strings)
     for string in strings:
         if string not in kept and len("".join([*kept, string]).encode()) <= _MOST_BYTES:
@@ -99,7 +99,7 @@ def masking(mask: schema.Mask, strings: Iterable[str]) -> dict[str, Any]:
 
 
 def listing(texts: Iterable[str], most: int = 6) -> str:
-    """Quoted, which also keeps a model's control characters out of a message."""
+    """Quotes the text, which also keeps a model's control characters out of a message."""
     quoted = [repr(text) for text in texts]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more or "none"

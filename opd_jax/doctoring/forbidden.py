@@ -1,4 +1,4 @@
-"""Tokens that the student writes and the teacher all but forbids, each traced to its cause."""
+"""Each token that the student writes and the teacher all but forbids is traced to its cause."""
 
 import collections
 import re
@@ -61,14 +61,14 @@ def check(case: Case, responses: Sequence[Specimen], may_mask: bool) -> Iterator
 
 
 def _marker_pattern(case: Case) -> re.Pattern[str]:
-    """Text that either tokenizer has added as a token, and whatever looks like a tag."""
+    """Returns text that either tokenizer has added as a token, and whatever looks like a tag."""
     added = {t for m in (case.student, case.teacher) for t in m.chat.tokenizer.get_added_vocab()}
     texts = sorted((text for text in added if text.strip()), key=lambda text: (-len(text), text))
     return re.compile("|".join([*map(re.escape, texts), _TAG]))
 
 
 def _markers(case: Case, response: Specimen, pattern: re.Pattern[str]) -> dict[int, str]:
-    """By position, the marker that the token is a part of."""
+    """Returns, by position, the marker that the token is a part of."""
     pieces = vocabulary.pieces(case.tokens, response.ids)
     owners = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
     matches = pattern.finditer("".join(pieces))

@@ -1,4 +1,4 @@
-"""The numbers that the checks judge and doctor.json keeps. All are over tokens with a loss."""
+"""The checks judge these numbers, and doctor.json keeps them. All are over tokens with a loss."""
 
 import dataclasses
 import itertools
@@ -82,12 +82,12 @@ def _broken_models(gathered: Gathered) -> list[str]:
 
 
 def accuracies(responses: Sequence[Specimen]) -> np.ndarray:
-    """[P], of the problems that are graded."""
+    """Returns one value for each problem that is graded."""
     return _by_problem([(r.number, r.grade.correct) for r in responses if r.grade])
 
 
 def by_last_number(gathered: Gathered) -> Measured | None:
-    """Rough accuracies, for models that mark no answer. None unless most references are numbers."""
+    """Returns rough accuracies for unmarked answers, or None unless most references are numbers."""
 
     def of(writer: str) -> np.ndarray:
         graded = []

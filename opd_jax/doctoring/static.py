@@ -1,4 +1,4 @@
-"""The checks that need no weights."""
+"""These checks need no weights."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def check(case: Case) -> list[Finding]:
 
 
 def stop_texts(case: Case) -> tuple[list[str], list[str]]:
-    """The student's and the teacher's."""
+    """Returns the student's and the teacher's."""
     ours, theirs = (
         [token_text(tokens, stop) for stop in member.stop_ids]
         for member, tokens in ((case.student, case.tokens), (case.teacher, case.teacher_tokens))
@@ -34,7 +34,7 @@ def stop_texts(case: Case) -> tuple[list[str], list[str]]:
 
 
 def can_stop_thinking(member: Member) -> bool:
-    """Whether its template has a switch for thinking that the config leaves on."""
+    """Says whether its template has a switch for thinking that the config leaves on."""
     has_switch = "enable_thinking" in str(member.chat.tokenizer.chat_template)
     return has_switch and member.chat.settings.template_kwargs.get("enable_thinking") is not False
 
@@ -117,7 +117,7 @@ def _stop_tokens(case: Case) -> Iterator[Finding]:
 
 
 def _prompts(case: Case) -> dict[str, str]:
-    """How each model's template renders one question."""
+    """Shows how each model's template renders one question."""
     chats = case.student.chat, case.teacher.chat
     return {chat.role: chat.decode(chat.encode([_QUESTION])[0]) for chat in chats}
 

@@ -1,4 +1,4 @@
-"""Where a measurement becomes a finding. docs/doctor.md repeats each value and its reason."""
+"""A measurement becomes a finding at these values. docs/doctor.md repeats each, with its reason."""
 
 from opd_jax.step import signals
 

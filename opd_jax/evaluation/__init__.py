@@ -1,1 +1,1 @@
-"""Scores on held-out prompts, benchmarks and games, and their statistics."""
+"""This package scores held-out prompts, benchmarks and games, and gives the scores' statistics."""

@@ -1,4 +1,4 @@
-"""The paired difference between two evaluations."""
+"""This module takes the paired difference between two evaluations."""
 
 import collections
 import logging
@@ -17,7 +17,7 @@ _Problems = dict[tuple[str, str | None, int], list[scores.Row]]
 
 
 def compare(before: str | Path, after: str | Path) -> dict[str, scores.Estimates]:
-    """`after` minus `before`, by source and score, on the problems that both have.
+    """Returns `after` minus `before`, by source and score, on the problems that both have.
 
     Each is an evaluation's folder, such as `runs/math/eval/100`, or a workdir for its latest.
     """

@@ -1,4 +1,4 @@
-"""Samples, grades and scores the benchmarks, in training and in the `eval` command alike."""
+"""The evaluator samples, grades and scores the benchmarks, in training and in `eval` alike."""
 
 import collections
 import dataclasses

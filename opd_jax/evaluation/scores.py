@@ -1,4 +1,4 @@
-"""A benchmark's scores, from its saved answers. Each starts from one value a problem."""
+"""A benchmark's scores come from its saved answers. Each starts from one value a problem."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,7 @@ _ACCURACIES = ("pass@", "avg@", "success", "score", "accuracy")
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """The mean of `values`, or with `weights` the ratio of the two sums."""
+    """This is the mean of `values`, or with `weights` the ratio of the two sums."""
 
     values: np.ndarray
     weights: np.ndarray | None = None
@@ -38,7 +38,7 @@ class Score:
         )
 
     def minus(self, other: "Score") -> Estimate:
-        """The paired difference, for the same problems in the same order."""
+        """Returns the paired difference, for the same problems in the same order."""
         if self.weights is not None and other.weights is not None:
             return statistics.ratio_difference(
                 (self.values, self.weights), (other.values, other.weights)
@@ -81,7 +81,7 @@ def of_problems(problems: Sequence[Sequence[Row]]) -> dict[str, Score]:
 
 
 def success_of(kind: str) -> str:
-    """The score's name. It must not look like a bound of another score's interval."""
+    """Returns the score's name. It must not look like a bound of another score's interval."""
     name = "success_" + re.sub(r"[^\w-]", lambda match: f"-{ord(match[0]):x}", kind)
     return f"{name}_" if name.endswith(("_low", "_high")) else name
 
@@ -127,7 +127,7 @@ def as_metrics(by_source: Mapping[str, Estimates]) -> dict[str, float]:
 
 
 def as_table(by_source: Mapping[str, Estimates], sign: str = "") -> str:
-    """A line a score. `sign` is "+" for differences."""
+    """Returns a line for each score. `sign` is "+" for differences."""
     lines, width = [], max(map(len, by_source))
     name_width = max(10, *(len(name) for estimates in by_source.values() for name in estimates))
     for source, estimates in by_source.items():

@@ -1,4 +1,4 @@
-"""Scores by problem, and 95% intervals that treat problems as the units that were sampled.
+"""Scores are taken by problem, and 95% intervals treat problems as the sampled units.
 
 Responses to one problem are not independent evidence, so every interval starts from one value
 a problem.
@@ -18,7 +18,7 @@ _Z = float(special.ndtri(_UPPER_TAIL))
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval. A bound that the data cannot give is infinite."""
+    """This is a value and its 95% interval. A bound that the data cannot give is infinite."""
 
     value: float
     low: float
@@ -26,12 +26,12 @@ class Estimate:
 
 
 def avg_at_k(correct_PS: ArrayLike, k: int) -> np.ndarray:
-    """The share of each problem's first `k` samples that are right."""
+    """Returns the share of each problem's first `k` samples that are right."""
     return _grades(correct_PS, k)[:, :k].mean(axis=1)
 
 
 def pass_at_k(correct_PS: ArrayLike, k: int) -> np.ndarray:
-    """The chance that `k` of a problem's n samples hold one of its c right ones.
+    """Returns the chance that `k` of a problem's n samples hold one of its c right ones.
 
     That is `1 - C(n - c, k) / C(n, k)`, here as a product of ratios, which cannot overflow.
     """
@@ -42,7 +42,7 @@ def pass_at_k(correct_PS: ArrayLike, k: int) -> np.ndarray:
 
 
 def rate(values_P: ArrayLike) -> Estimate:
-    """The mean of values in [0, 1].
+    """Estimates the mean of values in [0, 1].
 
     Agresti and Coull's interval, which adds about two problems solved and two failed. It uses the
     values' own variance, so several samples a problem narrow it as far as the problems allow.
@@ -51,7 +51,7 @@ def rate(values_P: ArrayLike) -> Estimate:
 
 
 def mean(values_P: ArrayLike, *, minimum: float = -math.inf) -> Estimate:
-    """The mean of unbounded values, with Student's interval, cut off at `minimum`."""
+    """Estimates the mean of unbounded values, with Student's interval, cut off at `minimum`."""
     values = _values(values_P)
     return _t_interval(float(values.mean()), values, minimum)
 
@@ -59,12 +59,12 @@ def mean(values_P: ArrayLike, *, minimum: float = -math.inf) -> Estimate:
 def ratio(
     numerators_P: ArrayLike, denominators_P: ArrayLike, *, minimum: float = -math.inf
 ) -> Estimate:
-    """One sum over another, such as KL over tokens, with the delta method's interval."""
+    """Estimates one sum over another, such as KL over tokens, with the delta method's interval."""
     return _t_interval(*_linearised(numerators_P, denominators_P), minimum)
 
 
 def rate_difference(first_P: ArrayLike, second_P: ArrayLike) -> Estimate:
-    """`rate(first) - rate(second)` on the same problems.
+    """Estimates `rate(first) - rate(second)` on the same problems.
 
     Bonett and Price's interval: it adds one problem won and one lost, so that two runs which
     agree on 30 problems are not declared equal on all.
@@ -74,14 +74,14 @@ def rate_difference(first_P: ArrayLike, second_P: ArrayLike) -> Estimate:
 
 
 def mean_difference(first_P: ArrayLike, second_P: ArrayLike) -> Estimate:
-    """`mean(first) - mean(second)` on the same problems, with the paired t interval."""
+    """Estimates `mean(first) - mean(second)` on the same problems, with the paired t interval."""
     return mean(np.subtract(*_paired(first_P, second_P)))
 
 
 def ratio_difference(
     first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]
 ) -> Estimate:
-    """`ratio(*first) - ratio(*second)` on the same problems."""
+    """Estimates `ratio(*first) - ratio(*second)` on the same problems."""
     first_value, first_P = _linearised(*first)
     second_value, second_P = _linearised(*second)
     return _t_interval(
@@ -90,7 +90,7 @@ def ratio_difference(
 
 
 def mean_of_benchmarks(estimates: Sequence[Estimate]) -> Estimate:
-    """The unweighted mean of estimates, or of differences, from separate sets of problems.
+    """Returns the unweighted mean of estimates or differences from separate sets of problems.
 
     The margins below and above each add in quadrature (the MOVER method), which keeps the skew
     of a rate near 0 or 1.
@@ -105,7 +105,7 @@ def mean_of_benchmarks(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def _padded(values_P: np.ndarray, *, lowest: float, highest: float, added: float) -> Estimate:
-    """The normal interval after adding `added` problems at each end of the range."""
+    """Returns the normal interval after adding `added` problems at each end of the range."""
     points = np.r_[values_P, lowest, highest]
     weights = np.r_[np.ones(len(values_P)), added, added]
     centre = float(np.average(points, weights=weights))
@@ -126,7 +126,7 @@ def _around(value: float, centre: float, margin: float, lowest: float, highest: 
 
 
 def _linearised(numerators_P: ArrayLike, denominators_P: ArrayLike) -> tuple[float, np.ndarray]:
-    """A ratio of sums, and each problem's influence on it."""
+    """Returns a ratio of sums, and each problem's influence on it."""
     numerators, denominators = _paired(numerators_P, denominators_P)
     if denominators.sum() == 0:
         return math.nan, np.full(len(denominators), math.nan)

@@ -1,4 +1,4 @@
-"""Turns `eval.sources` into benchmarks: problems, each source with its own settings."""
+"""Each of `eval.sources` becomes a benchmark, which has its problems and its own settings."""
 
 import dataclasses
 import functools

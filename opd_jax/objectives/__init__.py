@@ -1,1 +1,1 @@
-"""Per-token losses and their reductions, as pure functions."""
+"""Per-token losses and their reductions are pure functions."""

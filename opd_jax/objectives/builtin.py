@@ -1,4 +1,4 @@
-"""The papers' objectives. Each is written for one position, as a user's own would be.
+"""These are the papers' objectives. Each is written for one position, as a user's own would be.
 
 p is the student, q the teacher, S the support, y the sampled token, r = log(p / q), and sg stops
 the gradient.
@@ -57,7 +57,7 @@ def topk_tail_unbiased(x: LossInputs) -> tuple[jax.Array, Metrics]:
 
 @objective("returns")
 def sampled(x: LossInputs, clip: float = 0.2, dual_clip: float = 3.0) -> tuple[jax.Array, Metrics]:
-    """PPO's clipped loss, with minus the return-to-go as the advantage.
+    """This is PPO's clipped loss, with minus the return-to-go as the advantage.
 
     With one update a rollout and gamma = 0, that is `p(y) / sg p(y) sg r(y)`.
     """
@@ -96,7 +96,7 @@ def sft(x: LossInputs) -> jax.Array:
 
 @objective("advantage")
 def grpo(x: LossInputs, clip: float = 0.2, dual_clip: float = 3.0) -> tuple[jax.Array, Metrics]:
-    """PPO's clipped loss, with the response's advantage over its group at each of its tokens."""
+    """This is PPO's clipped loss, with the response's advantage over its group at each token."""
     return _clipped(-x.advantage, x.ratio, clip, dual_clip)
 
 

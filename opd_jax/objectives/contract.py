@@ -1,4 +1,4 @@
-"""What an objective declares, what it is given, and what it returns."""
+"""This module says what an objective declares, what it is given, and what it returns."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ PROVIDES = {
 
 
 class LossInputs:
-    """One position of a response. p is the student, and q the teacher, which has no gradient.
+    """This is one position of a response. p is the student, and q the teacher, with no gradient.
 
     Log-probabilities are float32 and at least -1e4. An entry that is outside the support, or is no
     token, has -1e4 for both models, so it drops out of any sum that is weighted by p or q.
@@ -79,7 +79,7 @@ class LossInputs:
 
 
 class LossFunction:
-    """An objective: a function of `LossInputs` and keyword options, with what it needs."""
+    """An objective is a function of `LossInputs` and keyword options, with what it needs."""
 
     def __init__(self, function: Callable[..., Any], needs: frozenset[str]) -> None:
         self.function, self.needs = function, needs

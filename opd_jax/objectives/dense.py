@@ -1,4 +1,4 @@
-"""The objectives on whole arrays of logits, for use in other trainers."""
+"""The objectives also work on whole arrays of logits, for use in other trainers."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def token_loss(
     add_sampled: bool = False,
     **options: Any,
 ) -> jax.Array:
-    """The `[...]` float32 losses of `[..., V]` logits, differentiable in the student's.
+    """Returns the `[...]` float32 losses of `[..., V]` logits, differentiable in the student's.
 
     `name` is a built-in objective's, or a function made with `opd_jax.objective`; `options` go to
     it. `tokens` are the `[...]` sampled ids: one outside the vocabulary, such as a padding label,

@@ -1,4 +1,4 @@
-"""Tries out an objective without data, and recognises it again when a run resumes."""
+"""An objective is tried out without data, and recognised again when a run resumes."""
 
 import functools
 import hashlib

@@ -1,1 +1,1 @@
-"""Turns settings into tasks, with every check that needs no weights."""
+"""This package turns settings into tasks, with every check that needs no weights."""

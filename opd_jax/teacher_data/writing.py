@@ -1,4 +1,4 @@
-"""The `write` command: the teacher answers `data.source`, and its good responses become data."""
+"""In the `write` command, the teacher answers `data.source`, and its good responses become data."""
 
 import dataclasses
 import datetime
@@ -126,7 +126,7 @@ def _check(settings: schema.Settings) -> None:
 
 
 def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.Member:
-    """At the hub's commit and on the date of the samples so far."""
+    """Opens the teacher at the hub's commit and on the date of the samples so far."""
     is_same = record.get("model") in (settings.model, redacted(settings.model))
     revision = record["inputs"].get(write_folder.TEACHER) if is_same else None
     date = record.get("date") or hosts.from_first(datetime.date.today().isoformat)
@@ -139,7 +139,7 @@ def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.M
 
 @dataclasses.dataclass
 class _Samples:
-    """The teacher's responses, a batch at a time: those that were saved, and then new ones."""
+    """This gives the teacher's responses a batch at a time: the saved ones, and then new ones."""
 
     settings: schema.Settings
     problems: Sequence[Problem]
@@ -190,7 +190,7 @@ class _Samples:
             )
 
     def inputs(self) -> dict[str, Any]:
-        """All that decides the samples. A key with a space is a digest's, and messages quote it."""
+        """Returns all that decides the samples. A key with a space is a digest's, for messages."""
         own, table = self.settings, ProblemTable.of(self.problems)
         prompts = np.asarray(table.prompt_keys, "<u8").tobytes() + table.columns_digest()
         first = self._tokenised(self.problems[:_PROMPTS_IN_DIGEST])

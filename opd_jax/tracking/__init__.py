@@ -1,1 +1,1 @@
-"""What a run tells people: metrics, responses, events, the console and profiles."""
+"""A run informs people through metrics, responses, events, the console and profiles."""

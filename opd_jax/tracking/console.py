@@ -1,4 +1,4 @@
-"""What a run shows while it works: a progress bar on a terminal, plain lines elsewhere."""
+"""While it works, a run shows a progress bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import logging
@@ -104,7 +104,7 @@ class Progress:
 
 
 class EvalProgress:
-    """A bar for each source, or without a terminal a line for each tenth of it."""
+    """It shows a bar for each source, or without a terminal a line for each tenth of it."""
 
     def __init__(self) -> None:
         self._source, self._tenth = "", -1

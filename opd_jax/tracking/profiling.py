@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 class Profiler:
-    """Traces `profile.steps` steps. It leaves out the first after a start, if the run has more."""
+    """It traces `profile.steps` steps, but not the first after a start if the run has more."""
 
     def __init__(
         self, settings: schema.Profile, workdir: Path, first_step: int, last_step: int

@@ -1,4 +1,4 @@
-"""Grades and logs finished steps in the background, in order, while the device goes on."""
+"""The reporter grades and logs finished steps in order, while the device goes on."""
 
 import collections
 import dataclasses

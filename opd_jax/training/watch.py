@@ -1,4 +1,4 @@
-"""Says each alarm once, keeps them in alarms.jsonl, and knows whether one stops the run."""
+"""The watch says each alarm once, keeps them in alarms.jsonl, and knows if one stops the run."""
 
 import dataclasses
 import logging
@@ -44,7 +44,7 @@ class Watch:
             _log.warning("%s", _in_words(alarm))
 
     def stop_after(self, step: int) -> Alarmed | None:
-        """What to raise on every host, once `step` has been looked at.
+        """Returns what to raise on every host, once `step` has been looked at.
 
         It holds on a resume too, or a restart just after the checkpoint would slip past it.
         """
