@@ -14,10 +14,9 @@ import pytest
 from opd_jax import compiling
 
 # No traced function calls into these.
-_ON_THE_HOST = tuple(
-    f"opd_jax.{name}."
-    for name in ("data", "reporting", "setup", "storage", "tracking", "training", "workdir")
-)
+_PACKAGES = ("data", "reporting", "setup", "storage", "tracking", "training", "workdir")
+_CLASSES = ("evaluation.responses.Responder", "sampling.generator.Generator")
+_ON_THE_HOST = tuple(f"opd_jax.{name}." for name in (*_PACKAGES, *_CLASSES))
 _setattr = pytest.MonkeyPatch.setattr
 
 
@@ -28,6 +27,8 @@ def _start_afresh(patch, keep):
 
 def _is_on_the_host(target):
     name = target if isinstance(target, str) else getattr(inspect.getmodule(target), "__name__", "")
+    if inspect.isclass(target):
+        name += f".{target.__name__}"
     return f"{name}.".startswith(_ON_THE_HOST)
 
 

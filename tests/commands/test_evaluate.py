@@ -1,8 +1,10 @@
 """The `eval` command, and evaluation during training."""
 
 import json
+import re
 import shutil
 import threading
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -47,16 +49,28 @@ def scored(files, changes=None):
 
 
 def interrupt_sampling(monkeypatch, at):
+    """Returns how many responses each evaluation asks for. Number `at` ends after its first few."""
     calls, respond = [], Responder.__call__
 
-    def counted(self, *arguments, **options):
-        calls.append(len(calls) + 1)
-        if calls[-1] == at:
-            raise KeyboardInterrupt
-        return respond(self, *arguments, **options)
+    def counted(self, questions):
+        calls.append(len(questions))
+        for finished, passes in respond(self, questions):
+            yield finished, passes
+            if finished and len(calls) == at:
+                raise KeyboardInterrupt
 
     monkeypatch.setattr(Responder, "__call__", counted)
     return calls
+
+
+def saved_answers(folder):
+    return [row for path in sorted(folder.glob("*.jsonl")) for row in tiny.read_jsonl(path)]
+
+
+def without_passes(files):
+    """An interrupted evaluation also counts the passes of the responses that it lost."""
+    counted = rb'decode_steps": \d+|evaluation.json": "\w+"'  # The second is its checksum.
+    return {path: re.sub(counted, b"", text) for path, text in files.items()}
 
 
 def test_eval_scores_resumes_and_overwrites_nothing(pair, files, tmp_path, monkeypatch):
@@ -80,23 +94,25 @@ def test_eval_scores_resumes_and_overwrites_nothing(pair, files, tmp_path, monke
     assert 0 < low < mean == pytest.approx(np.mean(means)) and mean < high < 1
     assert whole.metrics["eval/b/skipped"] == 1
 
-    calls = interrupt_sampling(monkeypatch, at=3)
+    calls = interrupt_sampling(monkeypatch, at=1)
     with pytest.raises(KeyboardInterrupt):
         opd_jax.evaluate(config, tmp_path / "broken")
+    saved = len(saved_answers(tmp_path / "broken/eval/0"))
     with (tmp_path / "broken/eval/0/a.jsonl").open("a") as file:
         file.write('{"index": 4, "sam')
     opd_jax.evaluate(config, tmp_path / "broken")
-    assert len(calls) == 3 + 2
-    assert contents(tmp_path / "broken", "[!s]*/**/*") == contents(tmp_path / "whole", "*/**/*")
-    assert contents(tmp_path / "broken", "*") == contents(tmp_path / "whole", "*")
+    assert 0 < saved < 14 and calls == [14, 14 - saved]
+    for pattern in ("[!s]*/**/*", "*"):
+        ours, theirs = (contents(tmp_path / name, pattern) for name in ("broken", "whole"))
+        assert without_passes(ours) == without_passes(theirs)
 
     config.eval.grader = lambda attempt: True
     assert opd_jax.evaluate(config, tmp_path / "broken").metrics["eval/mean/pass@1"] == 1
-    assert len(calls) == 3 + 2
+    assert calls[2:] == [0]
     (earlier,) = json.loads((tmp_path / "broken/eval/0/evaluation.json").read_text())[
         "earlier_gradings"
     ]
-    assert earlier["metrics"] == whole.metrics
+    assert earlier["metrics"] == whole.metrics | {"eval/decode_steps": ANY}
 
     # Another size of batch draws the same samples, and another setting gets another folder.
     before = contents(tmp_path / "whole")
@@ -169,13 +185,13 @@ def test_evaluation_in_training(pair, files, tmp_path, monkeypatch, capsys):
     changes = {"eval.every": 1, "checkpoint.best": "eval/a/length", "eval.allow_training": True}
     config, workdir = pair.config(run | scored(files, changes)), tmp_path / "run"
     first = opd_jax.evaluate(config, workdir)
-    # An evaluation is four batches. This stops the one after step 2 at its third.
-    calls = interrupt_sampling(monkeypatch, at=11)
+    calls = interrupt_sampling(monkeypatch, at=3)  # The evaluation after step 2.
     with pytest.raises(KeyboardInterrupt):
         opd_jax.train(config, workdir)
     assert (workdir / "checkpoints/2").is_dir()
+    saved = len(saved_answers(workdir / "eval/2"))
     result = opd_jax.train(config, workdir)
-    assert len(calls) == 4 * 4 + 1
+    assert 0 < saved < 14 and calls == [14, 14, 14, 14 - saved, 14]
     assert [row["step"] for row in tiny.read_jsonl(workdir / "metrics.jsonl")] == [0, 1, 2, 3]
 
     assert result.metrics[1]["data/left_out_prompts"] == 0

@@ -115,7 +115,7 @@ def test_a_mixture_alternates_between_the_teachers_responses_and_the_students(pa
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.29, 0.5, 1])
 def test_the_student_writes_its_share_of_any_stretch_of_steps(share):
-    method = Method(None, schema.Responses("data", share).writers, share, has_prompt_per_row=True)
+    method = Method(None, schema.Responses("data", share).writers, share)
     counts = np.cumsum([method.at(step) == "student" for step in range(1, 101)])
     assert (
         counts[-1] == round(100 * share) and (np.abs(counts - share * np.arange(1, 101)) < 1).all()

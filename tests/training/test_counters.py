@@ -1,12 +1,14 @@
 """The counters of work, against what spies inside the compiled programs saw."""
 
+import dataclasses
+
 import jax
 import pytest
 
 import opd_jax
 from opd_jax.models import decoding
-from opd_jax.step import microbatches
-from opd_jax.types import Prompts
+from opd_jax.ops import backends
+from opd_jax.step import gradients
 from tests import tiny
 from tests.commands.test_evaluate import QUESTIONS, interrupt_sampling
 from tests.sources.test_agents import AGENT
@@ -18,9 +20,9 @@ def passes(monkeypatch):
     """The slots of each pass of a model."""
     seen, decode = [], decoding.TokenDecoder.decode
 
-    def counted(self, cache, ids, positions):
+    def counted(self, cache, table, ids, lengths):
         jax.debug.callback(lambda ids: seen.append(len(ids)), ids)
-        return decode(self, cache, ids, positions)
+        return decode(self, cache, table, ids, lengths)
 
     monkeypatch.setattr(decoding.TokenDecoder, "decode", counted)
     return seen
@@ -33,26 +35,27 @@ def one_step(pair, workdir, changes):
     return logged, tiny.read_jsonl(workdir / "rollouts/1.jsonl")
 
 
-def test_a_step_counts_its_passes_its_slots_and_its_buckets(pair, tmp_path, monkeypatch, passes):
-    monkeypatch.setattr(microbatches, "SHORTEST_BUCKET", 8)
-    monkeypatch.setattr(decoding, "SHORTEST_TAIL", 8)
-    changes = {"rollout.max_new_tokens": 32, "rollout.slots": 8, "train.length_buckets": 3}
-    logged, rows = one_step(pair, tmp_path, changes | {"train.microbatch_tokens": 1})
+def test_a_step_counts_its_passes_its_slots_and_its_packs(pair, tmp_path, monkeypatch, passes):
+    positions, add = [], gradients.Gradients.add
+
+    def counted(self, packs):
+        jax.debug.callback(lambda ids: positions.append(ids.size), packs.student.ids_BS)
+        return add(self, packs)
+
+    monkeypatch.setattr(gradients.Gradients, "add", counted)
+    sizes = dataclasses.replace(backends.SIZES["cpu"], shortest_tail=8)
+    monkeypatch.setitem(backends.SIZES, "cpu", sizes)
+    changes = {"rollout.max_new_tokens": 32, "rollout.slots": 8, "train.microbatch_tokens": 32}
+    logged, rows = one_step(pair, tmp_path, changes)
     lengths = [len(row["response_ids"]) for row in rows]
     assert set(passes) == {8, 2}
     assert logged["perf/decode_steps"] == len(passes)
     assert logged["perf/slot_use"] == pytest.approx(sum(lengths) / sum(passes))
 
-    # Alone in its micro-batch, each row runs at the shortest length that holds it.
-    padded = [min(size for size in (8, 16, 32) if size >= length) for length in lengths]
-    assert len(set(padded)) > 1
-    prompts = {tuple(row["prompt_ids"]) for row in rows}
-    asked = [[{"role": "user", "content": prompt}] for prompt in tiny.PROMPTS]
-    ids = tiny.make_tokenizer().apply_chat_template(asked, add_generation_prompt=True).input_ids
-    computed = sum(padded) + Prompts.of([*prompts], max(map(len, ids))).ids_PS.size
-    assert logged["perf/padding"] == pytest.approx(
-        computed / (sum(lengths) + sum(map(len, prompts)))
-    )
+    # Short rows share a pack, though it has room for only one row at the cap.
+    assert 1 < len(positions) < len(rows)
+    real = sum(lengths) + sum(map(len, {tuple(row["prompt_ids"]) for row in rows}))
+    assert logged["perf/padding"] == pytest.approx(sum(positions) / real)
 
 
 @pytest.mark.parametrize("method", [AGENT, TRD], ids=["agent", "rewrite"])
@@ -78,9 +81,10 @@ def test_an_evaluation_counts_its_benchmarks_and_its_held_out_prompts(pair, tmp_
 
 def test_an_interrupted_evaluation_counts_both_parts(pair, tmp_path, monkeypatch, passes):
     config = evaluated(pair, tmp_path, {"teacher.model": ""})
-    interrupt_sampling(monkeypatch, at=2)
+    interrupt_sampling(monkeypatch, at=1)
     with pytest.raises(KeyboardInterrupt):
         opd_jax.evaluate(config, tmp_path / "run")
+    jax.effects_barrier()
     first_part = len(passes)
     counted = opd_jax.evaluate(config, tmp_path / "run").metrics["eval/decode_steps"]
     jax.effects_barrier()

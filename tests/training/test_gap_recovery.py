@@ -11,7 +11,7 @@ from opd_jax.diagnostics import gap
 from opd_jax.setup.task import set_up
 from opd_jax.training import teacher_scores
 from tests import tiny
-from tests.commands.test_evaluate import interrupt_sampling
+from tests.commands.test_evaluate import interrupt_sampling, saved_answers
 from tests.sources.test_agents import AGENT
 
 ON = {"eval.teacher": True}
@@ -73,7 +73,7 @@ def test_the_teacher_answers_once_and_recovery_follows(pair, tmp_path, monkeypat
     calls = interrupt_sampling(monkeypatch, at=0)
     first, _, last = opd_jax.train(pair.config(changes), tmp_path / "run").metrics
 
-    assert len(calls) == 2 + 2 + 2
+    assert calls == [48, 48, 48]
     rows = tiny.read_jsonl(tmp_path / "run/baselines/teacher/a.jsonl")
     assert rows[0]["prompt"] == "<|endoftext|>[system] Hint [user] what is 0? [you]"
     for source in ("a", "b", "mean"):
@@ -93,13 +93,15 @@ def test_a_teacher_with_another_vocabulary_resumes_its_answers(pair, tmp_path, m
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     other = dataclasses.replace(pair, teacher=tiny.save_model(tmp_path / "other", model, tokenizer))
     changes, workdir = asked(tmp_path) | ON | {"steps": 1}, tmp_path / "run"
-    calls = interrupt_sampling(monkeypatch, at=4)
+    calls = interrupt_sampling(monkeypatch, at=2)
     with pytest.raises(KeyboardInterrupt):
         opd_jax.train(other.config(changes), workdir)
+    saved = len(saved_answers(workdir / "baselines/teacher"))
     opd_jax.train(other.config(changes), workdir)
-    assert len(calls) == 4 + 1 + 2
+    # The student's answers at step 0 are whole, and the teacher's are not.
+    assert 0 < saved < 48 and calls == [48, 48, 0, 48 - saved, 48]
     rows = opd_jax.train(other.config(changes | {"steps": 2}), workdir).metrics
-    assert len(calls) == 7 + 2
+    assert calls[5:] == [48]
     assert ["eval/a/teacher_pass@1" in row for row in rows] == [True, False, False]
 
     alone = other.config(changes | {"student.model": str(other.teacher), "teacher.model": ""})

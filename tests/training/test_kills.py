@@ -8,7 +8,9 @@ import time
 
 import pytest
 
+from opd_jax import storage
 from tests import tiny
+from tests.commands.test_evaluate import without_passes
 from tests.hosts import clusters
 from tests.hosts.test_hosts import without_timings
 from tests.training.test_resume import contents
@@ -57,20 +59,34 @@ def finish(start, workdir, hosts):
     with start(workdir, hosts) as group:
         for host in group:
             host.ends_with(0)
-    return results(workdir)
 
 
-def results(workdir):
+def being_evaluated(workdir):
+    """The steps whose evaluation has begun and has not been logged."""
+    rows = storage.read_json_lines(workdir / "metrics.jsonl")
+    logged = {row["step"] for row in rows if "eval/kl" in row}
+    return {int(path.parent.name) for path in workdir.glob("eval/*/evaluation.json")} - logged
+
+
+def results(workdir, interrupted):
+    """An evaluation at one of the `interrupted` steps may have taken more passes."""
     files = [contents(workdir, pattern) for pattern in ("export*/*", "rollouts/*", "eval/*/*")]
     assert all(files)
-    return without_timings(tiny.read_jsonl(workdir / "metrics.jsonl")), files
+    for step in interrupted:
+        files[-1] |= without_passes(contents(workdir, f"eval/{step}/evaluation.json"))
+    rows = without_timings(tiny.read_jsonl(workdir / "metrics.jsonl"))
+    for row in rows:
+        if row["step"] in interrupted:
+            del row["eval/decode_steps"]
+    return rows, files
 
 
 @pytest.mark.parametrize(("hosts", "kills"), [(1, 16), (2, 4)])
 def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kills):
     seed = int(os.environ.get("KILL_SEED", random.randrange(10**6)))
     print(f"KILL_SEED={seed}")
-    chance, expected = random.Random(seed), finish(start, tmp_path / "unbroken", hosts)
+    chance, unbroken, interrupted = random.Random(seed), tmp_path / "unbroken", set()
+    finish(start, unbroken, hosts)
     workdirs = (tmp_path / str(number) for number in itertools.count())
     workdir = next(workdirs)
     while kills:
@@ -81,15 +97,19 @@ def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kill
             time.sleep(chance.uniform(0, 0.3))
             victim = chance.choice(group)
             victim.kill()
-            if victim.wait() == -signal.SIGKILL:
+            if was_killed := victim.wait() == -signal.SIGKILL:
                 kills -= 1
                 print(f"Killed host {group.index(victim)} after:", group[0].said.splitlines()[-1])
-                continue
-            for host in group:
-                host.ends_with(0)
-        assert results(workdir) == expected
-        workdir = next(workdirs)
-    assert finish(start, workdir, hosts) == expected
+            else:
+                for host in group:
+                    host.ends_with(0)
+        if was_killed:
+            interrupted |= being_evaluated(workdir)
+            continue
+        assert results(workdir, interrupted) == results(unbroken, interrupted)
+        workdir, interrupted = next(workdirs), set()
+    finish(start, workdir, hosts)
+    assert results(workdir, interrupted) == results(unbroken, interrupted)
 
 
 def test_every_host_exits_by_itself_with_the_right_code(start, tmp_path):
