@@ -42,6 +42,8 @@ def attend(
         kernel = splash_attention.make_splash_mha_single_device(
             mask, block_sizes=sizes, interpret=sharding.platform() != "tpu"
         )
+        # JAX makes an array of this flag, and then branches on it to name a scope.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
         return kernel(queries_CQH.swapaxes(0, 1), keys_NSH, values_NSH).swapaxes(0, 1)
 
     if last_BS is None:

@@ -98,7 +98,7 @@ def with_a_full_cache(tmp_path_factory):
     settings = dataclasses.replace(SETTINGS, max_new_tokens=40)
 
     def again(**changes):
-        own, tables = dataclasses.replace(settings, **changes), stepping.tables(stops=range(12))
+        own, tables = dataclasses.replace(settings, **changes), stepping.tables(stops=range(5))
         return stepping.sampled(stepping.sampling_program(decoder, PROMPTS, own, tables))
 
     return model, again(), again
