@@ -9,7 +9,7 @@ DIGITS = 1011
 
 class LongQuestion:
     def reset(self, seed: int) -> Observation:
-        return Observation(str(seed % 10) * DIGITS)
+        return Observation(f"{seed:0{DIGITS}}")
 
     def step(self, action: str) -> Observation:
         return Observation("", done=True)

@@ -40,7 +40,7 @@ class _Side:
         self.run.trainer.close()
 
     def _time_sampling(self) -> float:
-        """Of the same steps, compiled apart."""
+        """Times the sampling of the same steps, compiled apart."""
         task, trainer = self.run.task, self.run.trainer
         programs = (opd_side.sampling(task, trainer.learner(task, n).student, n) for n in _STEPS)
         return statistics.mean(opd_side.timed_program(program)[1] for program in programs)
@@ -63,12 +63,9 @@ def _in_turn(
 
 def ragged(scratch: Path) -> Iterator[str]:
     pair = _pair(scratch, group_size=32, cap=512, mean_length=128)
-    refilled = _STOPPING | {"rollout.slots": 16}
     sides = {
         "even": {"rollout.max_new_tokens": 128},
-        "ragged, 16 slots": refilled,
-        "ragged, all slots": _STOPPING,
-        "ragged, 16 slots, padded": refilled | {"train.length_buckets": 1},
+        "ragged": _STOPPING,
     }
     even = None
     for name, side in _in_turn(pair, scratch, sides, times_sampling=True).items():
@@ -79,7 +76,11 @@ def ragged(scratch: Path) -> Iterator[str]:
             f"length {statistics.mean(side.lengths):.0f}, {rate:.0f} tokens/s, {rate / even:.0%} "
             f"of even, compiled in {side.run.compile_seconds:.0f} s"
         )
-    yield f"TRL, ragged: {compare.in_fresh_process(_trl_rate, pair, scratch):.0f} tokens/s"
+
+
+def trl(scratch: Path) -> Iterator[str]:
+    pair = _pair(scratch, group_size=32, cap=512, mean_length=128)
+    yield f"ragged: {compare.in_fresh_process(_trl_rate, pair, scratch):.0f} tokens/s"
 
 
 def _trl_rate(pair: workloads.Workload, scratch: Path) -> float:
@@ -124,7 +125,7 @@ def turns(scratch: Path) -> Iterator[str]:
         "data.max_prompt_tokens": 1024,
         "rollout.prompts": 1,
     }
-    sides = {str(shares): agent | {"train.share_prompts": shares} for shares in (True, False)}
+    sides = {"shared": agent, "whole": agent | {"rollout.prompts": 8, "rollout.group_size": 1}}
     yield _shared_and_whole(pair, scratch, sides)
 
 
@@ -134,7 +135,7 @@ def _shared_and_whole(pair: workloads.Workload, scratch: Path, sides: Any) -> st
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (ragged, cap, prompts, turns)}
+    cases = {case.__name__: case for case in (ragged, trl, cap, prompts, turns)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", nargs="*", choices=cases, default=cases)
     for name in parser.parse_args().case:

@@ -1,7 +1,6 @@
 """What the signals add to a step: in whole steps that take turns, and timed on their own."""
 
 import argparse
-import contextlib
 import statistics
 import tempfile
 import time
@@ -12,6 +11,7 @@ import jax
 from benchmarks import compare, opd_side, random_models, workloads
 from opd_jax.data.examples import prompt_pair
 from opd_jax.step import score, signals
+from opd_jax.step.packing import packed
 from opd_jax.tracking import metrics
 from opd_jax.types import Batch
 
@@ -27,14 +27,13 @@ def _alone(run: opd_side.Run) -> float:
     def measure(models, tables, outputs, hidden):
         ours, theirs = (score.student_head(model, tables, spec.backend.dtype) for model in models)
 
-        def of_rows(rows):
-            student_BTD, teacher_BTD = rows.extras["hidden"]
-            probed = signals.probe(theirs, teacher_BTD, rows, spec.objective.settings.k, 1.0)
-            return signals.probe_sums(ours, student_BTD, rows, probed, 1.0)
-
-        batch = Batch(prompts, outputs.rows.with_extras(hidden=hidden))
+        checks = signals.SpotChecks(spec, tables, outputs.rows, ours, theirs)
         return (
-            spec.microbatched(lambda _: contextlib.nullcontext(of_rows), batch),
+            packed(
+                lambda packs: checks(packs, *map(packs.student.take, hidden)),
+                Batch(prompts, outputs.rows),
+                spec.packing,
+            ),
             signals.of_tokens(outputs.rows, outputs.teacher_logprobs_RT, outputs.loss_mask_RT),
         )
 

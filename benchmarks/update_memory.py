@@ -24,9 +24,7 @@ def scratch_bytes(task: Task, vocabulary: int) -> int:
     frozen = {"teacher": weights.abstract(teacher, task.mesh)}
     tables = masks.build_tables([b"x"] * vocabulary, [0], schema.Mask())
     learner = Learner(task.method.spec, task.mesh, state, frozen, tables, tables)
-    prompts, rows = task.method.at(1).largest_batch()
-    if learner.spec.scores_ahead:
-        rows = phases.scoring(learner, prompts, rows).lower().out_info
-    compiled: Any = phases.updating(learner, prompts, rows).compile()
+    source = task.method.at(1)
+    compiled: Any = phases.learning(learner, source.empty_batch(*source.largest_shape())).compile()
     gradients = sum(4 * weight.size for weight in jax.tree.leaves(state.student))
     return compiled.memory_analysis().temp_size_in_bytes - gradients

@@ -4,18 +4,27 @@ Counts depend on the lengths and the settings, and not on the models or the mach
 """
 
 import argparse
+import dataclasses
 import json
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import jax
 
 import opd_jax
 from benchmarks import random_models, workloads
-from opd_jax.models import decoding
-from opd_jax.selfcheck import chain
+from opd_jax import sharding, storage
+from opd_jax.config import schema
+from opd_jax.ops import backends
+from opd_jax.planning import lengths
+from opd_jax.step.packing import Packing, Packs, packed
+from opd_jax.types import Batch, PromptPair, Prompts, Rows
 
-CAP = chain.CAP // 16
+CAP = lengths.CAP // 16
+_SHARDS = 16
 # The problems of configs/math.py's benchmarks.
 _SOURCES = {"math": 500, "aime24": 30, "aime25": 30, "minerva": 272, "olympiad": 675}
 _COUNTS = (
@@ -37,26 +46,52 @@ def _problems(path: Path, count: int) -> str:
 
 
 def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, float]:
-    # Only a CPU moves the last responses to fewer slots.
-    decoding.SHORTEST_TAIL = CAP + 1
-    common = pair.settings(scratch) | {
+    # Every slot is kept to the end, as on an accelerator, whose round is a sixteenth here too.
+    backends.SIZES["cpu"] = dataclasses.replace(backends.SIZES["cpu"], tails=0)
+    sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
+    overrides = pair.settings(scratch) | {
         "steps": steps,
         "data.source": _problems(scratch / "train.jsonl", 1024),
+        "data.holdout": 64,
         "rollout.prompts": 16,
         "train.updates_per_rollout": 2,
-        "train.microbatch_tokens": CAP,
+        "train.microbatch_tokens": CAP // 2,
+        "eval.every": steps,
+        "eval.sources": ",".join(sources),
+        "eval.samples": 1,
         "log.tensorboard": False,
+        "log.rollouts_every": 1,
     }
+    logged = opd_jax.train(opd_jax.load_config(overrides=overrides), scratch / "run").metrics
+    counts = {name: _mean(logged, name) for name in _COUNTS}
+    saved = [
+        storage.read_json_lines(path) for path in (scratch / "run" / "rollouts").glob("*.jsonl")
+    ]
+    return counts | {f"on {_SHARDS} shards, over the least": _over_the_least(saved)}
 
-    def config(changes: dict[str, Any]) -> Any:
-        return opd_jax.load_config(overrides=common | changes)
 
-    sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
-    evaluating = {"eval.every": steps, "eval.sources": ",".join(sources), "eval.samples": 1}
-    usual = opd_jax.train(config(evaluating | {"data.holdout": 64}), scratch / "usual").metrics
-    padded = opd_jax.train(config({"train.length_buckets": 1}), scratch / "padded").metrics
-    counts = {name: _mean(usual, name) for name in _COUNTS}
-    return counts | {"perf/padding, as on a TPU": _mean(padded, "perf/padding")}
+def _over_the_least(steps: list[list[dict[str, Any]]]) -> float:
+    """Packs the same responses for many shards, and compares the positions with what they force.
+
+    No update takes less than its longest row on every shard, or than its real tokens.
+    """
+    mesh, computed, least = sharding.make_mesh(schema.Mesh(), jax.devices()), 0, 0
+    count = jax.jit(lambda batch: packed(_positions, batch, Packing(CAP // 2)))
+    for rows in (half for step in steps for half in (step[:64], step[64:])):
+        prompts = [row["prompt_ids"] for row in rows[::8]]
+        own, responses = (
+            Prompts.of(prompts, 32),
+            Rows.of([r["response_ids"] for r in rows], 8, CAP, ()),
+        )
+        with jax.set_mesh(mesh), mock.patch.object(sharding, "row_shards", lambda: _SHARDS):
+            computed += int(count(Batch(PromptPair(own, own), responses)))
+        longest = max(len(row["prompt_ids"]) + len(row["response_ids"]) for row in rows)
+        least += max(_SHARDS * longest, sum(map(len, prompts)) + int(responses.lengths_R.sum()))
+    return computed / least
+
+
+def _positions(packs: Packs) -> jax.Array:
+    return jax.numpy.int32(packs.student.ids_BS.size)
 
 
 def _mean(rows: list[dict[str, Any]], name: str) -> float:
@@ -65,7 +100,9 @@ def _mean(rows: list[dict[str, Any]], name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", nargs="*", choices=chain.WORKLOADS, default=chain.WORKLOADS)
+    parser.add_argument(
+        "--workload", nargs="*", choices=lengths.WORKLOADS, default=lengths.WORKLOADS
+    )
     parser.add_argument("--steps", type=int, default=8)
     options, lines = parser.parse_args(), []
     for name in options.workload:
@@ -75,7 +112,7 @@ def main() -> None:
             random_models.write_narrow(scratch, 1280, (16, 16), layers=1)
             random_models.make_chain(pair)
             counts = _count(pair, scratch, options.steps)
-        lines += [name, *(f"  {label:<28}{count:>10.5g}" for label, count in counts.items())]
+        lines += [name, *(f"  {label:<32}{count:>10.5g}" for label, count in counts.items())]
     print(f"Means over {options.steps} steps of 128 responses, under a cap of {CAP}")
     print(*lines, sep="\n")
 

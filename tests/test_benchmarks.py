@@ -37,7 +37,7 @@ def test_both_sides_write_uneven_lengths_from_one_saved_chain(tmp_path):
     random_models.write_narrow(tmp_path, 1024, (16, 16), layers=1)
     pair = workloads.random_pair(tmp_path, group_size=24, new_tokens=160, lengths="late")
     random_models.make_chain(pair)
-    overrides = {"train.length_buckets": 1, "log.signals": False}
+    overrides = {"log.signals": False}
     config = opd_jax.load_config(overrides=pair.settings(tmp_path) | overrides)
     with compiling.keeping_programs():
         seconds, lengths_R = opd_side.measure_phases(
