@@ -220,9 +220,11 @@ def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, fl
     head_gradient = 8 * head if job.devices > tensor and is_full and has_all_rows else 0
     backward = 2.3 * _layer_bytes(model, job, tokens, tensor)
     gathered_layer = 2 * weights_per_device(model, sizes, decoding_layout=True) / model.layers
+    # Trained weights are float32, and computing in it makes no copy of them.
+    is_cast = is_full and job.compute_bytes < 4
     return {
         "gradients": 4 * trained_per_device(model, sizes, settings.lora),
         "kept activations": job.compute_bytes * tokens * model.layers * kept,
         "one layer or the loss": max(backward, head_gradient),
-        "cast weights": job.compute_bytes * (own_weights * is_full + gathered_layer + head),
+        "cast weights": job.compute_bytes * (own_weights * is_cast + gathered_layer + head),
     }
