@@ -29,14 +29,14 @@ def printed(function, devices, *arguments):
 
 
 def operations_on(program, elements):
-    """Those that read or give an array of so many elements, other than loops and calls."""
+    """Those that read or give so many elements in heads of 128 channels, other than loops and calls."""
     found, opened = set(), []
     for line in program.splitlines():
         name = re.search(r"(?:stablehlo|chlo)\.(\w+)", line)
         name = opened.pop() if line.lstrip().startswith("})") else name and name[1]
         if line.endswith("({"):  # Its types come after its body.
             opened.append(name)
-        shapes = re.findall(r"tensor<((?:\d+x)+)", line)
+        shapes = re.findall(r"tensor<((?:\d+x)+128x)[a-z]", line)
         if any(math.prod(map(int, shape.split("x")[:-1])) == elements for shape in shapes):
             found.add(name)
     return found - {None, "while", "return"}

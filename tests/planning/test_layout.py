@@ -27,21 +27,21 @@ def recipe_on(devices, size, slice_count=1, **overrides):
 
 def chosen(*arguments, **overrides):
     settings, job = recipe_on(*arguments, **overrides)
-    return list(layout.overrides(layout.choose(settings, job), job).values())[:5]
+    return list(layout.overrides(layout.choose(settings, job), job).values())[:6]
 
 
 def test_the_recipe_gets_the_layouts_that_the_compiler_has_confirmed():
-    # mesh.data, mesh.fsdp, mesh.tensor, rollout.tensor, rollout.slots
-    assert chosen(16, V6E) == [1, 16, 1, 4, 128]
-    assert chosen(8, V6E) == [1, 4, 2, 4, 64]
-    assert chosen(32, V5E) == [1, 16, 2, 4, 128]
-    assert chosen(256, V6E) == [1, 64, 4, 4, 128]
+    # mesh.data, mesh.fsdp, mesh.tensor, rollout.tensor, rollout.slots, rollout.cache_share
+    assert chosen(16, V6E) == [1, 16, 1, 4, 128, 1]
+    assert chosen(8, V6E) == [1, 4, 2, 4, 128, 0.5]
+    assert chosen(32, V5E) == [1, 16, 2, 4, 128, 1]
+    assert chosen(256, V6E) == [1, 64, 4, 4, 128, 1]
 
 
 def test_what_the_user_sets_stays():
     assert chosen(8, V6E, **{"mesh.fsdp": 8, "rollout.slots": 128})[:3] == [1, 8, 1]
     assert chosen(16, V6E, **{"mesh.tensor": 8})[:4] == [1, 2, 8, 4]
-    assert chosen(16, V6E, **{"rollout.tensor": 1, "rollout.slots": 32})[3:] == [1, 32]
+    assert chosen(16, V6E, **{"rollout.tensor": 1, "rollout.slots": 32})[3:5] == [1, 32]
 
 
 def test_the_data_axis_spans_the_slices():
@@ -60,7 +60,9 @@ def test_the_first_alternative_to_a_small_slice_is_the_smallest_that_fits():
 
 def test_after_the_compiler_refuses_a_likely_layout_a_smaller_one_is_tried(monkeypatch):
     def assess(tasks, jobs, place):
-        slots = layout.overrides(tasks[""], jobs[""])["rollout.slots"]
+        own = layout.overrides(tasks[""], jobs[""])
+        # The cache has room for so many responses at the cap.
+        slots = own["rollout.slots"] * own["rollout.cache_share"]
         return {"fits": slots <= 64, "topology": str(place), "layout": slots, "bytes_per_chip": 1}
 
     monkeypatch.setattr(plan, "_assess_all", assess)
@@ -89,7 +91,11 @@ def test_a_teacher_inside_the_update_counts_its_own_layer():
 
 def test_train_takes_waves_when_memory_is_short_and_writes_a_profile(pair, tmp_path, monkeypatch):
     changes = {"rollout.group_size": 64, "rollout.max_new_tokens": 4, "profile.steps": 1}
-    changes |= {"train.microbatch_tokens": 16, "mesh.check_memory": False}
+    changes |= {
+        "train.microbatch_tokens": 16,
+        "mesh.check_memory": False,
+        "rollout.cache_share": 1.0,
+    }
     monkeypatch.setattr(chips, "bytes_per_device", lambda _: 2e6)
     monkeypatch.setitem(chips.KNOWN, "cpu", chips.Chip(1e12, 1e11))
     result = opd_jax.train(pair.config(changes), tmp_path)

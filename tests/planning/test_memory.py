@@ -55,8 +55,10 @@ def test_the_colab_preset_leaves_room_on_a_t4():
 def test_long_prompts_count():
     settings = validation.resolve(opd_jax.load_config(overrides={"rollout.prompts": 16}))
     short, long = (memory.least_bytes_per_device(settings, 1, 4, tokens) for tokens in (0, 2048))
-    # The MLP's two projections alone: 16 prompts, 30 layers, 1,536 wide, in float32.
-    assert long - short > 16 * 2048 * 30 * 2 * 1536 * 4
+    # The MLP's two projections alone: the one prompt of a pack, 30 layers, 1,536 wide, in float32.
+    assert long - short > 2048 * 30 * 2 * 1536 * 4
+    # The weights and Adam's two means, and the keys and values of all 16 prompts.
+    assert long > 3 * 134e6 * 4 + 16 * 2048 * 30 * 2 * 3 * 64 * 4
 
 
 def test_the_estimate_is_below_the_compilers_account_which_has_the_last_word(pair, monkeypatch):
