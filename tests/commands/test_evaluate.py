@@ -69,7 +69,8 @@ def saved_answers(folder):
 
 def without_passes(files):
     """An interrupted evaluation also counts the passes of the responses that it lost."""
-    counted = rb'decode_steps": \d+|evaluation.json": "\w+"'  # The second is its checksum.
+    # The checksums of the two files that hold the count go too.
+    counted = rb'decode_steps": \d+|(evaluation.json|metrics.jsonl)": "\w+"'
     return {path: re.sub(counted, b"", text) for path, text in files.items()}
 
 

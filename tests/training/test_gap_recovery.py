@@ -93,6 +93,7 @@ def test_a_teacher_with_another_vocabulary_resumes_its_answers(pair, tmp_path, m
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     other = dataclasses.replace(pair, teacher=tiny.save_model(tmp_path / "other", model, tokenizer))
     changes, workdir = asked(tmp_path) | ON | {"steps": 1}, tmp_path / "run"
+    changes["eval.batch_size"] = 8
     calls = interrupt_sampling(monkeypatch, at=2)
     with pytest.raises(KeyboardInterrupt):
         opd_jax.train(other.config(changes), workdir)
@@ -101,7 +102,7 @@ def test_a_teacher_with_another_vocabulary_resumes_its_answers(pair, tmp_path, m
     # The student's answers at step 0 are whole, and the teacher's are not.
     assert 0 < saved < 48 and calls == [48, 48, 0, 48 - saved, 48]
     rows = opd_jax.train(other.config(changes | {"steps": 2}), workdir).metrics
-    assert calls[5:] == [48]
+    assert sum(calls[5:]) == 48
     assert ["eval/a/teacher_pass@1" in row for row in rows] == [True, False, False]
 
     alone = other.config(changes | {"student.model": str(other.teacher), "teacher.model": ""})

@@ -1,13 +1,17 @@
 """What the release stored is still used. tests/released resumes these workdirs."""
 
 import json
+import math
+import shutil
 from pathlib import Path
 
 import pytest
 
 import opd_jax
+from opd_jax.evaluation import folder
 from opd_jax.sampling.generator import Generator
 from opd_jax.workdir import ledger, record
+from tests import tiny
 from tests.released.test_released import _unpacked, config  # noqa: F401
 
 
@@ -21,6 +25,20 @@ def test_stored_configs_and_ledgers_open_without_the_removed_settings():
     assert list(ledger.read(Path("stages")).begun) == ["write", "sft", "distil"]
 
 
-def test_a_released_evaluation_is_not_sampled_again(monkeypatch):
+def test_answers_that_the_release_saved_are_not_sampled_again(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Generator, "queue", interrupt)
+    # The release recognised a model by another checksum, so its folder gets today's digest.
+    with pytest.raises(KeyboardInterrupt):
+        opd_jax.evaluate(config("eval"), "eval")
+    released, (new,) = Path("eval/eval/0"), Path("eval/eval").glob("student-*")
+    before = folder.read_record(released)["metrics"]
+    tiny.edit_json(released / folder.RECORD, digest=folder.read_record(new)["digest"])
+    shutil.rmtree(new)
+
     monkeypatch.setattr(Generator, "queue", lambda *_: pytest.fail("It sampled again."))
-    assert opd_jax.evaluate(config("eval"), "eval").path.resolve() == Path("eval/eval/0").resolve()
+    metrics = opd_jax.evaluate(config("eval"), "eval").metrics
+    assert metrics["eval/test/length"] == before["eval/test/length"]
+    assert math.isnan(metrics["eval/decode_steps"])
