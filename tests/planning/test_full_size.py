@@ -29,7 +29,7 @@ def printed(function, devices, *arguments):
 
 
 def operations_on(program, elements):
-    """Those that read or give so many elements in heads of 128 channels, other than loops and calls."""
+    """Those that read or give so many elements in heads of 128 channels, but loops and calls."""
     found, opened = set(), []
     for line in program.splitlines():
         name = re.search(r"(?:stablehlo|chlo)\.(\w+)", line)
