@@ -47,7 +47,7 @@ def _require_served(kernel: str) -> None:
 def _sequences(kernel: str, tiny: bool, result: Result) -> None:
     """Runs forward and backward, in packs with shared prompts, single rows and padding."""
     _require_served(kernel)
-    pack = Shape(424, heads=7, kv_heads=1) if tiny else Shape(2504)
+    pack = Shape(200, heads=7, kv_heads=1) if tiny else Shape(2504)
     # 192 is 64 past a multiple of 128.
     cases = {
         "packs": pack,
