@@ -117,7 +117,8 @@ def _decoding(kernel: str, tiny: bool, result: Result) -> None:
         | ({} if kernel == "cudnn" else {"int8": lengths["short"]})
     )
     for name, length in cases.items():
-        lengths_B = np.array([0, 1, 256, 257, 0, length // 2 + 77, length, 0], np.int32)
+        # Only a short slot shows one missing key, which among hundreds is as small as rounding.
+        lengths_B = np.array([0, 1, 2, 256, 257, 0, length // 2 + 77, length, 0], np.int32)
         is_real_BS, is_busy_B = np.arange(length) < lengths_B[:, None], lengths_B > 0
         queries, keys, values = _arrays(Shape(1), is_real_BS, name == "large_scores")
         if name == "int8":
