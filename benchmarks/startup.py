@@ -64,7 +64,7 @@ def main() -> None:
             snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
         rows = [{"prompt": p, "answer": "28"} for p in workloads.PROMPTS]
         (scratch / "graded.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        # Responses that may stop take length buckets, and so more to compile.
+        # Responses that may stop take the tail's token loops, and so more to compile.
         for may_stop, cache in itertools.product((True, False), ("cold", "warm")):
             name, started = cache + ", responses may stop" * may_stop, time.time()
             marks = compare.in_fresh_process(_train, scratch, name, name != "warm", may_stop)

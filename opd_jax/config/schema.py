@@ -438,8 +438,7 @@ class Eval:
     top_k: CountOrZero | None = None
     """None follows `rollout.top_k`."""
     batch_size: CountOrZero = 0
-    """Responses that decode at once. 0 is as in a training step. Sources that
-    [share a queue](evaluation.md#one-queue) take the largest. Changes memory and speed, not the
+    """Responses that decode at once. 0 is as in a training step. Changes memory and speed, not the
     result."""
     teacher: bool = False
     """The teacher answers the graded sources and plays the games, once, for [gap

@@ -53,7 +53,9 @@ class HeldOut:
         self._batches = {
             start: examples[start : start + size] for start in range(0, len(examples), size)
         }
-        self._sampling = dataclasses.replace(rollout, prompts=size, group_size=samples)
+        self._sampling = dataclasses.replace(
+            rollout, prompts=size, group_size=samples, slots=rollout.slots or rollout.rows
+        )
         self._widths = widths
 
     def questions(self) -> list[Question]:

@@ -60,21 +60,22 @@ class Responder:
     def __call__(self, questions: Sequence[Question]) -> Iterator[tuple[dict[int, Response], int]]:
         """Yields responses as they finish, by their questions' indices, and the passes they took.
 
-        Questions share one queue unless they differ in their cap, temperature, top-p or top-k.
+        Questions share a queue unless they differ in slots, cap, temperature, top-p or top-k.
         """
         queues = collections.defaultdict(list)
         for index, question in enumerate(questions):
-            kind = dataclasses.replace(question.sampling, prompts=1, group_size=1, slots=0)
-            queues[kind].append(index)
+            queues[dataclasses.replace(question.sampling, prompts=1, group_size=1)].append(index)
         for indices in queues.values():
             own = [questions[index] for index in indices]
             asked = [Asked(question.example.student_ids, question.stream) for question in own]
-            widest = max((question.sampling for question in own), key=lambda s: (s.rows, s.prompts))
-            prompts = min(widest.prompts, len({one.prompt for one in asked}))
-            sampling = dataclasses.replace(
-                widest, prompts=prompts, group_size=-(-widest.rows // prompts)
-            )
             width = max(len(one.prompt) for one in asked)
+            # No prefill is larger than one that a source would have alone.
+            prefilled = max(q.sampling.prompts * len(q.example.student_ids) for q in own)
+            prompts = min(prefilled // width, len({one.prompt for one in asked}))
+            rows = max(question.sampling.rows for question in own)
+            sampling = dataclasses.replace(
+                own[0].sampling, prompts=prompts, group_size=-(-rows // prompts)
+            )
             wanted = [question.example for question in own if question.wants_kl]
             for done, passes in self.generator.queue(asked, sampling, width):
                 responses = {n: Response(own[n].example, *done[n]) for n in sorted(done)}

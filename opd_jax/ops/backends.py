@@ -18,7 +18,7 @@ choice = jax.make_user_context("auto")
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """These change a program's speed, and neither its structure nor its result."""
+    """These change a program's speed, and not its result."""
 
     # Positions that one device projects onto the vocabulary at once.
     head_chunk: int

@@ -121,7 +121,8 @@ def backward(
         # Every device gets all positions, which are few, and adds them into its own part.
         gathered = (
             sharding.constrain(hidden_MD, None, "width"),
-            *jax.tree.map(sharding.constrain, arrays[1:]),
+            sharding.constrain(cotangent_MK, None, "vocabulary" if ids_MK is None else None),
+            jax.tree.map(sharding.constrain, ids_MK),
         )
         weight_sum_VD[...] = sharding.constrain(
             _add_gradient(weight_sum_VD[...], *gathered), "vocabulary", "width"

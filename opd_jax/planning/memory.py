@@ -26,7 +26,6 @@ _HEADROOM = 1.2
 _ADVICE = (
     "smaller models or more devices; lora.rank; train.remat=True; a higher rollout.tensor or "
     "mesh.tensor; or a lower rollout.cache_share, rollout.slots, "
-    ""
     "rollout.max_new_tokens, train.microbatch_tokens, data.max_prompt_tokens or eval.batch_size."
 )
 

@@ -24,6 +24,9 @@ from opd_jax.types import DecodeCounts, Prompts, Rows, Sampled
 
 # A narrower shape than this saves less than it costs to compile.
 _NARROWEST = 256
+# While a queue empties, finished responses wait for at most so many passes before they are yielded.
+# Each return to the host costs a prefill.
+_PATIENCE = 2048
 
 # These follow the step in a stream, where otherwise a prompt's or a turn's number does. At step 0,
 # the held-out prompts count from 0 too.
@@ -120,6 +123,7 @@ class Generator:
         A slot whose response has ended takes the next row, so only the last of all is waited for.
         The devices get up to `sampling.prompts` prompts and `sampling.rows` rows at a time.
         """
+        assert not self.int8_cache, "Each request's prompts would give the cache other scales."
         waiting, places, passes = collections.deque(range(len(asked))), dict[int, int](), 0
         slots = min(sampling.slots or sampling.rows, len(asked))
         sampling, count = (
@@ -144,8 +148,8 @@ class Generator:
                     new[place] = waiting.popleft()
                 request = self._request({place: asked[n] for place, n in new.items()}, *shapes)
                 # Every shard has a slot, so with many shards the running rows can take all places.
-                drains = np.bool_(not waiting or not new)
-                arguments = pool, self.model, self._tables, request, drains
+                patience = np.int32(0 if waiting and new else _PATIENCE)
+                arguments = pool, self.model, self._tables, request, patience
                 pool, results = Program(
                     sampler.advance, spec, self.mesh, arguments, updates_state=True
                 ).start()

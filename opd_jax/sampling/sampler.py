@@ -25,6 +25,7 @@ from opd_jax.types import DecodeCounts, Prompts, Rows, Sampled
 
 # Names the loop over tokens, in profiles and in the compiled program.
 TOKEN_LOOP = "decode"
+_FOREVER = 2**30
 # What becomes of a row.
 EMPTY, WAITING, RUNNING, FINISHED = range(4)
 
@@ -74,7 +75,7 @@ class Pool(NamedTuple):
 def sample(spec: SampleSpec, model: Decoder, tables: TokenTables, request: Request) -> Sampled:
     """Returns when all the request's rows have stopped."""
     pool = empty_pool(spec, model, request)
-    (books, _), (_, *fields, _) = advance(spec, pool, model, tables, request, jnp.bool_(True))
+    (books, _), (_, *fields, _) = advance(spec, pool, model, tables, request, jnp.int32(_FOREVER))
     rows = Rows(request.prompt_R.clip(0), *fields)
     return Sampled(rows, books.counts._replace(kept_tokens=books.lengths_R.sum()))
 
@@ -122,13 +123,13 @@ def advance(
     model: Decoder,
     tables: TokenTables,
     request: Request,
-    drains: jax.Array,
+    patience: jax.Array,
 ) -> tuple[Pool, tuple[Any, ...]]:
     """Adds the request's rows to the pool, and decodes until each has had a slot.
 
-    If it `drains`, it goes on until all rows have stopped. Beside the pool, it returns the rows'
-    status, their fields, and the passes. A row of an earlier request that has lost its pages is
-    left `WAITING`, since its prompt is gone.
+    With `patience`, it also makes so many passes and waits for a row to stop, while any is running.
+    Beside the pool, it returns the rows' status, their fields, and the passes. A row of an earlier
+    request that has lost its pages is left `WAITING`, since its prompt is gone.
     """
     dtype = spec.backend.dtype
     prompts_LP, embeddings = (
@@ -140,7 +141,7 @@ def advance(
         prompts_LP = jax.tree.map(
             lambda x: sharding.constrain(x, None, "rows", "heads"), prompts_LP
         )
-        tables, request, drains = _everywhere((tables, request, drains))
+        tables, request, patience = _everywhere((tables, request, patience))
         scales = None
         if spec.int8_cache:
             scales = int8_cache.scales(prompts_LP, request.prompts.lengths_P)
@@ -151,10 +152,11 @@ def advance(
         shape = _shape(spec, model, request)
         pool = Pool(_enqueued(_everywhere(pool.books), request), _on_devices(pool.cache))
         loop = _Loop(spec, shape, decoder, tables, prompts_LP, request.prompt_R)
+        start = pool.books
         # The last responses move to fewer slots, where an idle one costs as much as a busy one.
         widths = backends.sizes().slot_counts(shape.slots, spec.sampling)
         for slots, fewer in zip(widths, (*widths[1:], 0), strict=True):
-            has_work = functools.partial(loop.has_work, drains, fewer)
+            has_work = functools.partial(loop.has_work, start, patience, fewer)
             pool = jax.lax.while_loop(has_work, functools.partial(loop.round, slots), pool)
         results = (
             pool.books.status_R,
@@ -216,12 +218,13 @@ class _Loop:
     prompts_LP: KVCache
     prompt_R: jax.Array
 
-    def has_work(self, drains: jax.Array, for_more_than: int, pool: Pool) -> jax.Array:
-        waiting, running = (
-            self._is_waiting(pool.books).sum(),
-            (pool.books.status_R == RUNNING).sum(),
-        )
-        return (drains | (waiting > 0)) & (waiting + running > for_more_than)
+    def has_work(self, start: Books, patience: jax.Array, more_than: int, pool: Pool) -> jax.Array:
+        books = pool.books
+        waiting, running = self._is_waiting(books).sum(), (books.status_R == RUNNING).sum()
+        has_news = ((books.status_R == FINISHED) & (start.status_R != FINISHED)).any()
+        is_early = books.counts.passes - start.counts.passes < patience
+        is_patient = is_early | ((patience > 0) & ~has_news)
+        return (is_patient | (waiting > 0)) & (waiting + running > more_than)
 
     def round(self, slots: int, pool: Pool) -> Pool:
         """Runs the model on so many slots of each shard, among which are all the busy ones."""
@@ -285,8 +288,10 @@ class _Loop:
         count, cap = len(books.status_R), self.spec.sampling.max_new_tokens
         (queue_R,) = jnp.nonzero(self._is_waiting(books), size=count, fill_value=count)
         is_new_ZB = books.row_ZB == count
-        # The shards take turns.
-        turn_ZB = (jnp.cumsum(is_new_ZB.T) - 1).reshape(is_new_ZB.T.shape).T
+        # The shards take turns. Another begins in each round, since one may have no pages left.
+        shift = books.counts.passes // backends.sizes().passes_a_round
+        is_new_BZ = jnp.roll(is_new_ZB, shift, 0).T
+        turn_ZB = jnp.roll((jnp.cumsum(is_new_BZ) - 1).reshape(is_new_BZ.shape).T, -shift, 0)
         row_ZB = jnp.where(
             is_new_ZB, queue_R.at[turn_ZB].get(mode="fill", fill_value=count), books.row_ZB
         )

@@ -38,6 +38,8 @@ DEFAULT_TOKENS = 512
 _FREE_OF_GROUP = 8
 # A prompt that is over this share of the smallest pack takes a pack that holds its whole group.
 _COSTLY_PROMPT = 1 / 4
+# A smaller pack is not worth compiling: its time goes on gathering the weights.
+_LEAST_FOR_THE_REST = 1024
 
 
 class Size(NamedTuple):
@@ -48,6 +50,8 @@ class Size(NamedTuple):
 
     prompts: int
     tokens: int
+    # It is taken only if all the rows that are left fit into one micro-batch of it.
+    is_for_the_rest: bool = False
 
     def length(self, prompt_width: int, stretch: float = 1) -> int:
         """`stretch` is how many positions a model needs for each of the student's."""
@@ -76,6 +80,10 @@ class Packing:
         }
         if cap >= 2 * tokens:
             sizes.add(Size(1, tokens))
+        elif shards > 1:
+            # Many shards seldom have enough tokens to fill a micro-batch.
+            parts = (Size(-(-usual.prompts // n), usual.tokens // n, True) for n in (2, 4))
+            sizes |= {size for size in parts if size.tokens >= _LEAST_FOR_THE_REST}
         if cap >= 16 * tokens:
             sizes.add(Size(1, math.isqrt(cap * tokens)))
         return sorted(sizes, reverse=True)
@@ -145,7 +153,8 @@ def packed(function: Callable[[Packs], Any], batch: Batch, packing: Packing, par
         [size.length(t.prompts.ids_PS.shape[1], t.ids_RT.shape[1] / cap) for t in texts]
         for size in sizes
     ]
-    plan = _plan(texts, rows.prompt_R, rows.lengths_R > 0, np.array(lengths), shards)
+    usual = sum(not size.is_for_the_rest for size in sizes) - 1
+    plan = _plan(texts, rows.prompt_R, rows.lengths_R > 0, np.array(lengths), usual, shards)
     layouts = [_Layout.of(text, rows.prompt_R, plan) for text in texts]
 
     body, start, results = _traced_once(function), jnp.int32(0), None
@@ -213,22 +222,36 @@ def _plan(
     prompt_R: jax.Array,
     is_real_R: jax.Array,
     lengths_K2: np.ndarray,
+    usual: int,
     shards: int,
 ) -> _Plan:
     """Puts each row into the first pack that has its prompt and room, or else the first with room.
 
     The last axis, of 2, is the two models. If no pack has room, a new micro-batch begins, of the
-    smallest size that suits the row. Long rows come first, and short ones fill the gaps.
+    smallest size that suits the row. The sizes after the `usual` one are for the rest. Long rows
+    come first, and short ones fill the gaps.
     """
     count, packs = len(prompt_R), len(prompt_R) + -len(prompt_R) % shards
     prompt_R2 = jnp.stack([text.prompt_lengths(prompt_R) for text in texts], 1)
     own_R2 = jnp.stack([text.lengths_R for text in texts], 1)
     is_free_R = own_R2[:, 0] > _FREE_OF_GROUP * prompt_R2[:, 0]
     group_R2 = jax.ops.segment_sum(own_R2, prompt_R, len(texts[0].prompts.lengths_P))[prompt_R]
-    is_costly_R1 = prompt_R2[:, :1] > _COSTLY_PROMPT * lengths_K2[-1, 0]
+    is_costly_R1 = prompt_R2[:, :1] > _COSTLY_PROMPT * lengths_K2[usual, 0]
     need_R2 = prompt_R2 + jnp.where(is_costly_R1 & ~is_free_R[:, None], group_R2, own_R2)
-    kind_R = (need_R2[:, None] <= lengths_K2[1:]).all(-1).sum(-1)
+
+    def smallest(need_R2: jax.Array) -> jax.Array:
+        return (need_R2[:, None] <= lengths_K2[1:]).all(-1).sum(-1)
+
+    kind_R = smallest(need_R2).clip(max=usual)
     order_R = jnp.lexsort((-own_R2[:, 0], jnp.where(is_free_R, -1, prompt_R), kind_R, ~is_real_R))
+    if usual + 1 < len(lengths_K2):
+        # What each row and those after it need of a pack. A group is taken to pay one prompt.
+        share_R2 = own_R2 + prompt_R2 * (own_R2 / group_R2.clip(1))
+        rest_R2 = jnp.maximum(
+            jax.lax.cumsum(share_R2[order_R], reverse=True) / shards,
+            jax.lax.cummax((need_R2 * is_real_R[:, None])[order_R], reverse=True),
+        )
+        kind_R = kind_R.at[order_R].max(smallest(rest_R2))
 
     def place(index: jax.Array, carry: tuple[_Plan, jax.Array]) -> tuple[_Plan, jax.Array]:
         (pack_R, kind_N), room_N2 = carry

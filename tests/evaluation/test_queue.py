@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
+from opd_jax.evaluation.responses import Question, Responder
 from opd_jax.ops import backends
 from opd_jax.sampling.generator import Asked, Generator
 from opd_jax.setup.task import set_up
@@ -66,12 +68,32 @@ def test_a_queue_gives_each_row_the_tokens_of_a_plain_call(generator, monkeypatc
     # Pages that are so short run out in the middle of a response.
     sizes = dataclasses.replace(backends.SIZES["cpu"], pages=(4, 4), passes_a_round=3)
     monkeypatch.setitem(backends.SIZES, "cpu", sizes)
+    monkeypatch.setattr("opd_jax.sampling.generator._PATIENCE", 1)
     sampling = dataclasses.replace(plain, prompts=2, slots=4, cache_share=0.25)
     parts = [done for done, _ in generator.queue(asked, sampling, 5)]
 
     assert {row: own for done in parts for row, own in done.items()} == expected
     assert sum(map(len, parts)) == 24 and len(parts) > 2
     assert len(requested) > len(set(requested)) == 24
+    # The last rows do not wait for the very last: each part has those of one round.
+    assert len(parts[-1]) <= 4
+
+
+def test_a_source_keeps_its_own_limits_on_memory(generator, monkeypatch):
+    seen = []
+
+    def noting(self, asked, sampling, width):
+        seen.append((len(asked), sampling.slots, sampling.prompts, width))
+        return ()
+
+    def source(count, width, slots, prompts):
+        sampling = schema.Sampling(prompts=prompts, group_size=slots // prompts, slots=slots)
+        examples = (types.SimpleNamespace(student_ids=(n,) * width) for n in range(count))
+        return [Question(example, sampling, (0, 0, 0), False) for example in examples]
+
+    monkeypatch.setattr(Generator, "queue", noting)
+    list(Responder(generator)(source(9, 500, 2, 2) + source(30, 10, 16, 16) + source(5, 40, 16, 1)))
+    assert seen == [(9, 2, 2, 500), (35, 16, 16 * 10 // 40, 40)]
 
 
 def sources(folder, changes=None):
@@ -99,7 +121,9 @@ def test_a_source_with_its_own_temperature_has_its_own_queue(pair, tmp_path, que
 def test_sources_and_held_out_prompts_share_a_queue_that_resumes(
     pair, tmp_path, monkeypatch, queues
 ):
-    config = pair.config(sources(tmp_path, {"steps": 1, "eval.every": 1, "log.signals": False}))
+    config = pair.config(
+        sources(tmp_path, {"steps": 1, "eval.every": 1, "log.signals": False, "rollout.slots": 6})
+    )
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     first, last = opd_jax.train(config, whole).metrics
     assert queues == [(1, 10 + 15 + 6)] * 2

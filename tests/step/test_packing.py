@@ -61,11 +61,12 @@ def assert_laid_out(pack, prompts, prompt_R, rows):
     return order
 
 
-@pytest.mark.parametrize(("shards", "tokens", "kinds"), [(1, 12, 2), (4, 80, 1)])
+@pytest.mark.parametrize(("shards", "tokens", "kinds"), [(1, 12, 2), (4, 80, 3)])
 def test_each_token_is_in_one_pack_and_results_return_to_their_rows(
     shards, tokens, kinds, monkeypatch
 ):
     monkeypatch.setattr(sharding, "row_shards", lambda: shards)
+    monkeypatch.setattr(packing, "_LEAST_FOR_THE_REST", 16)
     seen, shapes = [], set()
 
     @jax.jit
@@ -132,6 +133,15 @@ def test_the_recipes_lengths_leave_little_padding(workload):
         computed += counts(packing.Packing(8192 // 16), batch_of(lengths_R, 8, cap, prompt))[0]
         real += lengths_R.sum() + 8 * prompt
     assert 1 <= computed / real <= 1.3
+
+
+def test_many_shards_take_a_small_pack_for_few_tokens(monkeypatch):
+    monkeypatch.setattr(sharding, "row_shards", lambda: 16)
+    cap, prompt, computed, least = 2048, 200, 0, 0
+    for lengths_R in lengths.draw("early", cap, (8, 64)):
+        computed += counts(packing.Packing(8192), batch_of(lengths_R, 8, cap, prompt))[0]
+        least += 16 * (cap + prompt)
+    assert 1 <= computed / least <= 1.3
 
 
 @pytest.mark.parametrize(("has_mesh", "tokens", "sizes"), [(False, 48, [48]), (True, 8, [16, 8])])
