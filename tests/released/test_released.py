@@ -54,7 +54,8 @@ def verdict(name):
 
 
 def forbid_sampling(monkeypatch):
-    monkeypatch.setattr(Generator, "__call__", lambda *_: pytest.fail("It sampled again."))
+    for name in ("__call__", "queue"):
+        monkeypatch.setattr(Generator, name, lambda *_: pytest.fail("It sampled again."))
 
 
 @pytest.mark.parametrize("name", TRAINED)
