@@ -8,6 +8,7 @@ import tokenizers
 from opd_jax import UserError
 from opd_jax.config import schema
 from opd_jax.data import loading, orders, problem_table
+from opd_jax.data.examples import prompt_pair
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.text.chat import ChatFormat
@@ -47,7 +48,7 @@ def test_each_epoch_sees_every_usable_prompt_once_in_one_shape():
     first, second = texts(prompts, range(1, 21)), texts(prompts, range(21, 41))
     assert sorted(first) == sorted(second) == USABLE and first != second
     assert prompts.skipped == 20
-    batches = [prompts.batch(prompts.for_step(step)) for step in range(1, 21)]
+    batches = [prompt_pair(prompts.for_step(step), prompts.longest) for step in range(1, 21)]
     assert {batch.student[0].shape for batch in batches} == {(4, 40)}
 
 
