@@ -98,9 +98,10 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, inputs_D: jax.Array) -> jax.Array:
-        exact_D = inputs_D.astype(jnp.float32)
+        # With an axis of one pack, a CPU would take eight times as long over the gradient's sums.
+        exact_D = jax.lax.collapse(inputs_D, 0, 2).astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.square(exact_D).mean(-1, keepdims=True) + self.epsilon)
-        return (exact_D * scale * self.weight[...]).astype(inputs_D.dtype)
+        return (exact_D * scale * self.weight[...]).astype(inputs_D.dtype).reshape(inputs_D.shape)
 
 
 class Attention(nnx.Module):

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 # Up to this many rows, a CPU spends more time rearranging a weight than multiplying by it.
 _FEW_ROWS = 64
@@ -15,13 +16,20 @@ def project(inputs_D: jax.Array, weight_OD: jax.Array, dtype: jnp.dtype) -> jax.
     """`inputs @ weight.T`, with a result in `dtype`."""
 
     def plain(inputs_D: jax.Array, weight_OD: jax.Array) -> jax.Array:
-        return jnp.einsum("...d,od->...o", inputs_D, weight_OD, preferred_element_type=dtype)
+        # As a matrix, or the backward pass on a CPU would transpose each cotangent by itself.
+        inputs_MD = inputs_D.reshape(-1, inputs_D.shape[-1])
+        outputs_MO = jnp.einsum("md,od->mo", inputs_MD, weight_OD, preferred_element_type=dtype)
+        return outputs_MO.reshape(*inputs_D.shape[:-1], -1)
 
     def weight_first(inputs_D: jax.Array, weight_OD: jax.Array) -> jax.Array:
         # Without the barriers, XLA folds both transposes back into the plain product.
         inputs_DB = jax.lax.optimization_barrier(inputs_D.reshape(-1, inputs_D.shape[-1]).T)
         outputs_OB = jnp.matmul(weight_OD, inputs_DB, preferred_element_type=dtype)
-        return jax.lax.optimization_barrier(outputs_OB).T.reshape(*inputs_D.shape[:-1], -1)
+        # Or all that reads the result would be computed in both layouts.
+        outputs_BO = with_layout_constraint(
+            jax.lax.optimization_barrier(outputs_OB).T, Layout((0, 1))
+        )
+        return outputs_BO.reshape(*inputs_D.shape[:-1], -1)
 
     if inputs_D.size > _FEW_ROWS * inputs_D.shape[-1]:
         return plain(inputs_D, weight_OD)

@@ -23,7 +23,7 @@ def draw(
     weights_BV = jnp.exp(shifted_BV)
     total_B = weights_BV.sum(-1)
     # A forbidden token has weight 0 and logit -inf, whose product would be NaN.
-    mean_logit_B = (weights_BV * jnp.maximum(shifted_BV, -1e4)).sum(-1) / total_B
+    mean_logit_B = jnp.where(weights_BV > 0, weights_BV * shifted_BV, 0).sum(-1) / total_B
 
     if temperature == 0:
         ids_B = logits_BV.argmax(-1)
