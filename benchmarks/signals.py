@@ -10,8 +10,8 @@ import jax
 
 from benchmarks import compare, opd_side, random_models, workloads
 from opd_jax.data.examples import prompt_pair
+from opd_jax.packing import packed
 from opd_jax.step import score, signals
-from opd_jax.step.packing import packed
 from opd_jax.tracking import metrics
 from opd_jax.types import Batch
 

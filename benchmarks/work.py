@@ -19,8 +19,8 @@ from benchmarks import random_models, workloads
 from opd_jax import sharding, storage
 from opd_jax.config import schema
 from opd_jax.ops import backends
+from opd_jax.packing import Packing, Packs, packed
 from opd_jax.planning import lengths
-from opd_jax.step.packing import Packing, Packs, packed
 from opd_jax.types import Batch, PromptPair, Prompts, Rows
 
 CAP = lengths.CAP // 16

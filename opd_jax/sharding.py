@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -156,12 +156,24 @@ def constrain(array: jax.Array, *axes: str | None, rules: Rules = TRAINING) -> j
     return jax.lax.with_sharding_constraint(array, partition(mesh, array.shape, axes, rules))
 
 
-def take_rows(array_P: jax.Array, index_B: jax.Array, *axes: str | None) -> jax.Array:
-    """Returns `array_P[index_B]`, split by rows and then by `axes`."""
-    if current():
-        # The TPU compiler aborts on a computed index straight into the result of an all-gather.
-        array_P = jax.lax.optimization_barrier(constrain(array_P, None, *axes))
-    return constrain(array_P[index_B], "rows", *axes)
+def everywhere(tree: Any) -> Any:
+    """Gives every device of the current mesh all of these arrays."""
+    return jax.tree.map(constrain, tree)
+
+
+def by_shard(function: Callable[..., Any], *shared: Any, axis: str = "rows") -> Callable[..., Any]:
+    """Runs `function(*shared, *arrays)` on each shard's own rows of the arrays and the results."""
+
+    def on_shards(*arrays: Any) -> Any:
+        if (mesh := current()) is None:
+            return function(*shared, *arrays)
+        own = partition(mesh, jax.tree.leaves(arrays)[0].shape, (axis,))
+        places = (jax.P(),) * len(shared) + (own,) * len(arrays)
+        return jax.shard_map(function, in_specs=places, out_specs=own, check_vma=False)(
+            *shared, *arrays
+        )
+
+    return on_shards
 
 
 def row_shards() -> int:

@@ -93,7 +93,8 @@ class Rows(NamedTuple):
     logprobs_RT: IfNeeded = None
     entropy_RT: IfNeeded = None
     alignment: Alignment | None = None
-    # Further arrays by name, each [R] or [R, T, ...], such as "advantage".
+    # Further arrays by name, each [R] or [R, T, ...], such as "advantage". Carried rows have
+    # "age": the steps since each token was sampled.
     extras: dict[str, Any] = {}  # noqa: RUF012
 
     @classmethod
@@ -111,6 +112,12 @@ class Rows(NamedTuple):
     def is_real_RT(self) -> jax.Array:
         """Marks what is not padding. Lengths decide, since a pad id may also be the stop id."""
         return self.lengths_R[:, None] > np.arange(self.ids_RT.shape[1])
+
+    @property
+    def fresh_R(self) -> jax.Array:
+        """Counts each row's last tokens, which this step's weights have written."""
+        age_RT = self.extras.get("age")
+        return self.lengths_R if age_RT is None else self.lengths_R - (age_RT > 0).sum(1)
 
     def with_extras(self, **extras: Any) -> "Rows":
         return self._replace(extras=self.extras | extras)

@@ -54,6 +54,7 @@ def check(settings: schema.Settings) -> None:
     needs = _needs(settings.objective) or set()
     _check_teacher(settings, is_scored=bool(needs - STUDENT_NEEDS))
     _check_writer(settings)
+    _check_tail(settings)
     if "advantage" in needs or settings.objective.reward_weight:
         _check_rewards(settings)
     if settings.lora.rank and not settings.lora.targets:
@@ -133,6 +134,30 @@ def _check_writer(settings: schema.Settings) -> None:
         for place in places:
             if f"{{{place}}}" not in getattr(responses, key):
                 raise UserError(f"responses.{key} has no {{{place}}}. Add it.")
+
+
+def _check_tail(settings: schema.Settings) -> None:
+    rollout, writer = settings.rollout, settings.responses.writer
+    if bool(rollout.initial_max_new_tokens) != bool(rollout.grow_steps):
+        raise UserError(
+            "A cap that grows needs rollout.initial_max_new_tokens, where it starts, and "
+            "rollout.grow_steps, when it reaches rollout.max_new_tokens. Set both or neither."
+        )
+    if settings.responses.writers == ["data"] and (rollout.stop_loops or rollout.grow_steps):
+        raise UserError(
+            "With responses.writer=data nothing is sampled, so no loop stops and no cap grows. "
+            "Turn off rollout.stop_loops, rollout.initial_max_new_tokens and rollout.grow_steps."
+        )
+    if rollout.max_age and settings.environment.name:
+        raise UserError(
+            "rollout.max_age carries responses into later steps, but an episode's state is in its "
+            "environment, which a checkpoint cannot hold. Set rollout.max_age=0 for it."
+        )
+    if rollout.max_age and writer != "student":
+        raise UserError(
+            "rollout.max_age carries the student's own responses from each step into the next, but "
+            f"responses.writer is {writer}. Set rollout.max_age=0, or responses.writer=student."
+        )
 
 
 def _check_rewards(settings: schema.Settings) -> None:

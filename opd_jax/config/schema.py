@@ -235,6 +235,26 @@ class Sampling:
     """The slots [share a KV cache](performance.md#decoding) that holds this much of what they would
     need if all ran to the cap. 0 is all of it, or as much as fits. Changes memory and
     speed, not the result."""
+    draft_tokens: Annotated[int, Range(lambda n: 0 <= n <= 31, "from 0 to 31")] = 0
+    """The most tokens that idle slots [check ahead](long-tail.md#drafting) for one response. 0 is
+    off. Changes speed, not the result."""
+    max_age: CountOrZero = 0
+    """How many later steps a response may [run on into](long-tail.md#carrying-over). 0 waits for
+    every response."""
+    stop_loops: bool = False
+    """A training step ends a response that is [caught in a loop](long-tail.md#stopping-loops), as
+    truncated."""
+    initial_max_new_tokens: CountOrZero = 0
+    """The first step's cap, which [grows](long-tail.md#a-cap-that-grows) evenly to
+    `max_new_tokens`. 0 is off."""
+    grow_steps: CountOrZero = 0
+    """The step at which that cap reaches `max_new_tokens`."""
+
+    def cap(self, step: int) -> int:
+        """Returns the cap of a training step, counted from 1."""
+        first = min(self.initial_max_new_tokens or self.max_new_tokens, self.max_new_tokens)
+        steps = max(self.grow_steps - 1, 1)
+        return first + (self.max_new_tokens - first) * min(max(step - 1, 0), steps) // steps
 
     @property
     def rows(self) -> int:

@@ -17,8 +17,8 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution, floored, logsumexp
+from opd_jax.packing import Packing, Packs, packed
 from opd_jax.step import signals
-from opd_jax.step.packing import Packing, Packs, packed
 from opd_jax.step.score import Scorer, read, shared_only, student_head
 from opd_jax.step.spec import ScoreSpec
 from opd_jax.text import masks, translation

@@ -16,9 +16,9 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import inputs
 from opd_jax.ops import head
 from opd_jax.ops.distribution import Distribution
+from opd_jax.packing import Packing, Packs, packed
 from opd_jax.sampling.generator import Asked, Generator
 from opd_jax.step import score
-from opd_jax.step.packing import Packing, Packs, packed
 from opd_jax.step.spec import ScoreSpec
 from opd_jax.text import translation
 from opd_jax.text.byte_alignment import ByteAligner

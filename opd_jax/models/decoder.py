@@ -60,6 +60,10 @@ class Decoder(nnx.Module):
         ids_PS = chunks.padded(prompts.ids_PS, 0, sharding.row_shards())
         return self._run(ids_PS, jnp.arange(ids_PS.shape[1])[None], None, dtype, remat=False)[1]
 
+    def keys_and_values(self, packed: Packed, dtype: jnp.dtype) -> KVCache:
+        """Returns those of whole packs, [L, B, N, S, H]."""
+        return self._run(packed.ids_BS, packed.positions_BS, packed.last_BS, dtype, remat=False)[1]
+
     def _run(
         self,
         ids_BT: jax.Array,

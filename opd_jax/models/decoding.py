@@ -84,16 +84,18 @@ class TokenDecoder:
         self._run_layer = jax.jit(functools.partial(_run_layer, kernel))
 
     def decode(
-        self, cache: Cache, table: paged.PageTable, ids_B: jax.Array, lengths_B: jax.Array
+        self, cache: Cache, pages_BJ: jax.Array, ids_B: jax.Array, lengths_B: jax.Array
     ) -> tuple[jax.Array, Cache]:
-        """Returns the next token's logits and the cache. `lengths_B` counts `ids_B`, or is 0."""
+        """Returns the next token's logits and the cache. `lengths_B` counts `ids_B`, or is 0.
+
+        Slots with the same pages continue one response, and each sees the shorter ones' tokens.
+        """
+        table = paged.table(cache[0].keys, pages_BJ, lengths_B)
         angles = self.architecture.rope.angles(sharding.constrain(lengths_B, "rows")[:, None] - 1)
         hidden_B1D, new_cache = sharding.constrain(self._embeddings_VD[ids_B, None], "rows"), []
         for index, (layer, stored) in enumerate(zip(self._layers, cache, strict=True)):
             scales = jax.tree.map(operator.itemgetter(index), self._scales_L)
-            hidden_B1D, stored = self._run_layer(
-                *layer, stored, scales, table, hidden_B1D, angles, lengths_B
-            )
+            hidden_B1D, stored = self._run_layer(*layer, stored, scales, table, hidden_B1D, angles)
             new_cache.append(stored)
         return head.logits(self._head, self._norm(hidden_B1D)[:, 0]), new_cache
 
@@ -107,26 +109,26 @@ def _run_layer(
     table: paged.PageTable,
     hidden_B1D: jax.Array,
     angles: Angles,
-    lengths_B: jax.Array,
 ) -> tuple[jax.Array, KVCache]:
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, KVCache]:
         new_BNH = keys[:, :, 0], values[:, :, 0]
         mixed_BQH, written = paged.write_and_attend(
-            kernel, (*stored,), new_BNH, queries[:, 0], table, lengths_B
+            kernel, (*stored,), new_BNH, queries[:, 0], table
         )
         return mixed_BQH[:, None], KVCache(*written)
 
     return layer(hidden_B1D, angles, int8_cache.rounding(attend, scales), joined)
 
 
-def insert(cache: Cache, prompts_LP: KVCache, prompt_B: jax.Array, pages_BJ: jax.Array) -> Cache:
-    """Copies one prompt on each shard of rows into these pages."""
-
-    @jax.jit
-    def of_layer(stored: jax.Array, prompts_PNSH: jax.Array) -> jax.Array:
-        return paged.insert(stored, sharding.take_rows(prompts_PNSH, prompt_B, "heads"), pages_BJ)
-
+def insert(cache: Cache, sequences_LP: KVCache, *places: jax.Array) -> Cache:
+    """This is `paged.insert` for every layer."""
+    of_layer = jax.jit(lambda *arrays: paged.insert(*arrays))  # Traced once, for this mesh.
     return [
-        KVCache(*(of_layer(own, x_LP[index]) for own, x_LP in zip(stored, prompts_LP, strict=True)))
+        KVCache(
+            *(
+                of_layer(own, x_LP[index], *places)
+                for own, x_LP in zip(stored, sequences_LP, strict=True)
+            )
+        )
         for index, stored in enumerate(cache)
     ]

@@ -37,6 +37,10 @@ class Recipe:
         return bool(self.needs - {"support", "position"})
 
     @property
+    def uses_sampled_token(self) -> bool:
+        return bool(self.needs & {"sampled", "returns", "likelihood", "advantage"})
+
+    @property
     def needs_rewards(self) -> bool:
         return "advantage" in self.needs
 

@@ -79,12 +79,16 @@ def gradient(*arrays: Any) -> Any:
 
 
 def attend_pages(
-    queries_XNGH: jax.Array, keys_XNCH: jax.Array, values_XNCH: jax.Array, filled_X: jax.Array
+    queries_XNGH: jax.Array,
+    keys_XNCH: jax.Array,
+    values_XNCH: jax.Array,
+    page_X: jax.Array,
+    filled_X: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns each page's output and float32 normaliser, from the positions that it has filled.
+    """Returns each visit's output and float32 normaliser, from the first positions of its page.
 
-    Each key head of a page is a row of its own, so a long response is spread over the whole GPU.
-    The results of an empty page are undefined.
+    Each key head of a visit is a row of its own, so a long response is spread over the whole GPU.
+    The results of an empty visit are undefined.
     """
     # `jax.nn`'s wrapper would round the normalisers to bfloat16.
     from jax._src.cudnn import fused_attention_stablehlo as fused
@@ -97,12 +101,15 @@ def attend_pages(
         x.reshape(pages * kv_heads, -1, 1, width)
         for x in (chunks.padded(queries_XNGH, 2, 8), keys_XNCH, values_XNCH)
     )
-    mixed, normalisers = fused.dot_product_attention(
+    table = (page_X[:, None] * kv_heads + jnp.arange(kv_heads)).reshape(-1, 1, 1, 1)
+    mixed, normalisers = fused.paged_attention(
         queries,
         keys,
         values,
         q_seqlen=jnp.where(lengths > 0, group, 0),
         kv_seqlen=lengths,
+        page_table_k=table,
+        page_table_v=table,
         mask_type=fused.MaskType.PADDING,
         return_residual=True,
     )

@@ -18,15 +18,36 @@ _NO_MASS = -1e30
 
 
 class PageTable(NamedTuple):
-    """This says which pages the slots hold. Each shard of rows numbers its own pages and slots."""
+    """This says what a pass writes and reads. Each shard numbers its own pages and slots."""
 
-    # Each slot's pages, in order.
+    # Each slot's pages in order, and its length with the new token.
     pages_BJ: jax.Array
-    # Each page's slot, and the position of its first token. A free page's is past any length.
+    lengths_B: jax.Array
+    # Where that token goes. An idle slot's page does not exist.
+    page_B: jax.Array
+    place_B: jax.Array
+    # A visit is one slot reading so many positions of one page. The empty ones come last.
     slot_X: jax.Array
-    start_X: jax.Array
-    # The pages, those in use first.
-    order_X: jax.Array
+    page_X: jax.Array
+    filled_X: jax.Array
+
+
+def table(stored: jax.Array, pages_BJ: jax.Array, lengths_B: jax.Array) -> PageTable:
+    """Slots may share pages, as long as a shard's make no more visits than it has pages."""
+    mesh, page = sharding.current(), stored.shape[2]
+    pages = len(stored) // (mesh.size if mesh else 1)
+
+    def on_shard(pages_BJ: jax.Array, lengths_B: jax.Array) -> PageTable:
+        index_B, place_B = jnp.divmod(lengths_B - 1, page)
+        page_B = jnp.where(lengths_B > 0, pages_BJ[jnp.arange(len(lengths_B)), index_B], pages)
+        end_B, visit_X = jnp.cumsum(index_B + 1), jnp.arange(pages)
+        slot_X = jnp.searchsorted(end_B[:-1], visit_X, side="right", method="compare_all")
+        index_X = visit_X - (end_B - index_B - 1)[slot_X]
+        filled_X = (lengths_B[slot_X] - index_X * page).clip(0, page)
+        page_X = jnp.where(filled_X > 0, pages_BJ[slot_X, index_X], 0)
+        return PageTable(pages_BJ, lengths_B, page_B, place_B, slot_X, page_X, filled_X)
+
+    return sharding.by_shard(on_shard)(pages_BJ, lengths_B)
 
 
 def empty(
@@ -42,25 +63,39 @@ def empty(
     )
 
 
-def insert(stored: jax.Array, prompt_BNSH: jax.Array, pages_BJ: jax.Array) -> jax.Array:
-    """Writes one prompt on each shard of rows to these pages. A page past the last is skipped."""
+def insert(
+    stored: jax.Array,
+    sequences_PNSH: jax.Array,
+    pages_ZJ: jax.Array,
+    sequence_ZJ: jax.Array,
+    index_ZJC: jax.Array,
+) -> jax.Array:
+    """Fills each shard's pages from these places of the sequences, but none past its last."""
 
-    def on_device(stored_XNCH: jax.Array, prompt_1NSH: jax.Array, pages_1J: jax.Array) -> jax.Array:
-        _, kv_heads, page, width = stored_XNCH.shape
-        prompt_NSH = chunks.padded(chunks.padded(prompt_1NSH[0], 1, page), 2, width)
-        new_JNCH = prompt_NSH.reshape(kv_heads, -1, page, width).swapaxes(0, 1)
-        return stored_XNCH.at[pages_1J[0, : len(new_JNCH)]].set(new_JNCH, mode="drop")
+    def on_device(
+        stored_XNCH: jax.Array, own_PNSH: jax.Array, places: tuple[jax.Array, ...]
+    ) -> jax.Array:
+        (pages_J,), (sequence_J,), (index_JC,) = places
+        _, kv_heads, length, width = own_PNSH.shape
+        head_JN = sequence_J[:, None] * kv_heads + jnp.arange(kv_heads)
+        rows_JNC = head_JN[..., None] * length + index_JC[:, None]
+        new_JNCH = own_PNSH.reshape(-1, width).at[rows_JNC].get(mode="clip")
+        return stored_XNCH.at[pages_J].set(
+            chunks.padded(new_JNCH, 3, stored_XNCH.shape[3]), mode="drop"
+        )
 
-    if (mesh := sharding.current()) is None:
-        return on_device(stored, prompt_BNSH, pages_BJ)
-    rows, heads = sharding.partition(mesh, prompt_BNSH.shape, ("rows", "heads"))
-    pools = jax.P(sharding.AXES)
-    return jax.shard_map(
-        on_device,
-        in_specs=(pools, jax.P(rows, heads), jax.P(rows)),
-        out_specs=pools,
-        check_vma=False,
-    )(stored, prompt_BNSH, pages_BJ)
+    if mesh := sharding.current():
+        rows, heads = sharding.partition(
+            mesh, (len(pages_ZJ), sequences_PNSH.shape[1]), ("rows", "heads")
+        )
+        pools = jax.P(sharding.AXES)
+        on_device = jax.shard_map(
+            on_device,
+            in_specs=(pools, jax.P(None, heads), jax.P(rows)),
+            out_specs=pools,
+            check_vma=False,
+        )
+    return on_device(stored, sequences_PNSH, (pages_ZJ, sequence_ZJ, index_ZJC))
 
 
 def write_and_attend(
@@ -69,7 +104,6 @@ def write_and_attend(
     new_BNH: tuple[jax.Array, jax.Array],
     queries_BQH: jax.Array,
     table: PageTable,
-    lengths_B: jax.Array,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Stores each slot's new key and value as the last of its length, and attends over them all.
 
@@ -81,11 +115,11 @@ def write_and_attend(
         pools, token = jax.P(sharding.AXES), jax.P(rows, heads)
         on_device = jax.shard_map(  # type: ignore[assignment]
             on_device,
-            in_specs=(pools, token, token, jax.P(rows), jax.P(rows)),
+            in_specs=(pools, token, token, jax.P(rows)),
             out_specs=(token, pools),
             check_vma=False,
         )
-    return on_device(stored, new_BNH, queries_BQH, table, lengths_B)
+    return on_device(stored, new_BNH, queries_BQH, table)
 
 
 def _on_device(
@@ -94,13 +128,13 @@ def _on_device(
     new_BNH: tuple[jax.Array, jax.Array],
     queries_BQH: jax.Array,
     table: PageTable,
-    lengths_B: jax.Array,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     whole = pages, kv_heads, page, width = stored[0].shape
-    index_B, place_B = jnp.divmod(lengths_B - 1, page)
-    page_B = jnp.where(lengths_B > 0, table.pages_BJ[jnp.arange(len(lengths_B)), index_B], pages)
+    lengths_B = table.lengths_B
     # As rows of a matrix. For a scatter over several axes, XLA would copy the cache to move them.
-    rows_BN = (page_B[:, None] * kv_heads + jnp.arange(kv_heads)) * page + place_B[:, None]
+    rows_BN = (table.page_B[:, None] * kv_heads + jnp.arange(kv_heads)) * page + table.place_B[
+        :, None
+    ]
     keys, values = (
         old.reshape(-1, width)
         .at[rows_BN]
@@ -110,8 +144,7 @@ def _on_device(
     )
 
     queries_BNGH = chunks.padded(queries_BQH, 2, width).reshape(len(lengths_B), kv_heads, -1, width)
-    filled_X = (lengths_B[table.slot_X] - table.start_X).clip(0, page)
-    arrays = queries_BNGH[table.slot_X], keys, values, filled_X
+    arrays = queries_BNGH[table.slot_X], keys, values, table.page_X, table.filled_X
     if kernel == "tpu":
         from opd_jax.ops import splash  # Pallas takes a second to import.
 
@@ -120,10 +153,15 @@ def _on_device(
         )
     elif kernel == "cudnn" and cudnn.accepts(cudnn.attend_pages, *arrays):
         mixed = _finished(
-            _merged(_Sums.empty(queries_BNGH), table.slot_X, filled_X, *cudnn.attend_pages(*arrays))
+            _merged(
+                _Sums.empty(queries_BNGH),
+                table.slot_X,
+                table.filled_X,
+                *cudnn.attend_pages(*arrays),
+            )
         )
     else:
-        mixed = _plain(queries_BNGH, keys, values, table, filled_X)
+        mixed = _plain(queries_BNGH, keys, values, table)
     mixed_BQH = mixed.reshape(*queries_BQH.shape[:2], width)[..., : queries_BQH.shape[2]]
     return jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0).astype(queries_BQH.dtype), (
         keys,
@@ -151,7 +189,7 @@ def _merged(
     mixed_XNGH: jax.Array,
     normalisers_XNG: jax.Array,
 ) -> _Sums:
-    """Adds each page to its slot. A scatter would add in another order each time on a GPU."""
+    """Adds each visit to its slot. A scatter would add in another order each time on a GPU."""
     is_filled_X11 = filled_X[:, None, None] > 0
     owns_BX = (slot_X == jnp.arange(len(sums.peak_BNG))[:, None]) & (filled_X > 0)
     of_pages_BNG = jnp.where(owns_BX[..., None, None], normalisers_XNG, _NO_MASS).max(1)
@@ -178,19 +216,17 @@ def _plain(
     keys_XNCH: jax.Array,
     values_XNCH: jax.Array,
     table: PageTable,
-    filled_X: jax.Array,
 ) -> jax.Array:
-    """Attends in plain XLA, in a loop over the pages in use, a few at a time."""
+    """Attends in plain XLA, in a loop over the visits, a few at a time."""
     pages, _, page, _ = keys_XNCH.shape
     count, dtype = min(pages, max(backends.sizes().cache_block // page, 1)), queries_BNGH.dtype
-    order_X = chunks.padded(table.order_X, 0, count, pages)
+    visits = [chunks.padded(x_X, 0, count) for x_X in (table.slot_X, table.page_X, table.filled_X)]
 
     def add(index: jax.Array, sums: _Sums) -> _Sums:
-        chosen_X = jax.lax.dynamic_slice_in_dim(order_X, index * count, count)
-        own_X = filled_X.at[chosen_X].get(mode="fill", fill_value=0)
-        slot_X, keys, values = (
-            x.at[chosen_X].get(mode="clip") for x in (table.slot_X, keys_XNCH, values_XNCH)
+        slot_X, page_X, own_X = (
+            jax.lax.dynamic_slice_in_dim(x, index * count, count) for x in visits
         )
+        keys, values = (x.at[page_X].get(mode="clip") for x in (keys_XNCH, values_XNCH))
         scores_XNGC = jnp.einsum(
             "xngh,xnch->xngc",
             queries_BNGH[slot_X],
@@ -215,6 +251,6 @@ def _plain(
 
     if count == pages:
         return _finished(add(jnp.int32(0), _Sums.empty(queries_BNGH)))
-    used = jnp.where(filled_X[table.order_X] > 0, jnp.arange(pages) + 1, 0).max()
+    used = (table.filled_X > 0).sum()
     with jax.named_scope("pages"):
         return _finished(jax.lax.fori_loop(0, -(-used // count), add, _Sums.empty(queries_BNGH)))

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from opd_jax import hosts, sharding
+from opd_jax import hosts, packing, sharding
 from opd_jax.config import schema
 from opd_jax.models.architecture import Architecture
 from opd_jax.ops.backends import compute_dtype
 from opd_jax.planning import chips, footprint, shapes
 from opd_jax.planning.footprint import Job
-from opd_jax.step import packing
 
 # The share of a device's memory that an estimate may fill.
 USABLE = 0.9

@@ -44,6 +44,7 @@ def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device])
     mesh, method = sharding.make_mesh(settings.mesh, devices), job.method(settings)
     spec = method.spec
     state = optimizer.abstract_state(job.student, mesh, settings.lora, spec.teacher == "average")
+    state = state.carrying(method.carried(""), mesh)
     teacher, reference = (
         weights.abstract(m, mesh, jnp.bfloat16) for m in (job.teacher, job.student)
     )

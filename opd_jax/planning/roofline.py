@@ -46,6 +46,12 @@ def decoding_steps(lengths: Iterable[int], slots: int) -> int:
     return max(ends)
 
 
+def slots(settings: schema.Settings, job: Job, rows: int) -> int:
+    sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
+    shards = job.devices // sizes["tensor"]
+    return shards * PoolShape.of(settings.rollout, rows, 0, shards, "cpu").slots
+
+
 def of_step(
     settings: schema.Settings,
     job: Job,
@@ -53,10 +59,13 @@ def of_step(
     prompts_P: np.ndarray,
     prompt_R: np.ndarray,
     responses_R: np.ndarray,
+    *,
+    passes: float | None = None,
 ) -> dict[str, Work]:
     """Returns the work by phase, for prompts and responses of these lengths.
 
-    `samplers` names the models that sample, and `prompt_R` the prompt of each response.
+    `samplers` names the models that sample, and `prompt_R` the prompt of each response. Without
+    `passes`, the slots write one token a pass and wait for every response.
     """
     prompts_P, responses_R = prompts_P.astype(float), responses_R.astype(float)
     tokens = responses_R.sum()
@@ -71,9 +80,11 @@ def of_step(
 
     student, teacher = job.student, job.teacher
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
-    shards = job.devices // sizes["tensor"]
-    slots = shards * PoolShape.of(settings.rollout, len(responses_R), 0, shards, "cpu").slots
-    steps = decoding_steps(responses_R, slots)
+    steps = (
+        decoding_steps(responses_R, slots(settings, job, len(responses_R)))
+        if passes is None
+        else passes / max(len(samplers), 1)
+    )
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
         weights_read = steps * all_weights(model) / sizes["tensor"]

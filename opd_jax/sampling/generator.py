@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ from opd_jax.errors import UserError
 from opd_jax.models import weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops.backends import Backend
-from opd_jax.sampling import sampler
-from opd_jax.sampling.sampler import Request, SampleSpec
+from opd_jax.sampling import books, sampler
+from opd_jax.sampling.books import Request, SampleSpec
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import DecodeCounts, Prompts, Rows, Sampled
+from opd_jax.types import DecodeCounts, Prompts, Sampled
 
 # A narrower shape than this saves less than it costs to compile.
 _NARROWEST = 256
@@ -81,6 +82,8 @@ class Generator:
     # At which log-probabilities are recorded. 0 is the sampling temperature.
     logprob_temperature: float = 0.0
     int8_cache: bool = False
+    # In a training step, its number. Only then do the cap's schedule and `stop_loops` apply.
+    step: int | None = None
 
     def __call__(
         self,
@@ -113,7 +116,13 @@ class Generator:
 
     def spec(self, sampling: schema.Sampling) -> SampleSpec:
         temperature = self.logprob_temperature or sampling.loss_temperature
-        return SampleSpec(self.backend, sampling, temperature, self.int8_cache)
+        return SampleSpec(
+            self.backend,
+            sampling,
+            temperature,
+            self.int8_cache,
+            sampling.stop_loops and self.step is not None,
+        )
 
     def queue(
         self, asked: Sequence[Asked], sampling: schema.Sampling, width: int
@@ -131,7 +140,7 @@ class Generator:
             min(slots + sampling.rows, len(asked)),
         )
         spec, sharded = self.spec(sampling), NamedSharding(self.mesh, jax.P(sharding.AXES))
-        shapes = count, sampling.prompts, width, len(asked[0].stream)
+        shapes = sampling, count, sampling.prompts, width, len(asked[0].stream)
         arguments: tuple[Any, ...] = self.model, self._request({}, *shapes)
         placed = sampler.Pool(sharding.replicated(self.mesh), sharded)  # type: ignore[arg-type]
         pool = Program(sampler.empty_pool, spec, self.mesh, arguments, places=placed).start()
@@ -149,20 +158,18 @@ class Generator:
                 request = self._request({place: asked[n] for place, n in new.items()}, *shapes)
                 # Every shard has a slot, so with many shards the running rows can take all places.
                 patience = np.int32(0 if waiting and new else _PATIENCE)
-                arguments = pool, self.model, self._tables, request, patience
+                arguments = pool, self.model, self.own_tables, request, patience
                 pool, results = Program(
                     sampler.advance, spec, self.mesh, arguments, updates_state=True
                 ).start()
-                status_R, *fields, total = hosts.interruptible(compiling.to_host, results)
-                rows, places = Rows(request.prompt_R, *fields), places | new
-                waiting.extendleft(
-                    places.pop(p) for p in [*places] if status_R[p] == sampler.WAITING
-                )
-                finished = [place for place in places if status_R[place] == sampler.FINISHED]
-                self._check(rows.logprobs_RT[finished])
-                responses = rows.responses()
+                status_R, rows, total = hosts.interruptible(compiling.to_host, results)
+                places |= new
+                waiting.extendleft(places.pop(p) for p in [*places] if status_R[p] == books.WAITING)
+                finished = [place for place in places if status_R[place] == books.FINISHED]
+                rows = jax.tree.map(operator.itemgetter(finished), rows)
+                self._check(rows.logprobs_RT)
                 yield (
-                    {places.pop(place): responses[place] for place in finished},
+                    dict(zip(map(places.pop, finished), rows.responses(), strict=True)),
                     int(total) - passes,
                 )
                 passes = int(total)
@@ -178,44 +185,63 @@ class Generator:
         distinct: int = 0,
     ) -> Request:
         """Returns one wave's request. The rows that no prompt fills do not decode."""
-        size = sampling.group_size
-        rows = [
-            Asked(tuple(p), (n, sample))
-            for p, n in zip(prompts, numbers, strict=True)
-            for sample in range(size)
-        ]
-        if 0 < len({row.prompt for row in rows}) <= distinct:
-            return self._request(dict(enumerate(rows)), sampling.rows, distinct, width)
-        request = self._request(dict(enumerate(rows)), sampling.rows, sampling.prompts, width)
-        # Every prompt keeps its own place, as a batch's teacher may see equal ones differently.
-        prompt_R = np.where(
-            request.prompt_R < 0, -1, np.arange(sampling.rows, dtype=np.int32) // size
+        known = [*dict.fromkeys(map(tuple, prompts))]
+        is_shared = 0 < len(known) <= distinct
+        # Otherwise every prompt keeps its place, as a teacher may see equal ones differently.
+        places = [known.index(tuple(p)) for p in prompts] if is_shared else range(len(prompts))
+        spare, size = (0, sampling.prompts - len(prompts)), sampling.group_size
+        prompt_R = np.pad(np.array(places, int), spare, constant_values=-1).repeat(size)
+        number_R = np.pad(np.array(numbers, int), spare).repeat(size)
+        own = (
+            Prompts.of(known, width, distinct)
+            if is_shared
+            else Prompts.of(prompts, width, sampling.prompts)
         )
-        return Request(Prompts.of(prompts, width, sampling.prompts), prompt_R, request.stream_RJ)  # type: ignore[arg-type]
+        return self.asking(
+            own, prompt_R, np.column_stack([number_R, np.arange(sampling.rows) % size]), sampling
+        )
+
+    def asking(
+        self,
+        prompts: Prompts,
+        prompt_R: np.ndarray,
+        stream_RJ: np.ndarray,
+        sampling: schema.Sampling,
+    ) -> Request:
+        """Each row's stream follows the generator's own."""
+        cap = sampling.max_new_tokens if self.step is None else sampling.cap(self.step)
+        stream_RJ = np.hstack([np.tile(self.stream, (len(prompt_R), 1)), stream_RJ])
+        arrays: list[Any] = [np.asarray(x, np.int32) for x in (prompt_R, stream_RJ, cap)]
+        return Request(prompts, *arrays)
 
     def _request(
-        self, by_place: Mapping[int, Asked], count: int, prompts: int, width: int, depth: int = 2
+        self,
+        by_place: Mapping[int, Asked],
+        sampling: schema.Sampling,
+        count: int,
+        prompts: int,
+        width: int,
+        depth: int,
     ) -> Request:
         """`depth` is the length of the rows' own streams."""
         numbers = {
             prompt: n for n, prompt in enumerate(dict.fromkeys(a.prompt for a in by_place.values()))
         }
-        prompt_R: Any = np.full(count, -1, np.int32)
-        stream_RJ: Any = np.zeros((count, len(self.stream) + depth), np.int32)
+        prompt_R, stream_RJ = np.full(count, -1), np.zeros((count, depth), int)
         for place, asked in by_place.items():
-            prompt_R[place], stream_RJ[place] = numbers[asked.prompt], (*self.stream, *asked.stream)
-        return Request(Prompts.of([*numbers], width, prompts), prompt_R, stream_RJ)
+            prompt_R[place], stream_RJ[place] = numbers[asked.prompt], asked.stream
+        return self.asking(Prompts.of([*numbers], width, prompts), prompt_R, stream_RJ, sampling)
 
     def _check(self, logprobs_RT: Any) -> None:
         if not self.admits_broken and np.isnan(logprobs_RT).any():
             raise not_finite(self.name)
 
     @property
-    def _tables(self) -> TokenTables:
+    def own_tables(self) -> TokenTables:
         """These lack what only the loss reads, so that another mask compiles nothing."""
         return self.tables._replace(matcher=None, first_only_ids=None, translation=None)
 
     def program(self, sampling: schema.Sampling, request: Request) -> Program:
         return Program(
-            sampler.sample, self.spec(sampling), self.mesh, (self.model, self._tables, request)
+            sampler.sample, self.spec(sampling), self.mesh, (self.model, self.own_tables, request)
         )

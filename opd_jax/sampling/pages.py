@@ -12,10 +12,6 @@ import jax.numpy as jnp
 
 from opd_jax.config import schema
 from opd_jax.ops import backends
-from opd_jax.ops.paged import PageTable
-
-# A free page starts here.
-_NEVER = 2**30
 
 
 class PoolShape(NamedTuple):
@@ -75,13 +71,7 @@ def allocate(
     return jax.tree.map(lambda old, own: jnp.where(is_free_X, own, old), owners, new), has_room_B
 
 
-def table(shape: PoolShape, owners: Owners, chosen_B: jax.Array) -> PageTable:
-    """Returns the table for a pass over these slots, among which are all that hold pages."""
-    page_X, is_used_X = jnp.arange(shape.pages), owners.slot_X < shape.slots
-    pages_BJ = (
-        jnp.full((shape.slots, shape.longest), shape.pages).at[owners].set(page_X, mode="drop")
-    )
-    number_B = jnp.zeros(shape.slots + 1, jnp.int32).at[chosen_B].set(jnp.arange(len(chosen_B)))
-    (order_X,) = jnp.nonzero(is_used_X, size=shape.pages, fill_value=shape.pages)
-    start_X = jnp.where(is_used_X, owners.place_X * shape.page, _NEVER)
-    return PageTable(pages_BJ[chosen_B], number_B[owners.slot_X], start_X, order_X)
+def of_slots(shape: PoolShape, owners: Owners) -> jax.Array:
+    """Returns each slot's pages in order, [B, J]. After its last comes one that does not exist."""
+    pages_BJ = jnp.full((shape.slots, shape.longest), shape.pages)
+    return pages_BJ.at[owners].set(jnp.arange(shape.pages), mode="drop")

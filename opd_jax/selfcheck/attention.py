@@ -127,15 +127,16 @@ def _decoding(kernel: str, tiny: bool, result: Result) -> None:
             )
             queries = (queries / 16).astype(jnp.bfloat16)
         page = backends.SIZES["tpu" if kernel == "tpu" else jax.default_backend()].page(length)
-        stored, new, table = _in_pages(keys, values, lengths_B, page)
+        stored, new, pages_BJ = _in_pages(keys, values, lengths_B, page)
+        table = jax.device_get(paged.table(stored[0], pages_BJ, jnp.asarray(lengths_B)))
         by_page = queries[table.slot_X, 0].reshape(len(stored[0]), keys.shape[1], -1, keys.shape[3])
         if kernel == "cudnn" and not cudnn.accepts(
-            cudnn.attend_pages, by_page, *stored, table.start_X
+            cudnn.attend_pages, by_page, *stored, table.page_X, table.filled_X
         ):
             result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
             continue
         attend = jax.jit(functools.partial(paged.write_and_attend, kernel))
-        mixed_BQH = np.asarray(attend(stored, new, queries[:, 0], table, lengths_B)[0])
+        mixed_BQH = np.asarray(attend(stored, new, queries[:, 0], table)[0])
         busy = [x[is_busy_B] for x in (queries, keys, values, is_real_BS[:, None])]
         error = _error(mixed_BQH[is_busy_B, None], _exact(*busy, np.zeros(busy[0].shape))[0])  # type: ignore[call-arg]
         result.at_most(_MOST_ERROR, **{name: error})
@@ -154,14 +155,8 @@ def _in_pages(keys: Any, values: Any, lengths_B: np.ndarray, page: int) -> tuple
         by_page = x_BNSH.reshape(slots, kv_heads, -1, page, width).swapaxes(1, 2)
         return by_page.reshape(-1, kv_heads, page, width)[source_X]
 
-    slot_X, place_X = np.divmod(source_X, length // page)
-    order_X = np.argsort(place_X * page >= lengths_B[slot_X])
-    arrays: Any = np.argsort(source_X).reshape(slots, -1), slot_X, place_X * page, order_X
-    return (
-        (stored(keys), stored(values)),
-        (keys[last], values[last]),
-        paged.PageTable(*(x.astype(np.int32) for x in arrays)),
-    )
+    pages_BJ = jnp.asarray(np.argsort(source_X).reshape(slots, -1))
+    return (stored(keys), stored(values)), (keys[last], values[last]), pages_BJ
 
 
 def _arrays(shape: Shape, is_real_BS: np.ndarray, is_large: bool) -> tuple[Any, Any, Any]:

@@ -8,10 +8,10 @@ import jax
 from opd_jax.compiling import Program
 from opd_jax.config import schema
 from opd_jax.models.decoder import Decoder
-from opd_jax.sampling.sampler import Request
+from opd_jax.packing import Packs, packed
+from opd_jax.sampling.books import Request
 from opd_jax.sources.base import Learner
 from opd_jax.step import learn, score
-from opd_jax.step.packing import Packs, packed
 from opd_jax.step.spec import StepSpec
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Batch, PromptPair

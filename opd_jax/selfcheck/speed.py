@@ -75,11 +75,8 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
                 model, decoding.gathered_tables(model, _DTYPE), is_token_V, _DTYPE, kernel, None
             )
             free = pages.Owners(*[jnp.full(pool.pages, _SLOTS)] * 2)
-            table = pages.table(
-                pool,
-                pages.allocate(pool, free, lengths_B > 0, lengths_B, lengths_B)[0],
-                jnp.arange(_SLOTS),
-            )
+            owners, _ = pages.allocate(pool, free, lengths_B > 0, lengths_B, lengths_B)
+            table = pages.of_slots(pool, owners)
             empty = paged.empty(
                 pool.pages, pool.page, shape.kv_heads, shape.head_width, _DTYPE, kernel
             )

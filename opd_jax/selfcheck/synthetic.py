@@ -14,7 +14,7 @@ from opd_jax.models import weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
 from opd_jax.ops.backends import Backend
-from opd_jax.sampling.sampler import Request
+from opd_jax.sampling.books import Request
 from opd_jax.selfcheck import chain
 from opd_jax.sources.base import Learner
 from opd_jax.step import spec
@@ -70,7 +70,13 @@ def request(sampling: schema.Sampling, longest: int) -> Request:
     ids_PS = np.random.default_rng(0).integers(chain.START_IDS, size=(sampling.prompts, longest))
     prompt_R, sample_R = np.divmod(np.arange(sampling.rows), sampling.group_size)
     stream_RJ = np.stack(np.broadcast_arrays(0, 1, prompt_R, sample_R), 1)
-    arrays = ids_PS, np.linspace(longest, 1, sampling.prompts), prompt_R, stream_RJ
+    arrays = (
+        ids_PS,
+        np.linspace(longest, 1, sampling.prompts),
+        prompt_R,
+        stream_RJ,
+        np.array(sampling.max_new_tokens),
+    )
     whole: list[Any] = [x.astype(np.int32) for x in arrays]
     return Request(Prompts(*whole[:2]), *whole[2:])
 

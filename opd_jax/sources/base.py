@@ -80,6 +80,9 @@ class Learner:
     rate: float = 0.0
     # As in `Program`.
     check: Callable[[jax.stages.Compiled], None] | None = None
+    # The task's name, and how many steps it has had with this one.
+    task: str = ""
+    task_step: int = 0
 
     @property
     def student(self) -> Generator:
@@ -93,6 +96,7 @@ class Learner:
             admits_broken=True,  # The checks after the step say more.
             logprob_temperature=self.spec.student_temperature,
             int8_cache=self.spec.int8_cache,
+            step=self.step,
         )
 
     @property
@@ -100,7 +104,13 @@ class Learner:
         model = find(self.spec.teacher, self.state, self.frozen)
         stream = self.seed, self.step, TRAINING_TEACHER_STREAM
         return Generator(
-            model, self.teacher_tables, self.spec.backend, self.mesh, stream, "teacher"
+            model,
+            self.teacher_tables,
+            self.spec.backend,
+            self.mesh,
+            stream,
+            "teacher",
+            step=self.step,
         )
 
     def program(self, function: Callable[..., Any], spec: compiling.Spec, *inputs: Any) -> Program:
@@ -111,7 +121,7 @@ class Learner:
 
 @dataclasses.dataclass(frozen=True)
 class Source(abc.ABC):
-    """A source defines `collect` and `samplers`. No step's batch depends on an earlier one's."""
+    """A source defines `collect` and `samplers`. All that lasts between steps is in `carried`."""
 
     # As in `responses.writer`, and what messages call its responses.
     writer: ClassVar[str]
@@ -158,12 +168,19 @@ class Source(abc.ABC):
         ]
 
     def step(
-        self, learner: Learner, models: Models, drawn: Sequence[Any]
+        self, learner: Learner, models: Models, draw: Callable[[int], Sequence[Any]]
     ) -> tuple[TrainState, Collected, StepOutputs]:
-        """Collects a batch and learns from it. The outputs are on the host."""
-        collected = self.collect(models, drawn)
+        """Collects a batch and learns from it. The outputs are on the host.
+
+        `draw` gives what any of the task's steps draws.
+        """
+        collected = self.collect(models, draw(learner.task_step))
         state, outputs = learner.program(learn.learn, self.spec, collected.batch).start()
         return state, collected, compiling.to_host(outputs)
+
+    def carried(self, task: str) -> dict[str, Any]:
+        """Returns its part of `TrainState.carried` at the start of a run, on the host."""
+        return {}
 
     def close(self) -> None:  # noqa: B027
         """Ends any processes that `collect` has started."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,11 @@ class Episodes(Source):
         return Collected(batch, places_R, examples, played.decoded, _notes(played), metrics)
 
     def step(
-        self, learner: Learner, models: Models, drawn: Sequence[int]
+        self, learner: Learner, models: Models, draw: Callable[[int], Sequence[int]]
     ) -> tuple[TrainState, Collected, StepOutputs]:
         """Turns the seconds for which the devices waited into a share of the step."""
         started = time.perf_counter()
-        state, collected, outputs = super().step(learner, models, drawn)
+        state, collected, outputs = super().step(learner, models, draw)
         share = {_WAIT: collected.metrics[_WAIT] / (time.perf_counter() - started)}
         return (
             state,

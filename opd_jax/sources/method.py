@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from opd_jax.config import schema
 from opd_jax.models.pair import Pair
 from opd_jax.objectives import recipe
 from opd_jax.ops.backends import Backend
 from opd_jax.sources.base import Sampler, Source
+from opd_jax.sources.carrying import Carrying
 from opd_jax.sources.data_written import DataWritten
 from opd_jax.sources.episodes import Episodes
 from opd_jax.sources.on_policy import FusedOnPolicy, OnPolicy
@@ -37,6 +39,9 @@ class Method:
         )
         return self.sources[-1 if now > before else 0]
 
+    def carried(self, task: str) -> dict[str, Any]:
+        return {key: own for source in self.sources for key, own in source.carried(task).items()}
+
     @property
     def samplers(self) -> dict[str, Sampler]:
         """This gives the largest of the sources' samplers for each model that samples."""
@@ -58,6 +63,8 @@ def of(
     kinds = {kind.writer: kind for kind in OTHER_WRITERS}
     if settings.environment.name:
         kinds["student"] = Episodes
+    elif settings.rollout.max_age:
+        kinds["student"] = Carrying
     else:
         kinds["student"] = (
             Rewarded if objective.needs_rewards else OnPolicy if aligner else FusedOnPolicy

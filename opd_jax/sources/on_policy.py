@@ -1,7 +1,7 @@
 """The student samples its own responses. With one tokenizer, the whole step is one program."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -10,7 +10,7 @@ from opd_jax.compiling import Program
 from opd_jax.data.examples import Example, prompt_pair
 from opd_jax.ops.backends import Backend
 from opd_jax.sampling import sampler
-from opd_jax.sampling.sampler import Request, SampleSpec
+from opd_jax.sampling.books import Request, SampleSpec
 from opd_jax.sources.base import Collected, Learner, Models, Sampler, Source
 from opd_jax.step import learn
 from opd_jax.step.learn import StepOutputs
@@ -38,8 +38,9 @@ class FusedOnPolicy(OnPolicy):
         return [self._program(learner, [])]
 
     def step(
-        self, learner: Learner, models: Models, drawn: Sequence[Example]
+        self, learner: Learner, models: Models, draw: Callable[[int], Sequence[Example]]
     ) -> tuple[TrainState, Collected, StepOutputs]:
+        drawn = draw(learner.task_step)
         state, results = self._program(learner, drawn).start()
         outputs, decoded = compiling.to_host(results)
         return state, self.collected(drawn, outputs.rows, decoded), outputs

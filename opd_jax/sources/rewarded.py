@@ -14,14 +14,22 @@ from opd_jax.sources.on_policy import OnPolicy
 
 class Rewarded(OnPolicy):
     def collect(self, models: Models, drawn: Sequence[Example]) -> Collected:
-        collected = super().collect(models, drawn)
-        grades = models.grade(collected.examples, collected.batch.rows)
-        rewards = [grades[row].correct if row in grades else np.nan for row in collected.places_R]
-        advantages_R, metrics = compare(rewards, self.sampling.group_size)
-        batch = collected.batch._replace(
-            rows=collected.batch.rows.with_extras(advantage=advantages_R)
-        )
-        return dataclasses.replace(collected, batch=batch, metrics=metrics, grades=grades)
+        return graded(super().collect(models, drawn), models, self.sampling.group_size)
+
+
+def graded(collected: Collected, models: Models, group_size: int) -> Collected:
+    """Adds the advantages to a batch of whole groups, whose rows may be in any order."""
+    rows = collected.batch.rows
+    grades, by_group = (
+        models.grade(collected.examples, rows),
+        np.argsort(rows.prompt_R, kind="stable"),
+    )
+    rewards = [grades[row].correct if row in grades else np.nan for row in by_group]
+    advantages_R, metrics = compare(rewards, group_size)
+    batch = collected.batch._replace(
+        rows=rows.with_extras(advantage=advantages_R[np.argsort(by_group)])
+    )
+    return dataclasses.replace(collected, batch=batch, metrics=metrics, grades=grades)
 
 
 def compare(rewards: Sequence[float], group_size: int) -> tuple[np.ndarray, dict[str, float]]:

@@ -12,10 +12,10 @@ from opd_jax.models import lora, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives.contract import Metrics
 from opd_jax.ops import head
+from opd_jax.packing import Packs
 from opd_jax.step import score, signals
 from opd_jax.step.loss import Loss
 from opd_jax.step.optimizer import TrainState
-from opd_jax.step.packing import Packs
 from opd_jax.step.spec import Frozen, StepSpec, find
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import IfNeeded, Rows, Targets

@@ -8,16 +8,21 @@ import jax.numpy as jnp
 import optax
 
 from opd_jax import sharding
+from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import weighting
 from opd_jax.objectives.contract import Metrics
+from opd_jax.ops.distribution import floored
+from opd_jax.packing import packed
 from opd_jax.step import optimizer, score, signals
 from opd_jax.step.gradients import Gradients, Totals
 from opd_jax.step.optimizer import TrainState
-from opd_jax.step.packing import packed
 from opd_jax.step.spec import Frozen, StepSpec
 from opd_jax.text import masks, translation
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Batch, IfNeeded, PromptPair, Rows
+
+# A token counts at most so many times, however much likelier it has become since it was sampled.
+MOST_IMPORTANCE = 2.0
 
 
 class UpdateReport(NamedTuple):
@@ -61,8 +66,12 @@ def learn(
     rows = jax.tree.map(sharding.constrain, batch.rows)
     if spec.objective.needs_teacher:
         rows = translation.aligned(rows, tables.translation)
-    if rows.logprobs_RT is None and _reads_first(spec, rows):
+    # The update finds missing log-probabilities on its way, if it has all logits and comes first.
+    is_blind = spec.updates > 1 or not spec.objective.needs_student_normaliser
+    if rows.logprobs_RT is None and (is_blind or _needs_reading(spec, rows)):
         rows = score.read(spec, state.student, tables, Batch(batch.prompts, rows))
+    if "age" in rows.extras and (spec.objective.uses_sampled_token or _needs_reading(spec, rows)):
+        rows = _refreshed(spec, state.student, tables, Batch(batch.prompts, rows))
     loss_mask_RT = masks.loss_mask(tables, rows, spec.top_entropy)
     mixing = spec.objective.with_reference
     marked = rows.with_extras(loss_mask=loss_mask_RT, **(mixing.extras(rows) if mixing else {}))
@@ -107,15 +116,16 @@ def update(
     state = optimizer.apply_gradients(
         state, gradients, norm=norm, usable=usable, rate=rate, settings=spec.optimizer
     )
-    real = jnp.maximum(lengths_R.sum(), 1)
-    gap_positions = 1 / ((lengths_R / real) ** 2 / lengths_R.clip(1, signals.GAP_POSITIONS)).sum()
+    fresh_R = rows.fresh_R
+    real = jnp.maximum(fresh_R.sum(), 1)
+    gap_positions = 1 / ((fresh_R / real) ** 2 / fresh_R.clip(1, signals.GAP_POSITIONS)).sum()
     report = UpdateReport(
         loss=totals.loss,
         grad_norm=norm,
         tokens=tokens,
         applied=usable,
         sampler_gap=totals.sampler_gap / real,
-        gap_positions=jnp.minimum(gap_positions, lengths_R.sum()),
+        gap_positions=jnp.minimum(gap_positions, fresh_R.sum()),
         positions=totals.positions,
         metric_sums=totals.metrics,
         measured=totals.measured,
@@ -123,14 +133,19 @@ def update(
     return state, (report, totals)
 
 
-def _reads_first(spec: StepSpec, rows: Rows) -> bool:
-    """Says whether the student needs a pass of its own over rows that it did not sample.
-
-    Otherwise the update finds their log-probabilities on its way.
-    """
-    objective = spec.objective
+def _needs_reading(spec: StepSpec, rows: Rows) -> bool:
+    """Says whether the student's log-probabilities or entropies are needed before the update."""
     has_spans = rows.alignment is not None and rows.alignment.span_RT is not None
-    ranks_entropies = spec.top_entropy < 1 or objective.with_reference is not None
-    is_needed = "returns" in objective.needs or has_spans or ranks_entropies
-    # A second update would find those of weights that have moved.
-    return is_needed or spec.updates > 1 or not objective.needs_student_normaliser
+    ranks_entropies = spec.top_entropy < 1 or spec.objective.with_reference is not None
+    return "returns" in spec.objective.needs or has_spans or ranks_entropies
+
+
+def _refreshed(spec: StepSpec, student: Decoder, tables: TokenTables, batch: Batch) -> Rows:
+    """Has the student read the tokens that older weights wrote, and adds the extra "importance"."""
+    old, now = batch.rows, score.read(spec, student, tables, batch)
+    is_old_RT = old.extras["age"] > 0
+    ratio_RT = jnp.exp(floored(now.logprobs_RT) - floored(old.logprobs_RT))
+    return old._replace(
+        logprobs_RT=jnp.where(is_old_RT, now.logprobs_RT, old.logprobs_RT),
+        entropy_RT=jnp.where(is_old_RT, now.entropy_RT, old.entropy_RT),
+    ).with_extras(importance=jnp.where(is_old_RT, jnp.minimum(ratio_RT, MOST_IMPORTANCE), 1))

@@ -43,6 +43,17 @@ class Positions(NamedTuple):
     # Only with different tokenizers.
     is_inside_span: IfNeeded
 
+    def by_importance(self, logprob: jax.Array) -> jax.Array:
+        """Scales the gradient of the sampled token's log-probability, and leaves its value.
+
+        So any objective's term on that token is weighted, and its sums over other tokens are not.
+        """
+        if "importance" not in self.extras:
+            return logprob
+        return logprob + (self.extras["importance"] - 1) * (
+            logprob - jax.lax.stop_gradient(logprob)
+        )
+
 
 class PositionLosses(NamedTuple):
     """This is what the loss gives for each of the `Positions`."""
@@ -212,7 +223,7 @@ class Loss:
             arrays |= {"position": at.position, "length": at.length}
         if student:
             own = self._student(products, shared_only=False) if self.tables.translation else student
-            logprobs_M = floored(own.at_token(at.token))
+            logprobs_M = at.by_importance(floored(own.at_token(at.token)))
             # With one update, the weights have not moved since the rollout.
             old_M = at.sampler_logprob if self.spec.updates > 1 else None
             arrays |= inputs.of_student(
@@ -256,6 +267,7 @@ class Loss:
         arrays = inputs.from_summaries(needs, ours, theirs)
         if "sampled" in needs:
             arrays |= inputs.of_sampled(ours, theirs, at.token, self.tables.is_compared_V)
+            arrays["log_p_sampled"] = at.by_importance(arrays["log_p_sampled"])
         if "vocabulary" in needs:
             assert student and target.distribution
             arrays |= inputs.of_vocabulary(

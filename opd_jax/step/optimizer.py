@@ -24,6 +24,18 @@ class TrainState(NamedTuple):
     skipped_updates: jax.Array
     # For `teacher.weights=ema`.
     average: lora.Trainable = None
+    # With `rollout.max_age`, each task's rows that are yet to be trained on.
+    carried: Any = None
+
+    def carrying(self, carried: dict[str, Any], mesh: Mesh) -> "TrainState":
+        """Adds arrays from the host, or to a state of shapes their shapes."""
+        if not isinstance(self.skipped_updates, jax.ShapeDtypeStruct):
+            return self._replace(carried=sharding.replicate(carried, mesh) or None)
+        place = sharding.replicated(mesh)
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), carried
+        )
+        return self._replace(carried=shapes or None)
 
     def without_base(self) -> "TrainState":
         """Returns what a checkpoint holds: of a student with adapters, only those."""
@@ -109,4 +121,6 @@ def apply_gradients(
         optax.tree.bias_correction(moments.nu, settings.beta2, moments.count),
     )
     student = lora.with_trainable(state.student, trained)
-    return TrainState(student, moments, state.skipped_updates + ~usable, state.average)
+    return state._replace(
+        student=student, adam=moments, skipped_updates=state.skipped_updates + ~usable
+    )

@@ -8,7 +8,7 @@ from opd_jax.objectives import inputs
 from opd_jax.objectives.recipe import Recipe
 from opd_jax.ops import chunks, head, topk
 from opd_jax.ops.distribution import Distribution
-from opd_jax.step.packing import Packs, packed
+from opd_jax.packing import Packs, packed
 from opd_jax.step.spec import ScoreSpec
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Batch, Rows, Summary, Targets

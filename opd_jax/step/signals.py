@@ -16,8 +16,8 @@ from opd_jax import sharding
 from opd_jax.objectives.inputs import renormalised
 from opd_jax.ops import backends, chunks, head, topk
 from opd_jax.ops.distribution import Distribution, floored
+from opd_jax.packing import Packs
 from opd_jax.step import score
-from opd_jax.step.packing import Packs
 from opd_jax.step.spec import StepSpec
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import IfNeeded, Rows
@@ -71,9 +71,10 @@ def _probe_weights(rows: Rows) -> jax.Array:
 
 
 def _gap_weights(rows: Rows) -> jax.Array:
-    lengths_R1 = rows.lengths_R[:, None]
-    positions_RC = (lengths_R1 - 1).clip(0) * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
-    return _spread(rows, positions_RC, lengths_R1 / GAP_POSITIONS)
+    fresh_R1, last_R1 = rows.fresh_R[:, None], (rows.lengths_R[:, None] - 1).clip(0)
+    span_R1 = (fresh_R1 - 1).clip(0)
+    positions_RC = last_R1 - span_R1 + span_R1 * jnp.arange(GAP_POSITIONS) // (GAP_POSITIONS - 1)
+    return _spread(rows, positions_RC, fresh_R1 / GAP_POSITIONS)
 
 
 def _summary(model: Distribution, k: int) -> Probed:

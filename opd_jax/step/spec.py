@@ -8,8 +8,8 @@ from opd_jax.models import lora
 from opd_jax.models.decoder import Decoder
 from opd_jax.objectives import recipe
 from opd_jax.ops.backends import Backend
+from opd_jax.packing import Packing
 from opd_jax.step.optimizer import TrainState
-from opd_jax.step.packing import Packing
 
 # The models that a run holds beside its state, by name: "teacher", "reference".
 Frozen = dict[str, Decoder]
@@ -47,11 +47,13 @@ class StepSpec(ScoreSpec):
 
 def of(settings: schema.Settings, backend: Backend) -> StepSpec:
     objective, train = recipe.from_settings(settings.objective), settings.train
-    teacher, reference = places(settings)
+    rollout, (teacher, reference) = settings.rollout, places(settings)
     return StepSpec(
         backend,
         Packing(
-            train.microbatch_tokens, settings.rollout.group_size if settings.environment.name else 1
+            train.microbatch_tokens,
+            group_size=rollout.group_size if settings.environment.name else 1,
+            usual_group=rollout.group_size if rollout.max_age else 1,
         ),
         settings.student_temperature,
         settings.teacher_temperature,

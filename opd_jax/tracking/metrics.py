@@ -9,6 +9,7 @@ import numpy as np
 
 from opd_jax.diagnostics import sampler_gap, text_signs
 from opd_jax.grading import Grade
+from opd_jax.sampling import loops
 from opd_jax.step.learn import StepOutputs
 from opd_jax.text.chat import ChatFormat
 from opd_jax.text.masks import TokenTables
@@ -58,6 +59,8 @@ def of_step(outputs: StepOutputs, seconds: float) -> dict[str, float]:
         "perf/step_seconds": seconds,
         "perf/tokens_per_second": tokens / seconds,
     }
+    if "age" in rows.extras:
+        scalars["rollout/age"] = rows.extras["age"].sum() / tokens
     for name, sums in updates.metric_sums.items():
         measured = updates.measured.sum()
         scalars[f"objective/{name}"] = sums.sum() / measured if measured else math.nan
@@ -78,6 +81,22 @@ def _has_broken_model(outputs: StepOutputs) -> bool:
     return bool(np.isnan(outputs.updates.sampler_gap).any()) or any(
         np.isnan(x_RT).any(where=real_RT) for x_RT in both if x_RT is not None
     )
+
+
+def of_stopped_loops(rows: Rows, cap: int, scalars: Mapping[str, float]) -> dict[str, float]:
+    """A stopped loop counts as repeating up to the cap, or stopping it would silence the alarm."""
+    if not (tokens := int(rows.lengths_R.sum())):
+        return {}
+    stopped = [
+        len(ids) for ids, cut in rows.responses() if cut and loops.ends_in_one(np.array(ids))
+    ]
+    found, unwritten = (
+        {"rollout/stopped_loops": len(stopped) / len(rows.lengths_R)},
+        cap * len(stopped) - sum(stopped),
+    )
+    if (share := scalars.get("signal/repetition")) is not None:
+        found["signal/repetition"] = (share * tokens + unwritten) / (tokens + unwritten)
+    return found
 
 
 def of_alignment(rows: Rows, tables: TokenTables) -> dict[str, float]:

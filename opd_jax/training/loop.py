@@ -13,7 +13,6 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation import folder as folders
 from opd_jax.grading import GraderPool
 from opd_jax.setup.devices import session
-from opd_jax.setup.task import Task
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.step import optimizer
 from opd_jax.step.optimizer import TrainState
@@ -24,7 +23,7 @@ from opd_jax.training.evaluations import Evaluations
 from opd_jax.training.hooks import Hooks
 from opd_jax.training.reporter import Reporter
 from opd_jax.training.soundness import Soundness, require_usable_temperatures
-from opd_jax.training.trainer import Trainer
+from opd_jax.training.trainer import Trainer, carried_by
 from opd_jax.training.watch import Watch
 from opd_jax.workdir import exports, lock, record
 from opd_jax.workdir import paths as workdirs
@@ -80,7 +79,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
         checkpoints = Checkpoints(workdir, settings.checkpoint)
         _require_nothing_lost(workdir, checkpoints.latest_step, settings.steps)
         tasks.settle_head()
-        done, restored = _restore(tasks.first, checkpoints, workdir, has_begun=bool(saved))
+        done, restored = _restore(tasks, checkpoints, workdir, has_begun=bool(saved))
         watch = Watch(workdir, tasks.settings, done)
         if alarmed := watch.stop_after(done):
             raise alarmed
@@ -131,15 +130,18 @@ def _check(settings: schema.Settings, workdir: Path) -> RunRecord | None:
 
 
 def _restore(
-    task: Task, checkpoints: Checkpoints, workdir: Path, has_begun: bool
+    tasks: TaskSet, checkpoints: Checkpoints, workdir: Path, has_begun: bool
 ) -> tuple[int, TrainState | None]:
     if not checkpoints.latest_step:
         if has_begun:
             _log.warning("The run in %s has no checkpoint, so it starts again.", workdir)
         return 0, None
+    task = tasks.first
     student, has_average = task.pair.student.architecture, task.method.spec.teacher == "average"
     shapes = optimizer.abstract_state(student, task.mesh, task.settings.lora, has_average)
-    done, state = checkpoints.restore_latest(shapes.without_base())
+    done, state = checkpoints.restore_latest(
+        shapes.carrying(carried_by(tasks), task.mesh).without_base()
+    )
     checkpoints.set_aside_after(done)
     _log.info("Resuming %s after step %d.", workdir, done)
     return done, state

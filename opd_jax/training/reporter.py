@@ -100,6 +100,11 @@ def _scalars(finished: Finished) -> dict[str, float]:
         outputs, collected.decoded, (e.student_ids for e in collected.examples)
     )
     scalars |= {**finished.scalars, **collected.metrics, **task.data.metrics(finished.task_step)}
+    rollout = task.settings.rollout
+    if rollout.grow_steps:
+        scalars["rollout/cap"] = rollout.cap(finished.step)
+    if rollout.stop_loops and finished.source.samplers():
+        scalars |= metrics.of_stopped_loops(outputs.rows, rollout.cap(finished.step), scalars)
     if not finished.source.is_on_policy:
         del scalars[sampler_gap.METRIC]
     if task.method.student_share:
@@ -110,7 +115,13 @@ def _scalars(finished: Finished) -> dict[str, float]:
         prompts_P = np.asarray(collected.batch.prompts.student.lengths_P)[used]
         samplers = [sampler.model for sampler in finished.source.samplers()]
         work = roofline.of_step(
-            task.settings, task.job, samplers, prompts_P, prompt_R, rows.lengths_R
+            task.settings,
+            task.job,
+            samplers,
+            prompts_P,
+            prompt_R,
+            rows.lengths_R,
+            passes=int(collected.decoded.passes),
         )
         scalars |= roofline.utilisation(work, chip, finished.seconds)
     return scalars

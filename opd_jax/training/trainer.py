@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 
@@ -51,6 +52,8 @@ class Trainer:
         _log.info("Loading the models.")
         self._tasks, self._graders, self._frozen = tasks, graders, _FrozenModels(tasks)
         self.state = _whole_state(tasks[0], restored)
+        if not restored:
+            self.state = self.state.carrying(carried_by(tasks), tasks[0].mesh)
         self._tables = {task.name: devices.pair_tables(task.pair, task.mesh) for task in tasks}
 
         # The largest shapes now, so that a lack of memory shows before anything is sampled.
@@ -64,7 +67,7 @@ class Trainer:
                     learner.check(compiled)
         self._unreported = {"perf/compile_seconds": time.perf_counter() - started}
 
-    def learner(self, task: Task, step: int = 0) -> Learner:
+    def learner(self, task: Task, step: int = 0, task_step: int = 0) -> Learner:
         """Returns the task's models as they are now. They last until the next call."""
         settings, frozen = task.settings, self._frozen.of(task)
         rate = optimizer.learning_rate(settings.optimizer, step, settings.steps) if step else 0.0
@@ -79,11 +82,13 @@ class Trainer:
             step,
             rate,
             check if settings.mesh.check_memory else None,
+            task.name,
+            task_step,
         )
 
     def step(self, step: int, task: Task, task_step: int) -> Finished:
         started = time.perf_counter()
-        source, learner = task.method.at(task_step), self.learner(task, step)
+        source, learner = task.method.at(task_step), self.learner(task, step, task_step)
         graders, chat, channel = (
             self._graders[task.name],
             task.pair.student.chat,
@@ -92,7 +97,7 @@ class Trainer:
         grade = functools.partial(attempts.grade_rows, graders, chat, task.graded, channel)
         models = Models(learner.student, learner.teacher, task.pair, grade)
         self.state, collected, outputs = hosts.interruptible(
-            lambda: source.step(learner, models, task.data.for_step(task_step))
+            lambda: source.step(learner, models, task.data.for_step)
         )
         by_row = collected.real((outputs.rows, outputs.loss_mask_RT, outputs.teacher_logprobs_RT))
         outputs = StepOutputs(*by_row, updates=outputs.updates, signals=outputs.signals)  # type: ignore[misc]
@@ -108,6 +113,10 @@ class Trainer:
             source.close()
         self._frozen.close()
         weights.free(self.state)
+
+
+def carried_by(tasks: Iterable[Task]) -> dict[str, Any]:
+    return {key: own for task in tasks for key, own in task.method.carried(task.name).items()}
 
 
 class _FrozenModels:

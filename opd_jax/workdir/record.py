@@ -24,7 +24,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", "rollouts", "eval", "export")
 _PACKAGES = ("opd_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # Keys and sections that leave what is learnt unchanged, up to rounding.
 _FREE = {"steps", "origin", "mesh", "checkpoint", "eval", "log", "export", "write"}
-_FREE |= {"alarms", "doctor", "rollout.cache_share"}
+_FREE |= {"alarms", "doctor", "rollout.cache_share", "rollout.draft_tokens"}
 _FREE |= {"rollout.slots", "rollout.tensor", "train.microbatch_tokens", "train.remat", "profile"}
 # These are compared by what they lead to, so that files can move.
 _INPUTS = ("student.model", "teacher.model", "data.source")

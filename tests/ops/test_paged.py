@@ -22,25 +22,29 @@ def filled_pool(lengths, page, width, dtype):
     held = [(slot, start) for slot, n in enumerate(lengths) for start in range(0, n, page)]
     count = len(held) + 3
     order = random.permutation(count)
-    pages, owners = np.full((slots, longest), count), np.tile([0, 2**30], (count, 1))
+    pages = np.full((slots, longest), count, np.int32)
     for place, (slot, start) in zip(order, held, strict=False):
-        pages[slot, start // page], owners[place] = place, (slot, start)
-    table = paged.PageTable(*(x.astype(np.int32) for x in (pages, *owners.T, order)))
+        pages[slot, start // page] = place
     stored, new = (
         tuple((3 * random.normal(size=(2, *shape, width))).astype(dtype))
         for shape in ((count, KV_HEADS, page), (slots, KV_HEADS))
     )
     queries = random.normal(size=(slots, KV_HEADS * GROUP, width)) / width**0.5
-    return stored, new, queries.astype(np.float32 if dtype == np.int8 else dtype), table, lengths
+    return stored, new, queries.astype(np.float32 if dtype == np.int8 else dtype), pages, lengths
+
+
+def write_and_attend(kernel, stored, new, queries, pages, lengths):
+    table = paged.table(stored[0], pages, lengths)
+    return paged.write_and_attend(kernel, stored, new, queries, table)
 
 
 def assert_writes_one_place_and_reads_its_own(kernel, arguments, atol):
-    mixed, written = jax.jit(functools.partial(paged.write_and_attend, kernel))(*arguments)
-    stored, new, queries, table, lengths = jax.tree.map(np.array, arguments)
+    mixed, written = jax.jit(functools.partial(write_and_attend, kernel))(*arguments)
+    stored, new, queries, pages, lengths = jax.tree.map(np.array, arguments)
     page, expected = stored[0].shape[2], np.zeros(queries.shape)
     for slot in np.flatnonzero(lengths):
         index, place = np.divmod(np.arange(lengths[slot]), page)
-        own = table.pages_BJ[slot, index]
+        own = pages[slot, index]
         for cache, token in zip(stored, new, strict=True):
             cache[own[-1], :, place[-1]] = token[slot]
         for head, query in enumerate(queries[slot].astype(float)):
@@ -57,7 +61,8 @@ def test_plain_attention_in_several_blocks_of_pages_and_in_one(dtype, block, mon
 
 
 def test_cudnns_pages_are_merged_whatever_it_leaves_in_the_empty_ones(monkeypatch):
-    def attend_pages(queries, keys, values, filled):
+    def attend_pages(queries, keys, values, pages, filled):
+        keys, values = keys[pages], values[pages]
         scores = jnp.einsum("xngh,xnch->xngc", queries, keys)
         filled = filled[:, None, None, None]
         scores = jnp.where(jnp.arange(keys.shape[2]) < filled, scores, -jnp.inf)
@@ -67,3 +72,12 @@ def test_cudnns_pages_are_merged_whatever_it_leaves_in_the_empty_ones(monkeypatc
     monkeypatch.setattr(cudnn, "attend_pages", attend_pages)
     monkeypatch.delattr(paged, "_plain")
     assert_writes_one_place_and_reads_its_own("cudnn", filled_pool(LENGTHS, 8, 8, np.float32), 2e-5)
+
+
+@pytest.mark.parametrize("kernel", ["plain", "tpu"])
+def test_slots_that_share_pages_each_see_the_shorter_ones_new_tokens(kernel):
+    page, width, dtype = (8, 8, np.float32) if kernel == "plain" else (256, 128, jnp.bfloat16)
+    *arrays, pages, _ = filled_pool(np.array([page + 1, 0, 0, 1]), page, width, dtype)
+    lengths = np.array([page - 1, page, page + 1, 1], np.int32)
+    arguments = *arrays, pages[[0, 0, 0, 3]], lengths
+    assert_writes_one_place_and_reads_its_own(kernel, arguments, 2e-5 if width == 8 else 0.06)

@@ -13,7 +13,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental import pallas
 from jax.experimental.pallas import tpu
 
-from opd_jax.ops import attention, paged, splash
+from opd_jax.ops import attention, splash
 from tests.ops import test_attention, test_paged
 
 DETECTING = tpu.InterpretParams(detect_races=True)
@@ -70,7 +70,7 @@ def test_the_paged_kernel_with_idle_slots_and_at_the_end_of_the_cache(races):
 def test_it_notices_a_length_past_the_table_of_pages():
     *arguments, lengths = test_paged.filled_pool(np.array([1, 256]), 256, 128, jnp.bfloat16)
     with pytest.raises(Exception, match=r"(?i)out.of.bounds"):
-        step = jax.jit(functools.partial(paged.write_and_attend, "tpu"))
+        step = jax.jit(functools.partial(test_paged.write_and_attend, "tpu"))
         jax.block_until_ready(step(*arguments, 3 * lengths))
     # The failed call would otherwise be raised again by whoever next waits for effects.
     jax._src.dispatch.runtime_tokens.clear()

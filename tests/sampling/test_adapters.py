@@ -10,7 +10,6 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import decoding, lora, weights
 from opd_jax.models.decoder import KVCache
-from opd_jax.ops import paged
 from opd_jax.types import Prompts
 from tests import reference, tiny
 
@@ -41,7 +40,7 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
         decoder = decoding.TokenDecoder(model, tables, jnp.ones(4096, bool), dtype, "plain", None)
         # Each prompt is one page.
         cache = [*map(KVCache, *model.prefill(prompts, dtype))]
-        table = paged.PageTable(slots[:, None], slots, 0 * slots, slots)
+        table = slots[:, None]
         return decoder.decode(cache, table, ids[:, -1], jnp.asarray(prompts.lengths_P))[0]
 
     exact = reference.load(folder).requires_grad_(False)

@@ -15,13 +15,13 @@ from opd_jax.config import schema, validation
 from opd_jax.models import weights
 from opd_jax.ops import backends, head
 from opd_jax.ops.backends import Backend
+from opd_jax.packing import Packs, Size
 from opd_jax.sampling.generator import Generator
 from opd_jax.setup.task import Task, set_up
 from opd_jax.sources import method
 from opd_jax.sources.base import Learner
 from opd_jax.step import learn, optimizer, score
 from opd_jax.step.loss import Loss
-from opd_jax.step.packing import Packs, Size
 from opd_jax.text import masks
 from opd_jax.training.trainer import Trainer
 from opd_jax.types import Batch, Packed, PromptPair, Rows, Targets

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from opd_jax import sharding
+from opd_jax import packing, sharding
 from opd_jax.planning import lengths
-from opd_jax.step import packing
 from opd_jax.types import Alignment, Batch, PromptPair, Prompts, Rows
 from tests.step import stepping
 

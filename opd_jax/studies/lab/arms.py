@@ -21,6 +21,8 @@ MODELS = {
     "rewriter": ModelRecipe("teacher", models.corrected_draft),
     "rough_teacher": ModelRecipe("teacher", models.solved_by(models.ROUGH), share=0.5),
     "adapted_teacher": ModelRecipe("rough_teacher", None, share=0.5),
+    "rambling_teacher": ModelRecipe(64, models.rambled_by(models.EXPERT), cap=site.LONG_CAP),
+    "rambling_student": ModelRecipe(48, models.rambled_by(models.LOOPING), cap=site.LONG_CAP),
 }
 
 
@@ -34,6 +36,10 @@ class Arm:
     trains: bool = True
     # The share of its steps that go to fine-tuning on the teacher's filtered responses.
     cold_start: float = 0.0
+    # The cap. With the long one, it is also scored as it trains, since its steps differ in cost.
+    cap: int = site.CAP
+    # The share of its steps over which the cap grows from `site.CAP`.
+    growth: float = 0.0
 
     @property
     def needs(self) -> set[str]:
@@ -52,6 +58,12 @@ def _baseline(model: str, teacher: str = "teacher") -> Arm:
     return _from(teacher, student=model, trains=False)
 
 
+def _long(changes: Mapping[str, Any] | None = None, **others: Any) -> Arm:
+    others = {"student": "rambling_student", "cap": site.LONG_CAP} | others
+    return _from("rambling_teacher", changes, **others)
+
+
+_CARRIED, _STOPPED = {"rollout.max_age": 16}, {"rollout.stop_loops": True}
 _WHOLE = {"rollout.top_p": 1.0}
 _SAMPLED = _named("sampled") | _WHOLE
 _STUDENTS = {"objective.support": "student"}
@@ -137,6 +149,17 @@ GROUPS = {
         "on_teachers_own": _from("rewriter", _AS_TRD | {"responses.writer": "teacher"}),
         "trd": _from("rewriter", _AS_TRD | _REWRITE),
     },
+    "Responses with a long tail": {
+        "rambling_student": _long(trains=False),
+        "rambling_teacher": _long(student="rambling_teacher", trains=False),
+        "waiting": _long(),
+        "carried": _long(_CARRIED),
+        "stopped": _long(_STOPPED),
+        "growing": _long(growth=0.5),
+        "carried_stopped": _long(_CARRIED | _STOPPED),
+        "sampled_waiting": _long(_SAMPLED),
+        "sampled_carried": _long(_SAMPLED | _CARRIED),
+    },
 }
 ARMS = {name: arm for group in GROUPS.values() for name, arm in group.items()}
 
@@ -187,6 +210,17 @@ CLAIMS = (
     _beats("Ours", "The whole vocabulary beats top-K", "reverse_kl", "topk"),
     _beats("Ours", "Merged stops beat masked ones", "odd_topk_merge", "odd_topk_mask"),
     _beats("Ours", "Also for the sampled token", "odd_sampled_merge", "odd_sampled_mask"),
+    Claim("Ours", "Carrying over loses nothing", ["waiting"], ["carried"], "no_gain"),
+    Claim("Ours", "Nor does stopping loops", ["waiting"], ["stopped"], "no_gain"),
+    Claim("Ours", "Nor does a cap that grows", ["waiting"], ["growing"], "no_gain"),
+    Claim("Ours", "Nor do the first two together", ["waiting"], ["carried_stopped"], "no_gain"),
+    Claim(
+        "Ours",
+        "Nor carrying the sampled token",
+        ["sampled_waiting"],
+        ["sampled_carried"],
+        "no_gain",
+    ),
 )
 
 
@@ -197,7 +231,11 @@ def config(lab: site.Site, name: str, seed: int, rate: float) -> ConfigDict:
         "steps": steps,
         "optimizer.learning_rate": rate,
         "student.model": str(lab.model(arm.student)),
+        "rollout.max_new_tokens": arm.cap,
     }
+    if arm.growth:
+        settings["rollout.initial_max_new_tokens"] = site.CAP
+        settings["rollout.grow_steps"] = max(1, round(steps * arm.growth))
     for map_name, teacher in arm.teachers.items():
         task = f"tasks.{map_name}." if len(arm.teachers) > 1 else ""
         settings[f"{task}teacher.model"] = str(lab.model(teacher))

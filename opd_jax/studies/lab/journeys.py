@@ -35,6 +35,9 @@ FOREIGN_FORMS = (
     " next comes {day} so via {road} one finds {town} with {inn} ;",
     " for {day} use {road} which gives {town} plus {inn} ;",
 )
+# It names the town and the day, so that the next day can be worked out from it alone.
+_STROLL, _LOOP = " at {town} on {day} we see {inn} .", " so" * 40
+_STROLL_GOES_ON = 0.8
 
 Split = Literal["test", "validation", "training"]
 # A problem's number, modulo 16, decides where it may appear.
@@ -61,6 +64,9 @@ class Writer:
     forms: tuple[str, ...] = USUAL_FORMS
     # Forms and inns are drawn with weights of 1 / rank ** this.
     zipf: float = 1.2
+    # The chance of a stroll after a day, and of falling into a loop in the place of an inn.
+    strolls: float = 0.0
+    loops: float = 0.0
 
 
 class Wording(NamedTuple):
@@ -137,6 +143,26 @@ def solution(journey: Journey, route: Sequence[int], words: Wording) -> str:
         for n, day in enumerate(DAYS)
     ]
     return OPENING + "".join(days) + CLOSING.format(town=TOWNS[route[-1]])
+
+
+def rambling(
+    journey: Journey, route: Sequence[int], writer: Writer, random: np.random.Generator
+) -> str:
+    """Returns a solution with strolls of any length between its days, which may end in a loop."""
+    *days, closing = re.split(
+        r"(?<= \.)", solution(journey, route, wording(writer, random)), maxsplit=len(DAYS)
+    )
+    text = ""
+    for day, town, sentence in zip(DAYS, route[1:], days, strict=True):
+        sights = random.geometric(1 - _STROLL_GOES_ON) * (random.random() < writer.strolls)
+        inns = (wording(writer, random).inns[0] for _ in range(sights))
+        text += sentence + "".join(
+            _STROLL.format(town=TOWNS[town], day=day, inn=inn) for inn in inns
+        )
+    for inn in re.finditer(r" \w+-\w+", text):
+        if random.random() < writer.loops:
+            return text[: inn.start()] + _LOOP
+    return text + closing
 
 
 def is_right(attempt: Attempt) -> bool:

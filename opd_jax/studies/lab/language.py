@@ -75,7 +75,7 @@ def save_random_model(folder: Path, width: int) -> None:
         "num_hidden_layers": 2,
         "num_attention_heads": width // _HEAD_WIDTH,
         "num_key_value_heads": width // _HEAD_WIDTH,
-        "max_position_embeddings": 256,
+        "max_position_embeddings": 512,
         "tie_word_embeddings": False,
         "bos_token_id": None,
         "eos_token_id": None,

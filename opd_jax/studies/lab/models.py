@@ -19,6 +19,7 @@ _BATCH = 32
 _MOST_ROWS = 16384
 EXPERT, _CARELESS, ROUGH = Writer(), Writer(reliability=0.77), Writer(reliability=0.88)
 NOVICE = dataclasses.replace(_CARELESS, zipf=0.7)
+LOOPING = dataclasses.replace(NOVICE, loops=0.005)
 FOREIGN = dataclasses.replace(NOVICE, forms=journeys.FOREIGN_FORMS)
 
 # Gives a prompt and its response.
@@ -34,6 +35,18 @@ def _solved(
 
 def solved_by(writer: Writer) -> Lesson:
     return functools.partial(_solved, writer)
+
+
+def rambled_by(writer: Writer) -> Lesson:
+    return functools.partial(_rambled, dataclasses.replace(writer, strolls=0.12))
+
+
+def _rambled(
+    writer: Writer, world: World, journey: Journey, random: np.random.Generator
+) -> tuple[str, str]:
+    return journey.prompt, journeys.rambling(
+        journey, world.route(journey, writer, random), writer, random
+    )
 
 
 def told_or_not(world: World, journey: Journey, random: np.random.Generator) -> tuple[str, str]:
@@ -70,6 +83,7 @@ class ModelRecipe:
     dialect: language.Dialect = language.USUAL
     # Of the protocol's steps.
     share: float = 1.0
+    cap: int = site.CAP
 
     @property
     def needs(self) -> set[str]:
@@ -87,6 +101,7 @@ def train(lab: site.Site, name: str, recipe: ModelRecipe) -> None:
     settings = {
         "steps": steps,
         "student.model": str(_starting_model(lab, name, recipe)),
+        "rollout.max_new_tokens": recipe.cap,
         "checkpoint.every": 500,
         "log.signals": False,
     }

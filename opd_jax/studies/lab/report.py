@@ -10,7 +10,7 @@ import numpy as np
 
 from opd_jax.evaluation import statistics
 from opd_jax.evaluation.statistics import Estimate
-from opd_jax.studies.lab import arms, site
+from opd_jax.studies.lab import arms, budgets, site
 
 # A gain in accuracy that is surely under this counts as none.
 NEGLIGIBLE = 0.03
@@ -41,6 +41,11 @@ def as_markdown(results: Results) -> str:
         if rows := [_arm_row(name, results[name]) for name in group if name in results]:
             header = "Arm", "Rate", "Accuracy, %", "Held-out KL", "Gradient variance", "Noise"
             sections.append(f"## {title}\n\n{_table(header, rows)}")
+        seeds = {name: results[name]["seeds"] for name in group if name in results}
+        if curves := {
+            name: [s["curve"] for s in own] for name, own in seeds.items() if "curve" in own[0]
+        }:
+            sections.append(_budgets_table(curves))
     return "\n\n".join(sections) + "\n"
 
 
@@ -58,13 +63,31 @@ def claims_table(results: Results) -> str:
     return _table(("Source", "Claim", "Arms", "Measured", "Verdict"), rows)
 
 
+def _budgets_table(curves: Mapping[str, Sequence[budgets.Curve]]) -> str:
+    runs = [own for seeds in curves.values() for own in seeds]
+    limits = {cost: budgets.common(runs, cost) for cost in budgets.COSTS}
+    rows = []
+    for name, seeds in curves.items():
+        spent = [f"{np.mean([own[-1][cost] for own in seeds]):,.0f}" for cost in limits]
+        reached = ([budgets.accuracy_at(own, *limit) for own in seeds] for limit in limits.items())
+        rows.append([_code(name), *spent, *map(_accuracy, reached)])
+    at_limits = (f"Accuracy at {limit:,.0f} {cost}, %" for cost, limit in limits.items())
+    return _table(("Arm", "Trained tokens", "Passes", *at_limits), rows)
+
+
+def _accuracy(by_seed: Sequence[float]) -> str:
+    mean = statistics.mean(by_seed, minimum=0)
+    return _interval(dataclasses.replace(mean, high=min(mean.high, 1)), ".1f", 100)
+
+
 def _arm_row(name: str, result: Mapping[str, Any]) -> list[str]:
     def mean(metric: str) -> Estimate:
         return statistics.mean([seed[metric] for seed in result["seeds"]], minimum=0)
 
-    accuracy = mean("accuracy")
-    accuracy = dataclasses.replace(accuracy, high=min(accuracy.high, 1))
-    scores = [_interval(accuracy, ".1f", 100), _interval(mean("kl"), ".3f")]
+    scores = [
+        _accuracy([seed["accuracy"] for seed in result["seeds"]]),
+        _interval(mean("kl"), ".3f"),
+    ]
     if not arms.ARMS[name].trains:
         return [_code(name), "untrained", *scores, "", ""]
     mean_noise = statistics.mean(noise(result["seeds"]), minimum=0)

@@ -15,6 +15,8 @@ from opd_jax.studies.lab import journeys
 from opd_jax.studies.lab.protocol import Protocol
 
 RESPONSES_A_STEP = 16
+# The second is for the task with a long tail.
+CAP, LONG_CAP = 88, 496
 # The seed with which learning rates are chosen. Those that are reported count from 1.
 TUNING_SEED = 0
 
@@ -25,7 +27,7 @@ _SHARED = {
     "mask.stop": "keep",
     "rollout.prompts": RESPONSES_A_STEP // 2,
     "rollout.group_size": 2,
-    "rollout.max_new_tokens": 88,
+    "rollout.max_new_tokens": CAP,
     "rollout.top_p": 0.9,
     "data.max_prompt_tokens": 16,
     "train.microbatch_tokens": 4096,

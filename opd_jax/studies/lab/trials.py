@@ -17,7 +17,7 @@ from opd_jax.commands import evaluate
 from opd_jax.config import validation
 from opd_jax.grading import Attempt, GraderPool
 from opd_jax.setup.task_set import TaskSet
-from opd_jax.studies.lab import arms, journeys, site
+from opd_jax.studies.lab import arms, budgets, journeys, site
 from opd_jax.tracking import console
 from opd_jax.training.stages import commands
 from opd_jax.training.trainer import Trainer
@@ -54,14 +54,26 @@ def _trial(lab: site.Site, name: str, seed: int, rate: float) -> dict[str, Any]:
         if not arm.trains:
             return _scores(lab, arm, lab.model(arm.student), seed, folder / "scores")
         config = arms.config(lab, name, seed, rate)
-        export = opd_jax.train(config, folder).export_path
-        scores = _scores(lab, arm, export, seed, folder / "scores")
+        has_curve = arm.cap == site.LONG_CAP and seed != site.TUNING_SEED
+        result = opd_jax.train(_evaluating(lab, config, seed) if has_curve else config, folder)
+        scores: dict[str, Any] = _scores(lab, arm, result.export_path, seed, folder / "scores")
+        if has_curve:
+            scores["curve"] = budgets.curve(result.metrics, "eval/land/pass@1")
         if seed == site.TUNING_SEED:
             return scores
         gradients = first_gradients(config, folder, lab.protocol.gradient_batches)
         return scores | spread(gradients)
 
     return _once(folder / "result.json", measure)
+
+
+def _evaluating(lab: site.Site, config: ConfigDict, seed: int) -> ConfigDict:
+    config = config.copy_and_resolve_references()
+    config.data.holdout = 0
+    config.eval.every = max(1, config.steps // budgets.EVALUATIONS)
+    config.eval.sources = str(lab.problems("land", seed))
+    config.eval.batch_size, config.eval.top_p = 64, 0.9
+    return config
 
 
 def _once(path: Path, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -86,6 +98,7 @@ def _scores(
             "teacher.model": str(lab.model(teacher)),
             "eval.sources": str(lab.problems(map_name, seed)),
             "eval.batch_size": 64,
+            "rollout.max_new_tokens": arm.cap,
             # The KL is taken only for a source that is not graded.
             "eval.grade": False,
         }

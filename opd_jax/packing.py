@@ -65,6 +65,8 @@ class Packing:
     tokens: int
     # At most so many rows share a prompt, where the batch's shapes do not say so.
     group_size: int = 1
+    # So many do as a rule, where the batch has room for more prompts than it uses.
+    usual_group: int = 1
 
     def sizes(self, rows: int, group: int, width: int, cap: int, shards: int) -> list[Size]:
         """Returns the sizes from the largest down. Any row fits into the first.
@@ -139,14 +141,42 @@ class Packs:
 _traced_once = functools.partial(jax.jit, inline=True)
 
 
+class MicroBatches(NamedTuple):
+    """These are all of one size. `make` returns each one's packs, from `start` up to `end`."""
+
+    make: Callable[[jax.Array], Packs]
+    start: jax.Array
+    end: jax.Array
+
+
 def packed(function: Callable[[Packs], Any], batch: Batch, packing: Packing, parts: int = 1) -> Any:
     """Calls `function` on every micro-batch of the rows that are not empty.
 
     The rows may be one of several equal `parts` of those that the prompts have.
     """
+    body, results = _traced_once(function), None
+    for make, start, end in micro_batches(batch, packing, parts):
+        shapes = body.eval_shape(make(start))
+        if results is None:
+            results = jax.tree.map(
+                lambda x: jnp.zeros(
+                    (*batch.rows.ids_RT.shape, *x.shape[2:]) if x.ndim else (), x.dtype
+                ),
+                shapes,
+            )
+
+        def add(index: jax.Array, results: Any, make: Any = make) -> Any:
+            packs = make(index)
+            return jax.tree.map(functools.partial(_put, packs.student), results, body(packs))
+
+        results = jax.lax.fori_loop(start, end, add, results)
+    return results
+
+
+def micro_batches(batch: Batch, packing: Packing, parts: int = 1) -> list[MicroBatches]:
     rows, shards = batch.rows, sharding.row_shards()
     (count, cap), (prompts, width) = rows.ids_RT.shape, batch.prompts.student.ids_PS.shape
-    group = max(count * parts // prompts, 1)
+    group = max(count * parts // prompts, packing.usual_group)
     texts = _texts(batch)
     sizes = packing.sizes(count, group, width, cap, shards)
     lengths = [
@@ -157,22 +187,13 @@ def packed(function: Callable[[Packs], Any], batch: Batch, packing: Packing, par
     plan = _plan(texts, rows.prompt_R, rows.lengths_R > 0, np.array(lengths), usual, shards)
     layouts = [_Layout.of(text, rows.prompt_R, plan) for text in texts]
 
-    body, start, results = _traced_once(function), jnp.int32(0), None
+    found, end = [], jnp.int32(0)
     for kind, size in enumerate(sizes):
-        make = functools.partial(_packs, layouts, lengths[kind], size)
-        shapes = body.eval_shape(make(start))
-        if results is None:
-            results = jax.tree.map(
-                lambda x: jnp.zeros((count, cap, *x.shape[2:]) if x.ndim else (), x.dtype), shapes
-            )
-
-        def add(index: jax.Array, results: Any, make: Any = make) -> Any:
-            packs = make(index)
-            return jax.tree.map(functools.partial(_put, packs.student), results, body(packs))
-
-        end = start + (plan.kind_N[::shards] == kind).sum()
-        start, results = end, jax.lax.fori_loop(start, end, add, results)
-    return results
+        start, end = end, end + (plan.kind_N[::shards] == kind).sum()
+        found.append(
+            MicroBatches(functools.partial(_packs, layouts, lengths[kind], size), start, end)
+        )
+    return found
 
 
 def _put(packs: Packed, results_RT: jax.Array, new_BC: jax.Array) -> jax.Array:
