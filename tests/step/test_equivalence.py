@@ -12,7 +12,7 @@ from tests import reference, tiny
 
 RECIPE = {"train.updates_per_rollout": 2, "mask.strings": ("a",), "eval.every": 2}
 MESHES = {
-    "fsdp": {"mesh.fsdp": 8, "rollout.tensor": 2},
+    "fsdp": {"mesh.fsdp": 8, "rollout.tensor": 2, "rollout.draft_tokens": 3},
     "tensor": {"mesh.fsdp": 1, "mesh.tensor": 8},
     "mixed": {"mesh.data": 2, "mesh.tensor": 2, "rollout.slots": 4, "train.microbatch_tokens": 12},
 }
