@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ class _Side:
         self.run = opd_side.prepare(pair, scratch, **overrides)
         self.run.step(1)  # The first step touches its memory.
         self.lengths: list[int] = []
-        self.seconds = self.sampling_seconds = 0.0
+        self.seconds, self.sampling_seconds = 0.0, math.nan
 
     def step(self, number: int) -> None:
         outputs, taken = results.timed(self.run.step, number)
@@ -35,7 +36,7 @@ class _Side:
         self.lengths += outputs.rows.lengths_R.tolist()
 
     def finish(self, times_sampling: bool) -> None:
-        if times_sampling:
+        if times_sampling and not self.run.task.settings.rollout.max_age:
             self.sampling_seconds = self._time_sampling()
         self.run.trainer.close()
 
@@ -66,6 +67,8 @@ def ragged(scratch: Path) -> Iterator[str]:
     sides = {
         "even": {"rollout.max_new_tokens": 128},
         "ragged": _STOPPING,
+        "drafted": _STOPPING | {"rollout.draft_tokens": 7},
+        "carried": _STOPPING | {"rollout.max_age": 32},
     }
     even = None
     for name, side in _in_turn(pair, scratch, sides, times_sampling=True).items():

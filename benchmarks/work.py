@@ -34,6 +34,12 @@ _COUNTS = (
     "eval/decode_steps",
     "perf/padding",
 )
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "waiting": {},
+    "drafting": {"rollout.draft_tokens": 7},
+    "carrying": {"rollout.max_age": 32},
+}
+_FIRST_STEPS = 20
 
 
 def _problems(path: Path, count: int) -> str:
@@ -45,24 +51,50 @@ def _problems(path: Path, count: int) -> str:
     return str(path)
 
 
-def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, float]:
-    # Every slot is kept to the end, as on an accelerator, whose round is a sixteenth here too.
-    backends.SIZES["cpu"] = dataclasses.replace(backends.SIZES["cpu"], tails=0)
-    sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
-    overrides = pair.settings(scratch) | {
-        "steps": steps,
-        "data.source": _problems(scratch / "train.jsonl", 1024),
-        "data.holdout": 64,
+def _train(
+    pair: workloads.Workload, workdir: Path, changes: dict[str, Any]
+) -> list[dict[str, Any]]:
+    overrides = pair.settings(workdir.parent) | {
+        "data.source": _problems(workdir.parent / "train.jsonl", 1024),
         "rollout.prompts": 16,
         "train.updates_per_rollout": 2,
         "train.microbatch_tokens": CAP // 2,
+        "log.tensorboard": False,
+    }
+    return opd_jax.train(opd_jax.load_config(overrides=overrides | changes), workdir).metrics
+
+
+def _tail(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, float]:
+    """Leaves out the first steps, in which a run that carries over has only short responses."""
+    counts = {}
+    for name, changes in _VARIANTS.items():
+        first = _FIRST_STEPS * ("rollout.max_age" in changes)
+        changes = changes | {"steps": first + steps, "log.signals": False, "log.rollouts_every": 0}
+        logged = _train(pair, scratch / name, changes)[first:]
+        passes, length = _mean(logged, "perf/decode_steps"), _mean(logged, "rollout/length")
+        counts |= {
+            f"{name}: passes": passes,
+            f"{name}: passes a 1,000 tokens": 1000 * passes / length / 128,
+        }
+        counts |= {
+            f"{name}: {key}": _mean(logged, key)
+            for key in ("perf/slot_use", "rollout/age")
+            if key in logged[0]
+        }
+    return counts
+
+
+def _count(pair: workloads.Workload, scratch: Path, steps: int) -> dict[str, float]:
+    sources = [_problems(scratch / f"{name}.jsonl", size) for name, size in _SOURCES.items()]
+    changes = {
+        "steps": steps,
+        "data.holdout": 64,
         "eval.every": steps,
         "eval.sources": ",".join(sources),
         "eval.samples": 1,
-        "log.tensorboard": False,
         "log.rollouts_every": 1,
     }
-    logged = opd_jax.train(opd_jax.load_config(overrides=overrides), scratch / "run").metrics
+    logged = _train(pair, scratch / "run", changes)
     counts = {name: _mean(logged, name) for name in _COUNTS}
     saved = [
         storage.read_json_lines(path) for path in (scratch / "run" / "rollouts").glob("*.jsonl")
@@ -104,15 +136,18 @@ def main() -> None:
         "--workload", nargs="*", choices=lengths.WORKLOADS, default=lengths.WORKLOADS
     )
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--tail", action="store_true", help="compare the ways not to wait")
     options, lines = parser.parse_args(), []
+    # Every slot is kept to the end, as on an accelerator, whose round is a sixteenth here too.
+    backends.SIZES["cpu"] = dataclasses.replace(backends.SIZES["cpu"], tails=0)
     for name in options.workload:
         with tempfile.TemporaryDirectory() as folder:
             scratch = Path(folder)
             pair = workloads.random_pair(scratch, 8, CAP, lengths=name)
             random_models.write_narrow(scratch, 1280, (16, 16), layers=1)
             random_models.make_chain(pair)
-            counts = _count(pair, scratch, options.steps)
-        lines += [name, *(f"  {label:<32}{count:>10.5g}" for label, count in counts.items())]
+            counts = (_tail if options.tail else _count)(pair, scratch, options.steps)
+        lines += [name, *(f"  {label:<36}{count:>10.5g}" for label, count in counts.items())]
     print(f"Means over {options.steps} steps of 128 responses, under a cap of {CAP}")
     print(*lines, sep="\n")
 

@@ -7,6 +7,9 @@ configs/math.py:cpu      SmolLM2, for a laptop
 An ablation gives one of the paper's rows, alone or after a size: configs/math.py:cpu,sampled
 `recommended` stands in the same place, and gives the library's default objective and stop handling.
 docs/objectives.md says when to choose which.
+
+`fast` can be added to any of these. Its steps do not wait for their longest response, which changes
+what is trained on: see docs/long-tail.md.
 """
 
 from collections.abc import Collection
@@ -35,6 +38,8 @@ ABLATIONS = {
     "variant3": _NO_MASK | {"objective.add_sampled": True},
     "variant4": _NO_MASK | _TAIL | {"objective.support": "student"},
     "variant5": _NO_MASK | _TAIL,
+    # Where responses average 1,000 tokens, one at the cap takes 16 steps.
+    "fast": {"rollout.max_age": 32, "rollout.stop_loops": True},
 }
 
 TEMPLATE = (
@@ -53,7 +58,7 @@ BENCHMARKS = (
 
 def get_config(preset: str = "") -> ConfigDict:
     parts = preset.split(",")
-    size, ablation = (_one_of(parts, choices) for choices in (PRESETS, ABLATIONS))
+    size, ablation = (_one_of(parts, choices) for choices in (PRESETS, ABLATIONS.keys() - {"fast"}))
     config = opd_jax.default_config()
     config.steps = 400
     config.student.model = "Qwen/Qwen2.5-7B-Instruct"
@@ -119,6 +124,7 @@ def get_config(preset: str = "") -> ConfigDict:
         config.optimizer.learning_rate = 2e-5
         config.eval.every = 10
     config.update_from_flattened_dict(ABLATIONS.get(ablation, {}))
+    config.update_from_flattened_dict(ABLATIONS["fast"] if "fast" in parts else {})
     return config
 
 

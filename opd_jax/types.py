@@ -191,6 +191,8 @@ class DecodeCounts(NamedTuple):
     passes: Any = 0
     slot_passes: Any = 0
     kept_tokens: Any = 0
+    # Those that a pass wrote beyond the first of a response.
+    drafted_tokens: Any = 0
 
     def plus(self, other: "DecodeCounts") -> "DecodeCounts":
         return DecodeCounts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))

@@ -121,14 +121,7 @@ def _run_layer(
 
 
 def insert(cache: Cache, sequences_LP: KVCache, *places: jax.Array) -> Cache:
-    """This is `paged.insert` for every layer."""
-    of_layer = jax.jit(lambda *arrays: paged.insert(*arrays))  # Traced once, for this mesh.
-    return [
-        KVCache(
-            *(
-                of_layer(own, x_LP[index], *places)
-                for own, x_LP in zip(stored, sequences_LP, strict=True)
-            )
-        )
-        for index, stored in enumerate(cache)
-    ]
+    """This is `paged.insert` for the keys and the values."""
+    keys = paged.insert([own.keys for own in cache], sequences_LP.keys, *places)
+    values = paged.insert([own.values for own in cache], sequences_LP.values, *places)
+    return [*map(KVCache, keys, values)]

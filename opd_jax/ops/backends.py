@@ -30,6 +30,8 @@ class Sizes:
     # A slot whose response has ended waits for the round's end. Between rounds, a GPU waits for
     # its host, and the devices for each other.
     passes_a_round: int
+    # Top-p makes so many attempts before it asks whether more are needed. A GPU asks its host.
+    blind_attempts: int = 0
     # From this cap on, the last responses move to a quarter of the slots, as often as `tails` says.
     # Each costs one more token loop to compile, and pays only where arithmetic bounds a pass.
     tails: int = 0
@@ -49,7 +51,7 @@ class Sizes:
 _ACCELERATOR = Sizes(1024, 1024, 16_384, (256, 1024), passes_a_round=16)
 SIZES = {
     "cpu": Sizes(256, 128, 1024, (64, 64), passes_a_round=1, tails=2),
-    "gpu": _ACCELERATOR,
+    "gpu": dataclasses.replace(_ACCELERATOR, blind_attempts=3),
     "tpu": _ACCELERATOR,
 }
 

@@ -64,38 +64,43 @@ def empty(
 
 
 def insert(
-    stored: jax.Array,
-    sequences_PNSH: jax.Array,
+    stored: list[jax.Array],
+    sequences_LPNSH: jax.Array,
     pages_ZJ: jax.Array,
     sequence_ZJ: jax.Array,
     index_ZJC: jax.Array,
-) -> jax.Array:
-    """Fills each shard's pages from these places of the sequences, but none past its last."""
+) -> list[jax.Array]:
+    """Fills each shard's pages in every layer from these places, but no page past its last."""
 
     def on_device(
-        stored_XNCH: jax.Array, own_PNSH: jax.Array, places: tuple[jax.Array, ...]
-    ) -> jax.Array:
+        stored: list[jax.Array], own_LPNSH: jax.Array, places: tuple[jax.Array, ...]
+    ) -> list[jax.Array]:
         (pages_J,), (sequence_J,), (index_JC,) = places
-        _, kv_heads, length, width = own_PNSH.shape
-        head_JN = sequence_J[:, None] * kv_heads + jnp.arange(kv_heads)
-        rows_JNC = head_JN[..., None] * length + index_JC[:, None]
-        new_JNCH = own_PNSH.reshape(-1, width).at[rows_JNC].get(mode="clip")
-        return stored_XNCH.at[pages_J].set(
-            chunks.padded(new_JNCH, 3, stored_XNCH.shape[3]), mode="drop"
-        )
+        layers, count, kv_heads, length, width = own_LPNSH.shape
+        sequence_LJ1 = (jnp.arange(layers)[:, None] * count + sequence_J)[..., None]
+        rows_LJNC = (sequence_LJ1 * kv_heads + jnp.arange(kv_heads))[..., None] * length + index_JC[
+            :, None
+        ]
+        new_LJNCH = own_LPNSH.reshape(-1, width).at[rows_LJNC].get(mode="clip")
+        # Or the program would have this gather once for each layer.
+        new_LJNCH = jax.lax.optimization_barrier(chunks.padded(new_LJNCH, 4, stored[0].shape[3]))
+        return [
+            old.at[pages_J].set(new, mode="drop")
+            for old, new in zip(stored, new_LJNCH, strict=True)
+        ]
 
     if mesh := sharding.current():
         rows, heads = sharding.partition(
-            mesh, (len(pages_ZJ), sequences_PNSH.shape[1]), ("rows", "heads")
+            mesh, (len(pages_ZJ), sequences_LPNSH.shape[2]), ("rows", "heads")
         )
         pools = jax.P(sharding.AXES)
         on_device = jax.shard_map(
             on_device,
-            in_specs=(pools, jax.P(None, heads), jax.P(rows)),
+            in_specs=(pools, jax.P(None, None, heads), jax.P(rows)),
             out_specs=pools,
             check_vma=False,
         )
-    return on_device(stored, sequences_PNSH, (pages_ZJ, sequence_ZJ, index_ZJC))
+    return on_device(stored, sequences_LPNSH, (pages_ZJ, sequence_ZJ, index_ZJC))
 
 
 def write_and_attend(

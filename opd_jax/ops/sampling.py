@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from opd_jax.ops import topk
+from opd_jax.ops import backends, topk
 
 
 class Draw(NamedTuple):
@@ -75,6 +75,8 @@ def _draw_from_nucleus(keys_B: jax.Array, blocks: jax.Array, top_p: float) -> ja
 
     everyone_B = jnp.ones(len(blocks), bool)
     first = _Attempt(jnp.int32(0), everyone_B, no_floor_B.astype(jnp.int32), no_floor_B, block_mass)
+    if count := backends.sizes().blind_attempts:
+        first = jax.lax.fori_loop(0, count, lambda _, last: attempt(last), first)
     return jax.lax.while_loop(lambda last: last.pending_B.any(), attempt, first).ids_B
 
 

@@ -154,6 +154,9 @@ def estimate(settings: schema.Settings, job: Job) -> Footprint:
     held = held_weights(settings, job.student, job.teacher, sizes)
     if job.idle_teachers:
         held["idle teachers"] = sum(_teacher_bytes(settings, t, sizes) for t in job.idle_teachers)
+    if settings.rollout.max_age:
+        # An id, a log-probability, an entropy and an age at each position.
+        held["carried"] = 16 * settings.rollout.rows * settings.rollout.max_new_tokens
     phases = {
         SAMPLING_PHASES[name]: sampling(settings, job, own) for name, own in method.samplers.items()
     }
@@ -183,15 +186,26 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
         padding += -model.head_width % 128 / model.head_width
     if name == "student" and settings.precision.int8_cache:
         padding /= job.compute_bytes
-    prompt_tokens = prompt * _prompts_per_device(job, rollout.prompts, training)
+    prompts, again = rollout.prompts, {}
+    if rollout.max_age:
+        prompts, pack = 2 * prompts, pack_lengths(settings, job, job.method(settings))[0]
+        every_pack = pack * job.devices // training["tensor"]
+        again["reading carried responses"] = (
+            _layer_bytes(model, job, pack, training["tensor"])
+            + _cache_bytes(model, job, pack, training["tensor"])
+            + _cache_bytes(model, job, every_pack, tensor)
+            + job.compute_bytes * weights_per_device(model, training)
+        )
+    prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
     moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
     return {
         "weights for decoding": job.compute_bytes
         * weights_per_device(model, sizes, decoding_layout=True),
         "cache": padding * _cache_bytes(model, job, pool.pages * pool.page, tensor),
         # Every shard of rows may need any of them.
-        "prompts": _cache_bytes(model, job, prompt_tokens + prompt * rollout.prompts, tensor),
+        "prompts": _cache_bytes(model, job, prompt_tokens + prompt * prompts, tensor),
         "weights in transit": job.compute_bytes * moving * model.width,
+        **again,
     }
 
 

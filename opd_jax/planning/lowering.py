@@ -64,7 +64,7 @@ def programs(settings: schema.Settings, job: Job, devices: Sequence[jax.Device])
         if program.updates_state:
             return {"idle teachers"} | (set() if spec.objective.needs_teacher else {"teacher"})
         if program.arguments[0] is state.student or spec.teacher == "base":
-            return held.keys() - {"student"}
+            return held.keys() - {"student", "carried"}
         # An average of adapters comes with their base.
         with_base = spec.teacher == "average" and settings.lora.rank
         return held.keys() - ({"average", "student"} if with_base else {spec.teacher})

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,11 +144,13 @@ def _step_seconds(
     settings: schema.Settings, job: Job, chip: chips.Chip
 ) -> dict[str, dict[str, float]]:
     """Estimates each phase's seconds for each distribution of lengths, as a mean over steps."""
-    cap, shape = settings.rollout.max_new_tokens, (_STEPS_DRAWN, settings.most_rows)
+    # The first steps of a run that carries responses over have only the short ones.
+    first = min(settings.rollout.max_age, _STEPS_DRAWN)
+    cap, shape = settings.rollout.max_new_tokens, (first + _STEPS_DRAWN, settings.most_rows)
     drawn = {name: lengths.draw(name, cap, shape) for name in lengths.WORKLOADS}
     if job.lengths:
         drawn["given"] = np.random.default_rng(0).choice(job.lengths, shape).clip(1, cap)
-    steps = {name: [_work(settings, job, own_R) for own_R in own] for name, own in drawn.items()}
+    steps = {name: [*_steps(settings, job, own)][first:] for name, own in drawn.items()}
     return {
         name: {
             phase: float(np.mean([work[phase].seconds(chip) for work in own])) for phase in own[0]
@@ -157,13 +159,30 @@ def _step_seconds(
     }
 
 
-def _work(settings: schema.Settings, job: Job, lengths_R: np.ndarray) -> dict[str, roofline.Work]:
+def _steps(
+    settings: schema.Settings, job: Job, lengths_SR: np.ndarray
+) -> Iterator[dict[str, roofline.Work]]:
+    if not (max_age := settings.rollout.max_age):
+        yield from (_work(settings, job, lengths_R) for lengths_R in lengths_SR)
+        return
+    slots = roofline.slots(settings, job, settings.rollout.rows)
+    for trained_R, passes, again_R in roofline.carried_steps(lengths_SR, slots, max_age):
+        prompts_P = np.full(len(again_R), job.prompt_tokens)
+        flops = roofline.layer_flops(job.student, prompts_P, np.arange(len(again_R)), again_R)
+        yield {"prefill": roofline.Work(flops / job.devices, 0)} | _work(
+            settings, job, trained_R, passes
+        )
+
+
+def _work(
+    settings: schema.Settings, job: Job, lengths_R: np.ndarray, passes: int | None = None
+) -> dict[str, roofline.Work]:
     prompt_R = np.arange(len(lengths_R)) // (
         1 if settings.environment.name else settings.rollout.group_size
     )
     prompts_P = np.full(prompt_R[-1] + 1, job.prompt_tokens)
     return roofline.of_step(
-        settings, job, job.method(settings).samplers, prompts_P, prompt_R, lengths_R
+        settings, job, job.method(settings).samplers, prompts_P, prompt_R, lengths_R, passes=passes
     )
 
 

@@ -94,7 +94,9 @@ def _of_run(plan: Mapping[str, Any]) -> str:
         f"  {phase:<14}{work['seconds']:>8.3g} s  bound by {work['bound_by']}"
         for phase, work in plan["roofline_estimate"].items()
     ]
-    lines.append("A step with shorter responses, an estimate on the same terms")
+    lines.append(
+        "A step with shorter responses, an estimate on the same terms, with a token a pass"
+    )
     for name, phases in plan["estimated_step_seconds"].items():
         parts = ", ".join(f"{phase} {seconds:.3g}" for phase, seconds in phases.items())
         lines.append(f"  {name:<14}{sum(phases.values()):>8.3g} s  ({parts})")

@@ -1,7 +1,7 @@
 """The arithmetic and the memory traffic of a step follow from its shapes alone."""
 
 import heapq
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,18 +38,62 @@ def all_weights(model: Architecture) -> int:
     return _layer_weights(model) + _head_weights(model)
 
 
-def decoding_steps(lengths: Iterable[int], slots: int) -> int:
+def finishing_passes(lengths: Iterable[int], slots: int) -> np.ndarray:
     """Each row takes the first slot that comes free, as in the sampler."""
-    ends = [0] * slots
+    ends, found = [0] * slots, []
     for length in lengths:
-        heapq.heapreplace(ends, ends[0] + int(length))
-    return max(ends)
+        found.append(ends[0] + int(length))
+        heapq.heapreplace(ends, found[-1])
+    return np.array(found)
+
+
+class CarriedStep(NamedTuple):
+    trained_R: np.ndarray
+    passes: int
+    # What the unfinished responses had written before the step.
+    read_again_R: np.ndarray
+
+
+def carried_steps(lengths_SR: np.ndarray, slots: int, max_age: int) -> Iterator[CarriedStep]:
+    """Plays `rollout.max_age` through, for responses of these lengths and a token a pass."""
+    count = lengths_SR.shape[1]
+    lengths_R, (written_R, age_R) = lengths_SR[0], np.zeros((2, count), int)
+    for new_R in lengths_SR[1:]:
+        lengths_R = np.append(lengths_R, new_R)
+        written_R, age_R = np.pad([written_R, age_R], [(0, 0), (0, count)])
+        left_R, end_R = lengths_R - written_R, np.zeros_like(lengths_R)
+        end_R[left_R > 0] = finishing_passes(left_R[left_R > 0], slots)
+        passes = end_R[age_R >= max_age].max(initial=np.sort(end_R)[count - 1])
+        trained, kept = np.split(np.argsort(end_R > passes, kind="stable"), 2)
+        yield CarriedStep(
+            lengths_R[trained], int(passes), written_R[(left_R > 0) & (written_R > 0)]
+        )
+        written_R, kept = written_R + (passes - end_R + left_R).clip(0, left_R), np.sort(kept)
+        lengths_R, written_R, age_R = (
+            lengths_R[kept],
+            written_R[kept],
+            (age_R + (written_R > 0))[kept],
+        )
 
 
 def slots(settings: schema.Settings, job: Job, rows: int) -> int:
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
     shards = job.devices // sizes["tensor"]
     return shards * PoolShape.of(settings.rollout, rows, 0, shards, "cpu").slots
+
+
+def _pairs(prompts_P: np.ndarray, prompt_R: np.ndarray, responses_R: np.ndarray) -> float:
+    """Counts the pairs of a response's query and a key that it sees."""
+    return (responses_R * (prompts_P[prompt_R] + responses_R / 2)).sum()
+
+
+def layer_flops(
+    model: Architecture, prompts_P: np.ndarray, prompt_R: np.ndarray, responses_R: np.ndarray
+) -> float:
+    """Counts one forward pass without the head, on all devices together."""
+    pairs = _pairs(prompts_P, prompt_R, responses_R) + (prompts_P / 2 * prompts_P).sum()
+    products = _layer_weights(model) * float(prompts_P.sum() + responses_R.sum())
+    return 2 * (products + 2 * model.layers * model.heads * model.head_width * pairs)
 
 
 def of_step(
@@ -67,28 +111,24 @@ def of_step(
     `samplers` names the models that sample, and `prompt_R` the prompt of each response. Without
     `passes`, the slots write one token a pass and wait for every response.
     """
-    prompts_P, responses_R = prompts_P.astype(float), responses_R.astype(float)
-    tokens = responses_R.sum()
-    # Pairs of a query and a key that it sees.
-    response_pairs = (responses_R * (prompts_P[prompt_R] + responses_R / 2)).sum()
-    pairs = response_pairs + (prompts_P**2 / 2).sum()
+    lengths, tokens = (prompts_P, prompt_R, responses_R), float(responses_R.sum())
 
     def forward(model: Architecture, head: bool = True) -> float:
-        products = _layer_weights(model) * (prompts_P.sum() + tokens)
-        attention = 2 * model.layers * model.heads * model.head_width * pairs
-        return 2 * (products + attention + head * _head_weights(model) * tokens) / job.devices
+        return (
+            layer_flops(model, *lengths) + 2 * head * _head_weights(model) * tokens
+        ) / job.devices
 
     student, teacher = job.student, job.teacher
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
     steps = (
-        decoding_steps(responses_R, slots(settings, job, len(responses_R)))
+        finishing_passes(responses_R, slots(settings, job, len(responses_R))).max(initial=0)
         if passes is None
         else passes / max(len(samplers), 1)
     )
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
         weights_read = steps * all_weights(model) / sizes["tensor"]
-        cache_read = response_pairs * cache_width(model) / job.devices
+        cache_read = _pairs(*lengths) * cache_width(model) / job.devices
         cache_read *= 1 if int8_cache else job.compute_bytes
         return Work(forward(model), job.compute_bytes * weights_read + cache_read)
 

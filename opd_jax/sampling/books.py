@@ -99,6 +99,8 @@ class Drawn(NamedTuple):
     row: jax.Array
     position: jax.Array
     draw: sampling.Draw
+    # Whether it is kept, and followed a guess.
+    is_drafted: IfNeeded
 
 
 def empty(spec: SampleSpec, request: Request, shape: PoolShape) -> Books:
@@ -123,7 +125,7 @@ def empty(spec: SampleSpec, request: Request, shape: PoolShape) -> Books:
         pace=jnp.int32(0),
         row_ZB=jnp.full((shards, shape.slots), count, jnp.int32),
         owners_Z=Owners(zeros_ZX + shape.slots, zeros_ZX),
-        counts=DecodeCounts(*jnp.zeros(3, jnp.int32)),
+        counts=DecodeCounts(*jnp.zeros(len(DecodeCounts._fields), jnp.int32)),
     )
 
 
@@ -207,7 +209,8 @@ def recorded(
     )
     if books.guesses is not None:
         seen = books.group_R[drawn.row], books.before(*places), drawn.draw.ids_B, drawn.row < count
-        books = books._replace(guesses=drafts.learnt(books.guesses, *seen))
+        counts = books.counts.plus(DecodeCounts(drafted_tokens=drawn.is_drafted.sum()))
+        books = books._replace(guesses=drafts.learnt(books.guesses, *seen), counts=counts)
     if books.runs_RJ is not None:
         at_BW = start_B[:, None] + jnp.arange(-books.runs_RJ.shape[1], spec.tokens_a_round)
         window_BW = jnp.where(at_BW < 0, -1, books.ids_RT[row_B[:, None], at_BW])

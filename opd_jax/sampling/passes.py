@@ -64,15 +64,15 @@ class Passes:
         stops_B = self.tables.is_stop_V[ids_B] & (not self.spec.sampling.ignore_stop)
         goes_on_B = at.is_running_B & ~stops_B & (at.length_B + 1 < self.cap)
         if guesses is None:
-            is_kept_B = at.is_running_B
+            is_kept_B, is_drafted_B = at.is_running_B, None
             progress = Progress(ids_B[:, None], at.length_B + is_kept_B, goes_on_B)
         else:
             progress, is_kept_B = sharding.by_shard(_checked)(
                 progress, lanes, ids_BK, ids_B, goes_on_B
             )
-        return (cache, progress), Drawn(
-            jnp.where(is_kept_B, at_seats.row_B, self.rows), at.length_B, draw
-        )
+            is_drafted_B = is_kept_B & (lanes.depth_B > 0)
+        row_B = jnp.where(is_kept_B, at_seats.row_B, self.rows)
+        return (cache, progress), Drawn(row_B, at.length_B, draw, is_drafted_B)
 
     def _drafted(
         self, guesses: jax.Array, cap: jax.Array, seats: Seats, progress: Progress

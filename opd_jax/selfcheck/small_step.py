@@ -21,9 +21,11 @@ from opd_jax.step import learn, optimizer
 from opd_jax.types import Batch, PromptPair, Rows
 
 _VOCABULARY, _PROMPT = 384, 21
-_STUDENT = shapes.from_sizes(_VOCABULARY, 256, 512, layers=2, heads=4, kv_heads=2, tied_head=True)
+STUDENT = shapes.from_sizes(_VOCABULARY, 256, 512, layers=2, heads=4, kv_heads=2, tied_head=True)
 _TEACHER = shapes.from_sizes(_VOCABULARY, 384, 512, layers=2, heads=6, kv_heads=2)
 _BFLOAT16, _FLOAT32 = schema.Precision("bfloat16"), schema.Precision("float32")
+# Rounding gives this model 0.01 at most, and one position too few about 0.1.
+MOST_GAP = 0.035
 
 
 class _Step(NamedTuple):
@@ -42,7 +44,7 @@ def checks(tiny: bool) -> list[Check]:
     ]
 
 
-def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
+def settings_for(cap: int, k: int = _VOCABULARY) -> schema.Settings:
     """Uses both mesh axes, another tensor degree for decoding, and slots that share a cache.
 
     With a smaller K, bfloat16 would move tokens in and out of the support, and that difference
@@ -66,7 +68,7 @@ def _settings(cap: int, k: int = _VOCABULARY) -> schema.Settings:
 
 def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
     """Samples its responses, unless they are given."""
-    state = optimizer.initial_state(synthetic.model(_STUDENT, mesh, jnp.float32, 0), mesh, False)
+    state = optimizer.initial_state(synthetic.model(STUDENT, mesh, jnp.float32, 0), mesh, False)
     teacher, sampling = synthetic.model(_TEACHER, mesh, jnp.bfloat16, 1), settings.rollout
     # With so many stop tokens, some responses end early and some reach the cap.
     learner = synthetic.learner(
@@ -87,12 +89,12 @@ def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
 
 @functools.cache
 def _as_in_training(cap: int) -> _Step:
-    settings = _settings(cap)
+    settings = settings_for(cap)
     return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), None)
 
 
 def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
-    settings = _settings(cap, k)
+    settings = settings_for(cap, k)
     mesh = (
         sharding.make_mesh(settings.mesh, jax.devices()) if is_sharded else synthetic.one_device()
     )
@@ -105,8 +107,7 @@ def _sampler_gap(cap: int, result: Result) -> None:
 
 
 def _hold_gap(step: _Step, result: Result) -> None:
-    """Rounding gives this model 0.01 at most, and one position too few about 0.1."""
-    result.at_most(0.035, sampler_gap=float(step.outputs.updates.sampler_gap[0]))
+    result.at_most(MOST_GAP, sampler_gap=float(step.outputs.updates.sampler_gap[0]))
 
 
 def _bfloat16(cap: int, result: Result) -> None:

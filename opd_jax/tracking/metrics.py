@@ -31,10 +31,12 @@ def of_work(
     outputs: StepOutputs, decoded: DecodeCounts, prompts: Iterable[Sequence[int]]
 ) -> dict[str, float]:
     """Gives figures of speed that hold on any machine. Equal `prompts` count once."""
-    passes, slot_passes, kept_tokens = map(int, decoded)
+    passes, slot_passes, kept_tokens, drafted_tokens = map(int, decoded)
     counted = {"perf/decode_steps": float(passes)}
     if slot_passes:
         counted["perf/slot_use"] = kept_tokens / slot_passes
+    if drafted_tokens:
+        counted["perf/drafted"] = drafted_tokens / kept_tokens
     if real := sum(map(len, {*map(tuple, prompts)})) + int(outputs.rows.lengths_R.sum()):
         counted["perf/padding"] = int(outputs.updates.positions.sum()) / real
     return counted

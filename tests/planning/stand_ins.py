@@ -42,7 +42,7 @@ def print_for_h100():
         print(lowered(device, gpus.usable_bytes(card), "cuda").as_text())
 
 
-def print_partitioned(folder, resident_rules):
+def print_partitioned(folder, resident_rules, overrides):
     """Prints a TPU's program after the SPMD partitioner, which is the same on every platform."""
 
     def reading_all(queries, keys, values, *_, **__):
@@ -54,7 +54,7 @@ def print_partitioned(folder, resident_rules):
     sharding.DECODING.update(resident_rules)
     jax.config.update("jax_enable_compilation_cache", False)
     options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-    compiling = ThreadPoolExecutor().submit(lowered(V6E, 33.6e9, "cpu").compile, options)
+    compiling = ThreadPoolExecutor().submit(lowered(V6E, 33.6e9, "cpu", overrides).compile, options)
     text = ""
     # The rest of the compiler would take minutes. The entry is last, and ends the file.
     while "ENTRY" not in text or not text.rstrip().endswith("\n}"):

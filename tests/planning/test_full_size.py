@@ -16,6 +16,7 @@ OPTIONAL = {
     "precision.int8_cache": True,
     "precision.int8_teacher": True,
 }
+LONG_TAIL = {"rollout.draft_tokens": 7, "rollout.max_age": 32, "rollout.stop_loops": True}
 
 
 def printed(function, devices, *arguments):
@@ -42,7 +43,9 @@ def operations_on(program, elements):
     return found - {None, "while", "return"}
 
 
-@pytest.mark.parametrize("overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "overrides", [{}, *(pytest.param(own, marks=pytest.mark.slow) for own in (OPTIONAL, LONG_TAIL))]
+)
 def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(overrides):
     program = printed("print_for_v6e", 16, overrides)
     kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
@@ -77,8 +80,10 @@ MOST_COLLECTIVES = {"all-gather": 13, "all-reduce": 4, "all-to-all": 1}
 MOST_ELEMENTS = 32 * 152_064 // 4
 
 
-def exchanged_for_a_token(tmp_path, rules):
-    program = compiled_text.CompiledText(printed("print_partitioned", 16, str(tmp_path), rules))
+def exchanged_for_a_token(tmp_path, rules, overrides=None):
+    program = compiled_text.CompiledText(
+        printed("print_partitioned", 16, str(tmp_path), rules, overrides)
+    )
     (loop,) = compiled_text.token_loops(program)
     counts = collections.Counter()
     for collective in loop.collectives:
@@ -87,8 +92,9 @@ def exchanged_for_a_token(tmp_path, rules):
     return counts, max(array.size for each in loop.collectives for array in each.results)
 
 
-def test_a_token_keeps_to_its_budget_of_collectives_on_sixteen_chips(tmp_path):
-    counts, largest = exchanged_for_a_token(tmp_path, {})
+@pytest.mark.parametrize("overrides", [{}, pytest.param(LONG_TAIL, marks=pytest.mark.slow)])
+def test_a_token_keeps_to_its_budget_of_collectives_on_sixteen_chips(tmp_path, overrides):
+    counts, largest = exchanged_for_a_token(tmp_path, {}, overrides)
     assert counts["all-reduce"] >= 0
     assert counts <= collections.Counter(MOST_COLLECTIVES)
     assert largest <= MOST_ELEMENTS

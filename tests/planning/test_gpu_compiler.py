@@ -52,8 +52,10 @@ def test_plain_attention_is_compiled_where_a_run_would_use_it(tmp_path):
     assert result["attention_kernels"] == [] and "only plain XLA" in printed
 
 
-def test_the_papers_recipe_fits_eight_h100s(tmp_path):
-    command = "plan", "--config=configs/math.py", "--topology=h100-8", f"--workdir={tmp_path}"
+@pytest.mark.parametrize("config", ["", ":fast --config.rollout.draft_tokens=7"])
+def test_the_papers_recipe_fits_eight_h100s(tmp_path, config):
+    flags = f"--config=configs/math.py{config}".split()
+    command = "plan", *flags, "--topology=h100-8", f"--workdir={tmp_path}"
     subprocess.run(
         [PYTHON, "-m", "opd_jax.main", *command], cwd=Path(__file__).parents[2], check=True
     )

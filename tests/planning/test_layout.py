@@ -120,6 +120,14 @@ def test_flops_are_pytorchs_count_but_for_the_masked_half_of_attention():
     assert work["score"].flops == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
 
 
-def test_decoding_steps_follow_the_queue():
-    assert roofline.decoding_steps([5, 1, 1, 4], slots=2) == 6
-    assert roofline.decoding_steps([5, 1, 1, 4], slots=4) == 5
+def test_passes_follow_the_queue():
+    assert roofline.finishing_passes([5, 1, 1, 4], slots=2).tolist() == [5, 1, 2, 6]
+    assert roofline.finishing_passes([5, 1, 1, 4], slots=4).tolist() == [5, 1, 1, 4]
+
+
+def test_a_carried_response_is_read_again_until_its_age_makes_a_step_wait():
+    lengths = np.array([[20, 1], [2, 2], [1, 3], [5, 5], [1, 1]])
+    steps = [
+        (a.tolist(), b, c.tolist()) for a, b, c in roofline.carried_steps(lengths, 2, max_age=2)
+    ]
+    assert steps == [([1, 2], 3, []), ([2, 1], 3, [3]), ([20, 3], 14, [6]), ([5, 5], 0, [])]

@@ -117,7 +117,7 @@ def test_logprobs_through_joined_projections_with_biases_are_pytorchs(with_a_ful
     ("changes", "sizes", "widths"),
     [
         ({"slots": 5, "cache_share": 0.01}, {"pages": (4, 4), "cache_block": 20}, {5}),
-        ({"cache_share": 0.3}, {"pages": (8, 8), "passes_a_round": 16}, {12}),
+        ({"cache_share": 0.3}, {"pages": (8, 8), "passes_a_round": 16, "blind_attempts": 3}, {12}),
         ({"slots": 8}, {"pages": (4, 4), "passes_a_round": 3, "shortest_tail": 0}, {8, 2}),
     ],
     ids=["room for one response", "long rounds and few pages", "a tail"],

@@ -95,6 +95,18 @@ def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):
     assert saved(tmp_path)[1]["attention/sequence/plain"]["passed"]
 
 
+@pytest.mark.slow
+def test_it_finds_carried_responses_whose_keys_are_out_of_place(tmp_path):
+    code = (
+        "from opd_jax.sampling import prefill; origin = prefill._Origin\n"
+        "prefill._Origin = lambda a, b, c, d: origin(a, b, c + (c > 0), d)\n"
+        "from opd_jax.selfcheck import worker; worker.serve()"
+    )
+    with pytest.raises(CheckFailed, match="step/long_tail"):
+        command.run(tmp_path, tiny=True, minutes=None, only="step/long_tail", worker=worker(code))
+    assert saved(tmp_path)[1]["step/long_tail"]["figures"]["resumed_gap"] > 0.035
+
+
 def test_it_goes_on_after_every_kind_of_failure(tmp_path):
     planted = worker(PLANTED.replace("SECONDS", "0.5"))
     with pytest.raises(CheckFailed, match="FAILED: hangs, dies, raises, nan, skips\\."):
