@@ -96,9 +96,8 @@ def main() -> None:
             f"draft_tokens={count}: {seconds:.1f} s, {counts.passes} passes, "
             f"{counts.drafted_tokens} of {counts.kept_tokens} tokens drafted"
         )
-    print(
-        f"{sum(a == b for a, b in zip(*found, strict=True))} of {len(found[0])} responses are the same"
-    )
+    same = sum(plain == drafted for plain, drafted in zip(*found, strict=True))
+    print(f"{same} of {len(found[0])} responses are the same")
     for drafter in _DRAFTERS:
         print(replay(prompts, found[0], *drafter))
 

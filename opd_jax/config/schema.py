@@ -240,7 +240,7 @@ class Sampling:
     off. Changes speed, not the result."""
     max_age: CountOrZero = 0
     """How many later steps a response may [run on into](long-tail.md#carrying-over). 0 waits for
-    every response."""
+    every response. Above 0, the slots, their cache and drafts also decide which step trains one."""
     stop_loops: bool = False
     """A training step ends a response that is [caught in a loop](long-tail.md#stopping-loops), as
     truncated."""
@@ -252,9 +252,11 @@ class Sampling:
 
     def cap(self, step: int) -> int:
         """Returns the cap of a training step, counted from 1."""
-        first = min(self.initial_max_new_tokens or self.max_new_tokens, self.max_new_tokens)
-        steps = max(self.grow_steps - 1, 1)
-        return first + (self.max_new_tokens - first) * min(max(step - 1, 0), steps) // steps
+        last = self.max_new_tokens
+        if not 1 <= step < self.grow_steps:
+            return last
+        first = min(self.initial_max_new_tokens, last)
+        return first + (last - first) * (step - 1) // (self.grow_steps - 1)
 
     @property
     def rows(self) -> int:

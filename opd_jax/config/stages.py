@@ -173,6 +173,9 @@ def _inherited(shared: Values, changes: Values) -> Values:
     if new("responses", "writer") != shared["responses"]["writer"]:
         reset("responses", "student_share")
         reset("data", "response_key")
+        reset("rollout", "max_age")
+        if new("responses", "writer") == "data":
+            reset("rollout", "stop_loops", "initial_max_new_tokens", "grow_steps")
     if new("eval", "sources") != shared["eval"]["sources"]:
         reset("eval", "per_source")
     has_own_data = new("data", "source") != shared["data"]["source"]

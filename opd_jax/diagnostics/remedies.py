@@ -57,7 +57,7 @@ def loops(settings: schema.Settings) -> Remedies:
         "teacher loops in its own responses too, only another teacher helps."
     )
     if settings.responses.writer == "student" and not settings.environment.name:
-        yield Remedy(cause, {"responses.writer": "teacher", "responses.student_share": 0.5})
+        yield Remedy(cause, _other_writer(settings, "teacher") | {"responses.student_share": 0.5})
     yield _slower(settings, cause)
 
 
@@ -143,7 +143,13 @@ def _switch_to_rewriting(settings: schema.Settings) -> dict[str, Any]:
     """Returns the fix that turns on TRD, or none where the other settings would refuse it."""
     is_plain = not recipe.has_rewards(settings.objective) and not settings.environment.name
     is_valid = is_plain and settings.responses.writer == "student"
-    return {"responses.writer": "rewrite"} if is_valid else {}
+    return _other_writer(settings, "rewrite") if is_valid else {}
+
+
+def _other_writer(settings: schema.Settings, writer: str) -> dict[str, Any]:
+    return {"responses.writer": writer} | (
+        {"rollout.max_age": 0} if settings.rollout.max_age else {}
+    )
 
 
 def _moving_teacher(settings: schema.Settings) -> Remedies:

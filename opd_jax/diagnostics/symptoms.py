@@ -155,6 +155,13 @@ def entropy_collapse(rows: Sequence[Row], settings: schema.Settings) -> str | No
 
 def length_explosion(rows: Sequence[Row], settings: schema.Settings) -> str | None:
     length, cut = Series.of(rows, "rollout/length"), Series.of(rows, "rollout/truncated")
+    if settings.rollout.grow_steps:
+        # The first caps hid how long the responses were, so only the last cap's cuts tell.
+        is_full = Series.of(rows, "rollout/cap").stays_above(settings.rollout.max_new_tokens - 1)
+        in_vain = (
+            _lack_of_gain(rows, settings) if is_full and cut.stays_above(TRUNCATED_NOW) else None
+        )
+        return in_vain and f"{cut.now:.0%} of responses are cut at the full cap. {in_vain}"
     if not (
         length.stays_above(LENGTH_GROWTH * length.lowest)
         and cut.lowest <= TRUNCATED_BEFORE

@@ -244,11 +244,15 @@ def _observations(track: Track) -> Iterator[Concern]:
             f"The run skipped {wording.counted(int(skipped[-1]), 'update')}, for a gradient that "
             "was not finite or for lack of unmasked tokens.",
         )
-    cut = values("rollout/truncated")[-_RECENT_STEPS:]
-    if cut and (share := statistics.fmean(cut)) > _MOSTLY_TRUNCATED:
+    cut, stopped = (
+        statistics.fmean(values(f"rollout/{name}")[-_RECENT_STEPS:] or [0])
+        for name in ("truncated", "stopped_loops")
+    )
+    if (share := cut - stopped) > _MOSTLY_TRUNCATED:
+        caps = values("rollout/cap")
+        cap = f"the growing cap, now {caps[-1]:.0f} tokens" if caps else "rollout.max_new_tokens"
         yield Concern(
             "info",
             "Length cap",
-            f"{share:.0%} of recent responses were cut at rollout.max_new_tokens, so the student "
-            "trains on few endings.",
+            f"{share:.0%} of recent responses were cut at {cap}, so the student trains on few endings.",
         )

@@ -27,10 +27,7 @@ from opd_jax.types import Batch, DecodeCounts, PromptPair, Prompts
 
 
 class Carrying(OnPolicy):
-    """It draws one step ahead, so that a slot always has a row to take.
-
-    `collect`, which `doctor` calls, waits for every response.
-    """
+    """It draws one step ahead, so that a slot always has a row to take."""
 
     def carried(self, task: str) -> dict[str, Carried]:
         return {_key(task): carrying.at_start(self.sampling)}

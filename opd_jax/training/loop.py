@@ -75,6 +75,7 @@ def run(settings: schema.Settings, workdir: Path, reserved: Reserved | None = No
         stack.enter_context(lock.held(workdir))
         if saved := record.read(workdir):  # Again: another run may have started meanwhile.
             record.require_same_run(workdir, saved, this_run)
+            record.warn_of_other_timing(saved.settings, this_run.settings)
         this_run = wandb_run.with_run_id(this_run, saved)
         checkpoints = Checkpoints(workdir, settings.checkpoint)
         _require_nothing_lost(workdir, checkpoints.latest_step, settings.steps)

@@ -105,8 +105,8 @@ def _scalars(finished: Finished) -> dict[str, float]:
         scalars["rollout/cap"] = rollout.cap(finished.step)
     if rollout.stop_loops and finished.source.samplers():
         scalars |= metrics.of_stopped_loops(outputs.rows, rollout.cap(finished.step), scalars)
-    if not finished.source.is_on_policy:
-        del scalars[sampler_gap.METRIC]
+    if not (finished.source.is_on_policy and outputs.updates.gap_positions[0]):
+        scalars.pop(sampler_gap.METRIC, None)
     if task.method.student_share:
         scalars["rollout/by_student"] = float(finished.source.is_on_policy)
     if collected.examples and (chip := chips.KNOWN.get(task.mesh.devices.flat[0].device_kind)):

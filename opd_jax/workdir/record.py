@@ -32,6 +32,9 @@ _FREE |= {*_INPUTS, "data.holdout", "data.ignore_columns", "environment.name"}
 _FREE |= {
     f"environment.{key}" for key in ("workers", "timeout_seconds", "eval_options", "eval_games")
 }
+# Of the free keys, these decide which responses finish first.
+_TIMING = tuple(f"rollout.{key}" for key in ("slots", "cache_share", "draft_tokens", "tensor"))
+_TIMING += ("mesh.data", "mesh.fsdp", "mesh.tensor")
 _HOLDOUT_KEYS = ("data.holdout", "eval.every")
 
 # For a run that cannot be resumed although nothing about it has changed.
@@ -215,6 +218,18 @@ def changed_settings(
         for name, task in validation.by_task(wanted).items()
         for change in _changes_to_training(validation.by_task(saved)[name], task)
     ]
+
+
+def warn_of_other_timing(saved: schema.Settings, wanted: schema.Settings) -> None:
+    """Says if a resumed run's responses will finish in other steps than they would have."""
+    for name, task in validation.by_task(wanted).items():
+        keys = changed_keys(validation.by_task(saved)[name], task)
+        if task.rollout.max_age and (changes := [keys[key].text for key in _TIMING if key in keys]):
+            _log.warning(
+                "With rollout.max_age, responses will now finish in other steps, so the run goes "
+                "on soundly but not as it would have: %s.",
+                _key(name, ", ".join(changes)),
+            )
 
 
 def _task_weights(settings: schema.Settings) -> dict[str, float]:

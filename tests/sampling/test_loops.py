@@ -10,6 +10,7 @@ from hypothesis import strategies
 
 import opd_jax
 from opd_jax.config import schema
+from opd_jax.diagnostics import symptoms
 from opd_jax.sampling import loops
 from tests import tiny
 from tests.step import stepping
@@ -107,3 +108,23 @@ def test_the_cap_grows_in_one_program_and_evaluation_keeps_the_whole(pair, tmp_p
 
 def test_a_first_cap_above_the_last_is_the_last():
     assert schema.Sampling(max_new_tokens=8, initial_max_new_tokens=99, grow_steps=5).cap(1) == 8
+
+
+def test_lengths_that_explode_under_a_growing_cap_raise_the_alarm_once_it_is_full():
+    rollout = schema.Sampling(max_new_tokens=4096, initial_max_new_tokens=256, grow_steps=30)
+    settings = schema.Settings(rollout=rollout, teacher=schema.Teacher("teacher"))
+
+    def evidence(steps, last_cut):
+        rows = [
+            {
+                "rollout/cap": rollout.cap(n),
+                "rollout/length": rollout.cap(n),
+                "signal/log_ratio": 0.4,
+            }
+            | {"rollout/truncated": 0.9 if n < 30 else last_cut}
+            for n in range(1, steps + 1)
+        ]
+        return symptoms.length_explosion(rows, settings)
+
+    assert evidence(29, 0.9) is evidence(45, 0.1) is None
+    assert "90% of responses are cut at the full cap" in evidence(45, 0.9)

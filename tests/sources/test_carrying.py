@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import opd_jax
-from opd_jax.config import validation
+from opd_jax.config import stages, validation
+from opd_jax.diagnostics import remedies
+from opd_jax.workdir import record
 from tests import reference, reference_methods, tiny
 from tests.hosts import clusters
 from tests.sources.test_rewards import GRADED, GRPO
@@ -159,8 +161,34 @@ def test_a_run_resumes_with_its_unfinished_responses(pair, unbroken, tmp_path):
     assert_identical(unbroken, tmp_path)
 
 
+def test_a_resume_with_other_slots_says_that_it_will_differ(pair, unbroken, caplog):
+    saved = record.read(unbroken).settings
+    record.warn_of_other_timing(
+        saved, validation.resolve(pair.config(RESUMED | {"train.remat": True}))
+    )
+    assert not caplog.text
+    record.warn_of_other_timing(
+        saved, validation.resolve(pair.config(RESUMED | {"rollout.slots": 4}))
+    )
+    assert "rollout.slots was 0 and is now 4" in caplog.text
+
+
+def test_remedies_and_stages_that_change_the_writer_stop_carrying(pair):
+    config = pair.config(RESUMED | {"rollout.top_p": 0.9})
+    fix = next(remedies.loops(validation.resolve(config))).fix
+    assert validation.resolve(pair.config(RESUMED | fix)).responses.writer == "teacher"
+    staged = opd_jax.load_config(
+        "configs/cold_start.py", {"rollout.max_age": 4, "rollout.stop_loops": True}
+    )
+    ages = [
+        stage.config(str).rollout.max_age
+        for stage in stages.resolve(validation.resolve(staged)).values()
+    ]
+    assert ages[-2:] == [0, 4]
+
+
 @pytest.mark.slow
-def test_so_it_does_on_two_hosts_with_two_meshes_and_drafts(pair, tmp_path):
+def test_a_run_resumes_on_two_hosts_with_two_meshes_and_drafts(pair, tmp_path):
     layout = {"rollout.tensor": 2, "rollout.draft_tokens": 2, "rollout.cache_share": 0.6}
     for name, steps in (("unbroken", 5), ("resumed", 2), ("resumed", 5)):
         flags = pair.flags(RESUMED | layout | {"steps": steps})

@@ -1,5 +1,6 @@
 """The command line under SIGKILL and SIGTERM. `make test-kills` runs these."""
 
+import functools
 import itertools
 import os
 import random
@@ -81,8 +82,9 @@ def results(workdir, interrupted):
     return rows, files
 
 
-@pytest.mark.parametrize(("hosts", "kills"), [(1, 16), (2, 4)])
-def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kills):
+@pytest.mark.parametrize(("hosts", "kills", "age"), [(1, 10, 0), (1, 6, 3), (2, 2, 0), (2, 2, 3)])
+def test_kills_at_random_moments_all_resume_exactly(start, tmp_path, hosts, kills, age):
+    start = functools.partial(start, changes={"rollout.max_age": age})
     seed = int(os.environ.get("KILL_SEED", random.randrange(10**6)))
     print(f"KILL_SEED={seed}")
     chance, unbroken, interrupted = random.Random(seed), tmp_path / "unbroken", set()
