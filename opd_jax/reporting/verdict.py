@@ -254,5 +254,6 @@ def _observations(track: Track) -> Iterator[Concern]:
         yield Concern(
             "info",
             "Length cap",
-            f"{share:.0%} of recent responses were cut at {cap}, so the student trains on few endings.",
+            f"{share:.0%} of recent responses were cut at {cap}, so the student trains on "
+            "few endings.",
         )

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ import torch
 import opd_jax
 from opd_jax.config import stages, validation
 from opd_jax.diagnostics import remedies
-from opd_jax.workdir import record
 from tests import reference, reference_methods, tiny
 from tests.hosts import clusters
 from tests.sources.test_rewards import GRADED, GRPO
@@ -161,16 +161,12 @@ def test_a_run_resumes_with_its_unfinished_responses(pair, unbroken, tmp_path):
     assert_identical(unbroken, tmp_path)
 
 
-def test_a_resume_with_other_slots_says_that_it_will_differ(pair, unbroken, caplog):
-    saved = record.read(unbroken).settings
-    record.warn_of_other_timing(
-        saved, validation.resolve(pair.config(RESUMED | {"train.remat": True}))
-    )
-    assert not caplog.text
-    record.warn_of_other_timing(
-        saved, validation.resolve(pair.config(RESUMED | {"rollout.slots": 4}))
-    )
-    assert "rollout.slots was 0 and is now 4" in caplog.text
+def test_a_resume_with_other_slots_says_that_it_will_differ(pair, unbroken, tmp_path, capsys):
+    workdir = shutil.copytree(unbroken, tmp_path / "run")
+    opd_jax.train(pair.config(RESUMED), workdir)
+    assert "other steps" not in capsys.readouterr().err
+    opd_jax.train(pair.config(RESUMED | {"rollout.slots": 4}), workdir)
+    assert "rollout.slots was 0 and is now 4" in capsys.readouterr().err
 
 
 def test_remedies_and_stages_that_change_the_writer_stop_carrying(pair):
@@ -181,7 +177,7 @@ def test_remedies_and_stages_that_change_the_writer_stop_carrying(pair):
         "configs/cold_start.py", {"rollout.max_age": 4, "rollout.stop_loops": True}
     )
     ages = [
-        stage.config(str).rollout.max_age
+        stage.config(str)["rollout"]["max_age"]
         for stage in stages.resolve(validation.resolve(staged)).values()
     ]
     assert ages[-2:] == [0, 4]
