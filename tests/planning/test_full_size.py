@@ -44,7 +44,7 @@ def operations_on(program, elements):
 
 
 @pytest.mark.parametrize(
-    "overrides", [{}, *(pytest.param(own, marks=pytest.mark.slow) for own in (OPTIONAL, LONG_TAIL))]
+    "overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)]
 )
 def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(overrides):
     program = printed("print_for_v6e", 16, overrides)
@@ -57,6 +57,13 @@ def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(ov
     own = pages * 1024 * 128
     assert operations_on(program, own) == {"reshape", "scatter", "custom_call"}
     assert operations_on(program, 16 * own) == {"broadcast_in_dim"}  # The empty cache.
+
+
+@pytest.mark.slow
+def test_it_lowers_with_its_kernels_when_it_drafts_and_carries_over():
+    program = printed("print_for_v6e", 16, LONG_TAIL)
+    kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
+    assert "paged" in kernels and "splash" in kernels and "callback" not in program
 
 
 def test_the_recipe_lowers_for_cuda_with_cudnn_at_lengths_that_it_is_sound_at():

@@ -60,7 +60,8 @@ def _baseline(model: str, teacher: str = "teacher") -> Arm:
 
 def _long(changes: Mapping[str, Any] | None = None, **others: Any) -> Arm:
     others = {"student": "rambling_student", "cap": site.LONG_CAP} | others
-    return _from("rambling_teacher", changes, **others)
+    # At a constant rate, a run's last few batches can cost `topk` 30 points.
+    return _from("rambling_teacher", {"optimizer.schedule": "linear", **(changes or {})}, **others)
 
 
 _CARRIED, _STOPPED = {"rollout.max_age": 16}, {"rollout.stop_loops": True}

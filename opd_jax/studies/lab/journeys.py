@@ -36,7 +36,7 @@ FOREIGN_FORMS = (
     " for {day} use {road} which gives {town} plus {inn} ;",
 )
 # It names the town and the day, so that the next day can be worked out from it alone.
-_STROLL, _LOOP = " at {town} on {day} we see {inn} .", " so" * 40
+_STROLL, _LOOP = " at {town} on {day} we see {inn} .", " so" * 500
 _STROLL_GOES_ON = 0.8
 
 Split = Literal["test", "validation", "training"]
