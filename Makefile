@@ -5,7 +5,7 @@ GPU_VENV := $(VENV)-gpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-gpu-compiler test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work bench-drafting toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler gpu-compiler
+.PHONY: demo test test-slow test-gpu-compiler test-kills lint format docs bench bench-objectives bench-environments bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work bench-drafting bench-families toy lab lab-quick lab-real plan tpu-compile try-tpu-compiler gpu-compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m opd_jax.main --config=configs/demo.py
@@ -46,7 +46,7 @@ bench: $(VENV)/.installed-bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu
 bench-environments: $(VENV)/.installed-alfworld
 	$(BIN)/python -m benchmarks.environments $(ARGS)
 
-bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work bench-drafting: bench-%: $(VENV)/.installed-bench
+bench-objectives bench-lora bench-signals bench-shapes bench-sampling bench-startup bench-growth bench-int8 bench-work bench-drafting bench-families: bench-%: $(VENV)/.installed-bench
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.$* $(ARGS)
 
 toy: $(VENV)/.installed

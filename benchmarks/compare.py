@@ -22,8 +22,9 @@ from benchmarks import random_models, workloads
 
 # TRL's rows a micro-batch: all at once, and the size that was fastest with less memory.
 TRL_MICROBATCHES = {"smol": (16, 4), "long": (8, 2), "1.5b": (16, 4), "7b": (8, 2)}
+TRL_MICROBATCHES |= {"moe": (64, 16), "qwen3_5": (16, 4)}
 # On `long`, one of TRL's steps takes minutes.
-TRL_STEPS = {"smol": 2, "long": 1, "1.5b": 2, "7b": 2}
+TRL_STEPS = {"smol": 2, "long": 1, "1.5b": 2, "7b": 2, "moe": 1, "qwen3_5": 1}
 OUR_STEPS = 2
 
 
@@ -32,7 +33,7 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-def _run_ours(name: str, scratch: Path) -> dict[str, Any]:
+def run_ours(name: str, scratch: Path) -> dict[str, Any]:
     # transformers imports PyTorch wherever it finds it. Users of opd_jax do not have it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from opd_jax.hosts import gpu_memory
@@ -98,7 +99,7 @@ def line(label: str, result: dict[str, Any], workload: workloads.Workload) -> st
 def _compare(name: str, scratch: Path, peer: str, microbatches: Sequence[int]) -> Iterator[str]:
     workload = workloads.workload(name, scratch)
     in_fresh_process(random_models.write, name, scratch)
-    ours = in_fresh_process(_run_ours, name, scratch)
+    ours = in_fresh_process(run_ours, name, scratch)
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in ours["phases"].items())
     yield name
     yield line("opd_jax", ours, workload)

@@ -1,4 +1,4 @@
-"""Saves Qwen2 models with random weights, and a tokenizer that needs no download."""
+"""Saves Qwen models with random weights, and a tokenizer that needs no download."""
 
 import itertools
 from pathlib import Path
@@ -8,12 +8,31 @@ from benchmarks import workloads
 from opd_jax.selfcheck import chain
 
 _QWEN_TOKENS = 151_936
+_SMALL = {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 768, "head_dim": 64}
+_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8192}
+# By workload, the family and its own sizes. Four experts have the weights of the dense MLP.
+_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "dense": ("qwen3", {}),
+    "moe": (
+        "qwen3_moe",
+        {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192},
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    ),
+}
 
 
 def write(name: str, scratch: Path) -> None:
     """Those that the workload `name` needs."""
     if name == "long":
         write_narrow(scratch, _QWEN_TOKENS, widths=(128, 256))
+    if name in _FAMILIES:
+        family, own = _FAMILIES[name]
+        for folder in ("student", "teacher"):
+            _save(str(scratch / folder), 8192, dtype="float32", family=family, **_SMALL | own)
     if (pair := workloads.workload(name, scratch)).on_gpu:
         _write_like(f"Qwen/Qwen2.5-{name.upper()}-Instruct", pair.student, seed=0)
         make_chain(pair)
@@ -71,11 +90,19 @@ def _write_like(name: str, folder: str, seed: int) -> None:
     )
 
 
-def _save(folder: str, tokens: int, stop_every: int = 0, *, dtype: str, **sizes: Any) -> None:
+def _save(
+    folder: str,
+    tokens: int,
+    stop_every: int = 0,
+    *,
+    dtype: str,
+    family: str = "qwen2",
+    **sizes: Any,
+) -> None:
     import transformers
 
     tokenizer = _tokenizer(tokens)
-    config = transformers.Qwen2Config(eos_token_id=tokenizer.eos_token_id, **sizes)
+    config = transformers.AutoConfig.for_model(family, eos_token_id=tokenizer.eos_token_id, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if stop_every:
         model.generation_config.eos_token_id = list(range(tokens - 1, 0, -stop_every))

@@ -87,6 +87,7 @@ def workload(name: str, scratch: Path) -> Workload:
     return {
         "smol": Workload(f"{family}-135M-Instruct", f"{family}-360M-Instruct", 8, 128),
         "long": random_pair(scratch, 4, 1024),
+        **dict.fromkeys(("dense", "moe", "qwen3_5"), random_pair(scratch, 32, 128)),
         "1.5b": Workload(small, large, 64, 2048, on_gpu=True, lengths="early"),
         # All its weights, with Adam's moments and gradients, would take 122 GB.
         "7b": Workload(

@@ -12,7 +12,7 @@ A micro-batch is one pack on each shard of rows. `packed` calls a function on ea
     hidden_RTD = packed(hidden_states, batch, packing)
 
 The function sees the response positions alone, moved to the front, as [B, C, ...]. Such arrays
-come back as [R, T, ...], with zeros in the padding, and scalars are summed.
+come back as [R, T, ...], with zeros in the padding, and scalars and vectors are summed.
 
 Shapes are fixed when a program is compiled, so packs come in up to four sizes, and the rows'
 lengths decide how many there are of each. As a rule there is one size, or two.
@@ -67,6 +67,8 @@ class Packing:
     group_size: int = 1
     # So many do as a rule, where the batch has room for more prompts than it uses.
     usual_group: int = 1
+    # In one pack, or 0 for no limit.
+    most_rows: int = 0
 
     def sizes(self, rows: int, group: int, width: int, cap: int, shards: int) -> list[Size]:
         """Returns the sizes from the largest down. Any row fits into the first.
@@ -160,7 +162,7 @@ def packed(function: Callable[[Packs], Any], batch: Batch, packing: Packing, par
         if results is None:
             results = jax.tree.map(
                 lambda x: jnp.zeros(
-                    (*batch.rows.ids_RT.shape, *x.shape[2:]) if x.ndim else (), x.dtype
+                    (*batch.rows.ids_RT.shape, *x.shape[2:]) if x.ndim > 1 else x.shape, x.dtype
                 ),
                 shapes,
             )
@@ -184,7 +186,9 @@ def micro_batches(batch: Batch, packing: Packing, parts: int = 1) -> list[MicroB
         for size in sizes
     ]
     usual = sum(not size.is_for_the_rest for size in sizes) - 1
-    plan = _plan(texts, rows.prompt_R, rows.lengths_R > 0, np.array(lengths), usual, shards)
+    plan = _plan(
+        texts, rows.prompt_R, rows.lengths_R > 0, np.array(lengths), usual, packing.most_rows
+    )
     layouts = [_Layout.of(text, rows.prompt_R, plan) for text in texts]
 
     found, end = [], jnp.int32(0)
@@ -197,7 +201,7 @@ def micro_batches(batch: Batch, packing: Packing, parts: int = 1) -> list[MicroB
 
 
 def _put(packs: Packed, results_RT: jax.Array, new_BC: jax.Array) -> jax.Array:
-    if not new_BC.ndim:
+    if new_BC.ndim < 2:
         return results_RT + new_BC
     row_BC, position_BC, new_BC = map(sharding.constrain, (packs.row_BC, packs.position_BC, new_BC))
     return sharding.constrain(results_RT.at[row_BC, position_BC].set(new_BC, mode="drop"))
@@ -244,7 +248,7 @@ def _plan(
     is_real_R: jax.Array,
     lengths_K2: np.ndarray,
     usual: int,
-    shards: int,
+    most_rows: int,
 ) -> _Plan:
     """Puts each row into the first pack that has its prompt and room, or else the first with room.
 
@@ -252,7 +256,8 @@ def _plan(
     smallest size that suits the row. The sizes after the `usual` one are for the rest. Long rows
     come first, and short ones fill the gaps.
     """
-    count, packs = len(prompt_R), len(prompt_R) + -len(prompt_R) % shards
+    count, shards = len(prompt_R), sharding.row_shards()
+    packs = count + -count % shards
     prompt_R2 = jnp.stack([text.prompt_lengths(prompt_R) for text in texts], 1)
     own_R2 = jnp.stack([text.lengths_R for text in texts], 1)
     is_free_R = own_R2[:, 0] > _FREE_OF_GROUP * prompt_R2[:, 0]
@@ -284,6 +289,8 @@ def _plan(
         )
         cost_N2 = own_R2[row] + jnp.where(has_prompt_N[:, None], 0, prompt_R2[row])
         fits_N = (cost_N2 <= room_N2).all(1)
+        if most_rows:
+            fits_N &= (pack_R == pack_N[:, None]).sum(1) < most_rows
         is_new_N = ~fits_N.any() & (pack_N // shards == (kind_N >= 0).sum() // shards)
         room_N2 = jnp.where(is_new_N[:, None], jnp.asarray(lengths_K2)[kind_R[row]], room_N2)
         pack = jnp.argmax((fits_N | is_new_N) * (1 + has_prompt_N))
@@ -357,6 +364,8 @@ class _Layout(NamedTuple):
             ids_BS=jnp.where(place_BS > 0, of_response_BS, of_prompt_BS) * is_real_BS,
             positions_BS=position_BS,
             last_BS=jnp.where(is_real_BS, end_BS - 1, index_C),
+            is_real_BS=is_real_BS,
+            is_response_BS=is_real_BS & (place_BS >= 0),
             row_BC=jnp.where(is_real_BC, self.row_R[row_BC], count),
             position_BC=position_BC * is_real_BC,
             first_R=first_R,

@@ -176,6 +176,25 @@ def by_shard(function: Callable[..., Any], *shared: Any, axis: str = "rows") -> 
     return on_shards
 
 
+def pool(count: int, heads: int, shape: Sequence[int], dtype: Any) -> jax.Array:
+    """Returns zeros that are [count, its own heads, *shape] on each device.
+
+    The devices' parts lie end to end on the first axis, whatever the mesh's shape.
+    """
+    devices, tensor = (mesh.size, mesh.shape["tensor"]) if (mesh := current()) else (1, 1)
+    own_heads = heads if heads % tensor else heads // tensor
+    return constrain(jax.numpy.zeros((devices * count, own_heads, *shape), dtype), "whole_rows")
+
+
+def into_pools(function: Callable[..., Any], heads: int) -> Callable[..., Any]:
+    """Runs `function(pools, sources_LPN, places_Z)` on each device's own pools, heads and shard."""
+    if (mesh := current()) is None:
+        return function
+    rows, own = partition(mesh, (row_shards(), heads), ("rows", "heads"))
+    places = jax.P(AXES), jax.P(None, None, own), jax.P(rows)
+    return jax.shard_map(function, in_specs=places, out_specs=jax.P(AXES), check_vma=False)
+
+
 def row_shards() -> int:
     """Into how many parts the current mesh splits a batch."""
     mesh = jax.sharding.get_abstract_mesh()

@@ -140,6 +140,13 @@ class Batch(NamedTuple):
     rows: Rows
 
 
+class Window(NamedTuple):
+    """A key is seen only by the queries whose positions are within its reach."""
+
+    positions_BS: jax.Array
+    reach_BS: jax.Array
+
+
 class Packed(NamedTuple):
     """Rows lie end to end in a pack on each of B shards, as one model reads them.
 
@@ -152,6 +159,9 @@ class Packed(NamedTuple):
     positions_BS: jax.Array
     # The last place in the pack that sees each token.
     last_BS: jax.Array
+    # What is no padding, and what predicts a token of a response.
+    is_real_BS: jax.Array
+    is_response_BS: jax.Array
     # Each response position's row, which is R for padding, and its position in that response.
     row_BC: jax.Array
     position_BC: jax.Array

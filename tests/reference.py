@@ -7,7 +7,9 @@ from tests import tiny
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    # The other ways to multiply by experts have no float64.
+    options = {"dtype": torch.float64, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def logits(model, prompt_ids, response_ids):
@@ -65,4 +67,6 @@ def replay(config, workdir, rates, update_loss=update_loss):
 def change_error(start, expected, actual):
     """The worst tensor's error, relative to how far training moved that tensor."""
     triples = zip(start.parameters(), expected.parameters(), actual.parameters(), strict=True)
-    return max(((got - want).norm() / (want - was).norm()).item() for was, want, got in triples)
+    # A vision tower does not move.
+    sizes = [((got - want).norm(), (want - was).norm().clamp(1e-30)) for was, want, got in triples]
+    return max((error / change).item() for error, change in sizes)

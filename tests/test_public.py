@@ -120,9 +120,10 @@ KEYS = {
     "profile": ("steps"),
     "responses": ("rewrite_template student_share writer"),
     "rollout": (
-        "cache_share group_size ignore_stop max_new_tokens prompts slots temperature tensor top_k "
-        "top_p"
+        "cache_share draft_tokens group_size grow_steps ignore_stop initial_max_new_tokens max_age "
+        "max_new_tokens prompts slots stop_loops temperature tensor top_k top_p"
     ),
+    "router": ("balance frozen"),
     "student": ("model strip_think system_prompt template_kwargs"),
     "teacher": ("ema_decay model strip_think system_prompt template template_kwargs weights"),
     "train": ("microbatch_tokens remat updates_per_rollout"),
@@ -147,11 +148,12 @@ PRESETS = {
     "lab": "",
     "lora": "cpu",
     "math": (
-        "colab cpu recommended sampled sampled_mask sampled_top_p topk topk_mask topk_no_top_p "
-        "topk_raw variant2 variant3 variant4 variant5"
+        "colab cpu fast recommended sampled sampled_mask sampled_top_p topk topk_mask "
+        "topk_no_top_p topk_raw variant2 variant3 variant4 variant5"
     ),
     "multitask": "cpu sampled sampled_mask topk topk_mask",
     "off_policy": "cpu",
+    "qwen3": "moe 3.5",
     "self_distillation": "cpu live ema",
     "stages": "cpu",
     "trd": "cpu self",

@@ -14,7 +14,7 @@ import transformers
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema
-from opd_jax.models import architecture, importing, source
+from opd_jax.models import families, importing, source
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -104,7 +104,7 @@ def edit_json(path, **changes):
 
 def load_decoder(name, **options):
     files = source.open_model(str(name))
-    shape = architecture.from_config(files.read_json("config.json"), files.name)
+    shape = families.architecture(files.read_json("config.json"), files.name)
     return importing.load(files, shape, sharding.make_mesh(schema.Mesh(), jax.devices()), **options)
 
 

@@ -156,7 +156,17 @@ class Lora:
     alpha: Positive = 32.0
     """The adapters are scaled by this over the rank."""
     targets: tuple[str, ...] = LORA_TARGETS
-    """The projections that get adapters. The default has all that can."""
+    """The projections that get adapters. The default has all that can. [Other
+    layers](models.md#adapters) follow these names."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Router:
+    balance: NonNegative = 0.0
+    """The weight of [a loss that spreads tokens evenly](models.md#mixtures-of-experts) over the
+    experts. Above 0, it costs one more forward pass of the student."""
+    frozen: bool = False
+    """The routers' weights stay as they are."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -627,6 +637,8 @@ class Settings:
     `tasks.math.teacher.model`."""
     lora: Lora = Lora()
     """Adapters in place of full fine-tuning."""
+    router: Router = Router()
+    """For a student that is a mixture of experts."""
     responses: Responses = Responses()
     """For training on responses that the student did not write."""
     # By name, the keys that each sets. `stages.resolve` turns them into plain configs.

@@ -1,5 +1,7 @@
-"""One decoder for the Llama, Qwen2 and Qwen3 families. It returns hidden states, never logits."""
+"""This is the one decoder of all families. It returns hidden states, and never logits."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,106 +9,182 @@ import jax.numpy as jnp
 from flax import nnx
 
 from opd_jax import sharding
-from opd_jax.models.architecture import Architecture
-from opd_jax.models.layers import Layer, Linear, RMSNorm
+from opd_jax.models import pattern
+from opd_jax.models.architecture import Architecture, LayerKind
+from opd_jax.models.attention import Attention
+from opd_jax.models.delta_net import DeltaNet
+from opd_jax.models.experts import Experts, Routing
+from opd_jax.models.layers import KEPT, MLP, Declare, Joined, Linear, RMSNorm, norm, project
+from opd_jax.models.mixer import Mixer, Sequences
 from opd_jax.ops import attention, chunks
 from opd_jax.types import Packed, Prompts
 
-KEPT = "kept"
 # Without rematerialisation, a layer still keeps only what is costly to compute again.
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     jax.checkpoint_policies.save_only_these_names(attention.OUTPUT_NAME, KEPT),
 )
+# The norms before and after the mixer, and before and after the feed-forward part.
+_NORMS = {
+    "before": ("input", None, "post_attention", None),
+    "after": (None, "post_attention", None, "post_feedforward"),
+    "both": ("input", "post_attention", "pre_feedforward", "post_feedforward"),
+}
 
 
-class KVCache(NamedTuple):
-    """The keys and the values are [..., rows, N, S, H] each."""
+class Marks(NamedTuple):
+    """Experts compute only the real positions, and report the routing of the counted ones."""
 
-    keys: jax.Array
-    values: jax.Array
+    is_real_BT: jax.Array
+    is_counted_BT: jax.Array
+
+
+class Layer(nnx.Module):
+    def __init__(self, declare: Declare, model: Architecture, kind: LayerKind) -> None:
+        self.norm_names = tuple(name and f"{name}_layernorm" for name in _NORMS[model.norms])
+        for name in filter(None, self.norm_names):
+            setattr(self, name, norm(declare, model, model.width))
+        self.self_attn = Attention(declare, model, kind) if kind.mixer == "attention" else None
+        self.linear_attn = DeltaNet(declare, model) if kind.mixer == "delta_net" else None
+        self.mlp = (
+            Experts(declare, model) if kind.has_experts else MLP(declare, model, model.mlp_width)
+        )
+
+    @property
+    def mixer(self) -> Mixer:
+        own = self.self_attn or self.linear_attn
+        assert own
+        return own
+
+    def joined(self) -> tuple[Joined | None, Joined | None]:
+        return Joined.of(self.mixer.inputs()), Joined.of(self.mlp.inputs())
+
+    def __call__(
+        self,
+        hidden_BTD: jax.Array,
+        mix: Callable[[list[jax.Array]], tuple[jax.Array, Any]],
+        marks: Marks,
+        joined: tuple[Joined | None, Joined | None] = (None, None),
+    ) -> tuple[jax.Array, Any, Routing | None]:
+        """`mix` is the mixer's `prefill` or `decode`, whose second result is passed on."""
+
+        def normed(place: int, x_BTD: jax.Array) -> jax.Array:
+            own: RMSNorm | None = getattr(self, self.norm_names[place] or "", None)
+            return own(sharding.constrain(x_BTD, "rows")) if own else x_BTD
+
+        mixed_BTD, kept = mix(project(normed(0, hidden_BTD), self.mixer.inputs(), joined[0]))
+        hidden_BTD = sharding.constrain(hidden_BTD + normed(1, mixed_BTD), "rows")
+        if isinstance(self.mlp, Experts):
+            output_BTD, routing = self.mlp(normed(2, hidden_BTD), joined[1], *marks)
+        else:
+            output_BTD, routing = self.mlp(normed(2, hidden_BTD), joined[1]), None
+        return sharding.constrain(hidden_BTD + normed(3, output_BTD), "rows"), kept, routing
+
+
+def stack_names(model: Architecture) -> list[str]:
+    """Names the decoder's attribute for each kind of layer."""
+    return [f"layers_{number}" if number else "layers" for number in range(len(model.kinds))]
 
 
 class Decoder(nnx.Module):
-    """A pytree of weights with the layers stacked. It starts abstract: shapes and no values."""
+    """It is a pytree of weights, with the layers of each kind stacked. It starts as shapes."""
 
     def __init__(self, architecture: Architecture) -> None:
-        def declare(shape: tuple[int, ...], axes: sharding.Axes) -> nnx.Param:
-            return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
+        def declare(stack: tuple[int, ...], shape: tuple[int, ...], axes: sharding.Axes) -> Any:
+            shaped = jax.ShapeDtypeStruct((*stack, *shape), jnp.float32)
+            return nnx.Param(shaped, axes=(*[None] * len(stack), *axes))
 
-        def declare_stacked(shape: tuple[int, ...], axes: sharding.Axes) -> nnx.Param:
-            return declare((architecture.layers, *shape), (None, *axes))
-
+        single = functools.partial(declare, ())
         table = (architecture.vocabulary, architecture.width), ("vocabulary", "width")
         self.architecture = architecture
-        self.embed_tokens = Linear(declare, *table)
-        self.layers = Layer(declare_stacked, architecture)
-        self.norm = RMSNorm(declare, architecture.width, architecture.norm_epsilon)
-        self.lm_head = None if architecture.tied_head else Linear(declare, *table)
+        self.embed_tokens = Linear(single, *table)
+        for name, (kind, own) in zip(
+            stack_names(architecture), architecture.kinds.items(), strict=True
+        ):
+            setattr(self, name, Layer(functools.partial(declare, (len(own),)), architecture, kind))
+        self.norm = norm(single, architecture, architecture.width)
+        self.lm_head = None if architecture.tied_head else Linear(single, *table)
+
+    @property
+    def stacks(self) -> list[Layer]:
+        return [getattr(self, name) for name in stack_names(self.architecture)]
 
     @property
     def head_weight_VD(self) -> jax.Array:
         return (self.lm_head or self.embed_tokens).weight[...]
 
-    def __call__(self, packed: Packed, dtype: jnp.dtype, remat: bool = False) -> jax.Array:
+    def __call__(self, packed: Packed, dtype: jnp.dtype) -> jax.Array:
         """Returns the hidden states of whole packs, [B, S, D]."""
-        return self.norm(
-            self._run(packed.ids_BS, packed.positions_BS, packed.last_BS, dtype, remat)[0]
-        )
+        return self.with_routing(packed, dtype, remat=False)[0]
 
-    def prefill(self, prompts: Prompts, dtype: jnp.dtype) -> KVCache:
-        """Returns the prompts' keys and values, [L, P, N, S, H], for decoding to continue from."""
+    def with_routing(
+        self, packed: Packed, dtype: jnp.dtype, remat: bool
+    ) -> tuple[jax.Array, Routing | None]:
+        """Also returns how the layers with experts route the responses' positions, [L, E] each."""
+        hidden_BSD, _, routings = self._run(packed.ids_BS, *_of_packs(packed, None), dtype, remat)
+        routings = [own for own in routings if own]
+        routing = jax.tree.map(lambda *x: jnp.concatenate(x), *routings) if routings else None
+        return self.norm(hidden_BSD), routing
+
+    def prefill(self, prompts: Prompts, dtype: jnp.dtype) -> list[Any]:
+        """Returns what each kind of mixer keeps, [L, P, N, ...], for decoding to continue from.
+
+        A prompt's last token is left for the first pass.
+        """
         # Up to a prompt for every shard. Otherwise each would compute them all.
-        ids_PS = chunks.padded(prompts.ids_PS, 0, sharding.row_shards())
-        return self._run(ids_PS, jnp.arange(ids_PS.shape[1])[None], None, dtype, remat=False)[1]
+        ids_PS, lengths_P = (chunks.padded(x, 0, sharding.row_shards()) for x in prompts)
+        positions_PS = jnp.broadcast_to(jnp.arange(ids_PS.shape[1]), ids_PS.shape)
+        sequences = Sequences(positions_PS, None, lengths_P[:, None] - 2)
+        marks = Marks(*[positions_PS < lengths_P[:, None]] * 2)
+        return self._run(ids_PS, sequences, marks, dtype, remat=False)[1]
 
-    def keys_and_values(self, packed: Packed, dtype: jnp.dtype) -> KVCache:
-        """Returns those of whole packs, [L, B, N, S, H]."""
-        return self._run(packed.ids_BS, packed.positions_BS, packed.last_BS, dtype, remat=False)[1]
+    def prefill_packs(self, packed: Packed, ends_BJ: jax.Array, dtype: jnp.dtype) -> list[Any]:
+        """Returns the same for whole packs, to continue after the places `ends_BJ`."""
+        return self._run(packed.ids_BS, *_of_packs(packed, ends_BJ), dtype, remat=False)[1]
 
     def _run(
-        self,
-        ids_BT: jax.Array,
-        positions_BT: jax.Array,
-        last_BT: jax.Array | None,
-        dtype: jnp.dtype,
-        remat: bool,
-    ) -> tuple[jax.Array, KVCache]:
-        angles = self.architecture.rope.angles(positions_BT)
+        self, ids_BS: jax.Array, sequences: Sequences, marks: Marks, dtype: jnp.dtype, remat: bool
+    ) -> tuple[jax.Array, list[Any], list[Routing | None]]:
+        def run(stack: Layer, place: Any, hidden_BSD: jax.Array, index: jax.Array) -> Any:
+            layer = jax.tree.map(lambda x: _slice_of(x, index), stack)
+            hidden_BSD, *others = layer(hidden_BSD, lambda x: layer.mixer.prefill(x, place), marks)
+            return hidden_BSD, others
 
-        def attend(
-            queries: jax.Array, keys: jax.Array, values: jax.Array
-        ) -> tuple[jax.Array, KVCache]:
-            own = KVCache(
-                *(sharding.constrain(x_BNTH, "rows", "heads") for x_BNTH in (keys, values))
+        layers = [
+            jax.checkpoint(
+                functools.partial(run, stack, stack.mixer.in_sequences(sequences)),
+                prevent_cse=False,
+                policy=None if remat else _KEEP_PRODUCTS,
             )
-            return attention.attend(queries, *own, last_BT), own
-
-        def run_layer(
-            hidden_BTD: jax.Array, part: tuple[jax.Array, list[Any]]
-        ) -> tuple[jax.Array, KVCache]:
-            index, sliced = part
-            own = [
-                _slice_of(x, index) if one is None else one
-                for x, one in zip(leaves, sliced, strict=True)
-            ]
-            return jax.tree.unflatten(structure, own)(hidden_BTD, angles, attend)
-
-        leaves, structure = jax.tree.flatten(self.layers)
-        hidden_BTD = self.embed_tokens.weight[...][ids_BT].astype(dtype)
-        return jax.lax.scan(
-            jax.checkpoint(run_layer, prevent_cse=False, policy=None if remat else _KEEP_PRODUCTS),
-            sharding.constrain(hidden_BTD, "rows"),
-            (jnp.arange(self.architecture.layers), [None if _widens(x) else x for x in leaves]),
+            for stack in self.stacks
+        ]
+        model = self.architecture
+        hidden_BSD, results = pattern.scan(
+            layers,
+            [*map([*model.kinds].index, model.pattern)],
+            embedded(model, self.embed_tokens.weight[...], ids_BS, dtype),
         )
+        return hidden_BSD, [kept for kept, _ in results], [routing for _, routing in results]
 
 
-def _widens(stacked: jax.Array) -> bool:
-    """To slice a frozen model's 16-bit weights, a CPU would widen all layers to float32."""
-    return stacked.dtype.itemsize == 2 and sharding.platform() == "cpu"
+def embedded(
+    model: Architecture, table_VD: jax.Array, ids_BT: jax.Array, dtype: jnp.dtype
+) -> jax.Array:
+    return sharding.constrain(table_VD[ids_BT].astype(dtype) * model.embedding_scale, "rows")
+
+
+def _of_packs(packed: Packed, ends_BJ: jax.Array | None) -> tuple[Sequences, Marks]:
+    sequences = Sequences(packed.positions_BS, packed.last_BS, ends_BJ)
+    return sequences, Marks(packed.is_real_BS, packed.is_response_BS)
 
 
 def _slice_of(stacked: jax.Array, index: jax.Array) -> jax.Array:
-    """Slices it as integers. Without the barrier, a whole copy would be made outside the loop."""
-    stacked, index = jax.lax.optimization_barrier((stacked, index))
-    return stacked.view(jnp.uint16)[index].view(stacked.dtype)
+    if stacked.dtype.itemsize == 2 and sharding.platform() == "cpu":
+        # To slice a frozen model's 16-bit weights as they are, a CPU would widen all layers to
+        # float32. Without the barrier, it would copy them all as integers outside the loop.
+        stacked, index = jax.lax.optimization_barrier((stacked, index))
+        return stacked.view(jnp.uint16)[index].view(stacked.dtype)
+    # The gradient of this very operation is added in place.
+    return jax.lax.dynamic_index_in_dim(
+        stacked, index, keepdims=False, allow_negative_indices=False
+    )

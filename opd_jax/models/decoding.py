@@ -1,20 +1,24 @@
-"""The decoder runs one token in each of many slots, over a paged KV cache."""
+"""The decoder runs one token in each of many slots, whose mixers keep their states."""
 
 import functools
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.models import int8_cache, weights
-from opd_jax.models.decoder import Decoder, KVCache
-from opd_jax.models.layers import Angles, Joined, Layer
-from opd_jax.ops import head, paged
+from opd_jax.models.decoder import Decoder, Layer, Marks, embedded
+from opd_jax.models.mixer import Arrivals, Cursors, Room
+from opd_jax.ops import head
+from opd_jax.ops.paged import KVCache
 
-# One entry a layer, laid out as in `ops/paged.py`.
-Cache = list[KVCache]
+# For each kind of layer, each layer's state.
+Cache = list[list[Any]]
+# For each kind of layer that has keys and values, their scales in an int8 cache.
+Scales = list[KVCache | None]
 
 
 class Tables(NamedTuple):
@@ -46,7 +50,7 @@ def gathered(layer: Layer, dtype: jnp.dtype) -> Layer:
 
     def place(weight: jax.Array, stacked_axes: sharding.Axes) -> jax.Array:
         # Norms and biases are too small to be worth rounding.
-        weight = weight.astype(dtype) if weight.ndim == 2 else weight
+        weight = weight.astype(dtype) if weight.ndim > 1 else weight
         return sharding.constrain(weight, *stacked_axes[1:], rules=sharding.DECODING)
 
     return weights.map_with_axes(place, layer)
@@ -65,63 +69,93 @@ class TokenDecoder:
         tables: Tables,
         is_token_V: jax.Array,
         dtype: jnp.dtype,
-        kernel: str,
-        cache_scales_L: KVCache | None,
+        room: Room,
+        scales: Scales,
     ) -> None:
-        self.architecture, self._scales_L = model.architecture, cache_scales_L
+        self._architecture, self._room, self._scales = model.architecture, room, scales
         self._norm = jax.tree.map(sharding.constrain, model.norm)
         layers = [
-            gathered(jax.tree.map(operator.itemgetter(index), model.layers), dtype)
-            for index in range(self.architecture.layers)
+            [gathered(jax.tree.map(operator.itemgetter(n), stack), dtype) for n in range(len(own))]
+            for stack, own in zip(model.stacks, model.architecture.kinds.values(), strict=True)
         ]
         # The barriers keep the compiler from moving this work back into the loop.
         self._layers = jax.tree.map(
-            jax.lax.optimization_barrier, [(own, Joined.of(own)) for own in layers]
+            jax.lax.optimization_barrier, [[(x, x.joined()) for x in own] for own in layers]
         )
         self._head = head.make_head(tables.head_VD, is_token_V, dtype)
         self._embeddings_VD = sharding.constrain(tables.embeddings_VD, "vocabulary", None)
-        # One function for all layers, so that it is traced and lowered once.
-        self._run_layer = jax.jit(functools.partial(_run_layer, kernel))
+        # One function for all layers of a kind, so that it is traced and lowered once.
+        self._run_layer = jax.jit(functools.partial(_run_layer))
 
-    def decode(
-        self, cache: Cache, pages_BJ: jax.Array, ids_B: jax.Array, lengths_B: jax.Array
-    ) -> tuple[jax.Array, Cache]:
-        """Returns the next token's logits and the cache. `lengths_B` counts `ids_B`, or is 0.
+    def decode(self, cache: Cache, lanes: Cursors, ids_B: jax.Array) -> tuple[jax.Array, Cache]:
+        """Returns each lane's logits for its next token, and the cache.
 
-        Slots with the same pages continue one response, and each sees the shorter ones' tokens.
+        A lane sees the tokens of the shorter lanes of its slot.
         """
-        table = paged.table(cache[0].keys, pages_BJ, lengths_B)
-        angles = self.architecture.rope.angles(sharding.constrain(lengths_B, "rows")[:, None] - 1)
-        hidden_B1D, new_cache = sharding.constrain(self._embeddings_VD[ids_B, None], "rows"), []
-        for index, (layer, stored) in enumerate(zip(self._layers, cache, strict=True)):
-            scales = jax.tree.map(operator.itemgetter(index), self._scales_L)
-            hidden_B1D, stored = self._run_layer(*layer, stored, scales, table, hidden_B1D, angles)
-            new_cache.append(stored)
-        return head.logits(self._head, self._norm(hidden_B1D)[:, 0]), new_cache
+        model, table_VD = self._architecture, self._embeddings_VD
+        places = [
+            own[0][0].mixer.in_lanes(self._room, states[0], lanes)
+            for own, states in zip(self._layers, cache, strict=True)
+        ]
+        marks = Marks(*[lanes.lengths_B[:, None] > 0] * 2)
+        hidden_B1D = embedded(model, table_VD, ids_B[:, None], table_VD.dtype)
+        new: Cache = [[] for _ in cache]
+        for kind in map([*model.kinds].index, model.pattern):
+            index = len(new[kind])
+            scales = jax.tree.map(operator.itemgetter(index), self._scales[kind])
+            hidden_B1D, state = self._run_layer(
+                *self._layers[kind][index],
+                cache[kind][index],
+                scales,
+                places[kind],
+                marks,
+                hidden_B1D,
+            )
+            new[kind].append(state)
+        return head.logits(self._head, self._norm(hidden_B1D)[:, 0]), new
 
 
 def _run_layer(
-    kernel: str,
     layer: Layer,
-    joined: Joined,
-    stored: KVCache,
+    joined: Any,
+    state: Any,
     scales: KVCache | None,
-    table: paged.PageTable,
+    place: Any,
+    marks: Marks,
     hidden_B1D: jax.Array,
-    angles: Angles,
-) -> tuple[jax.Array, KVCache]:
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, KVCache]:
-        new_BNH = keys[:, :, 0], values[:, :, 0]
-        mixed_BQH, written = paged.write_and_attend(
-            kernel, (*stored,), new_BNH, queries[:, 0], table
-        )
-        return mixed_BQH[:, None], KVCache(*written)
-
-    return layer(hidden_B1D, angles, int8_cache.rounding(attend, scales), joined)
+) -> tuple[jax.Array, Any]:
+    place = place._replace(scales=scales) if scales else place
+    return layer(hidden_B1D, lambda x: layer.mixer.decode(x, place, state), marks, joined)[:2]
 
 
-def insert(cache: Cache, sequences_LP: KVCache, *places: jax.Array) -> Cache:
-    """This is `paged.insert` for the keys and the values."""
-    keys = paged.insert([own.keys for own in cache], sequences_LP.keys, *places)
-    values = paged.insert([own.values for own in cache], sequences_LP.values, *places)
-    return [*map(KVCache, keys, values)]
+def empty_cache(model: Decoder, room: Room) -> Cache:
+    kinds = model.architecture.kinds.values()
+    return [
+        [stack.mixer.init_state(room)] * len(own)
+        for stack, own in zip(model.stacks, kinds, strict=True)
+    ]
+
+
+def int8_scales(model: Decoder, room: Room, prompts: list[Any], lengths_P: jax.Array) -> Scales:
+    """Takes what `Decoder.prefill` has kept of the prompts."""
+    return [
+        int8_cache.scales(own, lengths_P, kind.rope)
+        if room.dtype == jnp.int8 and isinstance(own, KVCache)
+        else None
+        for kind, own in zip(model.architecture.kinds, prompts, strict=True)
+    ]
+
+
+def insert(
+    model: Decoder,
+    room: Room,
+    cache: Cache,
+    kept: list[Any],
+    new: Arrivals,
+    owners: Sequence[jax.Array],
+) -> Cache:
+    """This is `Mixer.insert` for every kind of layer."""
+    return [
+        stack.mixer.insert(room, states, own, new, owners)
+        for stack, states, own in zip(model.stacks, cache, kept, strict=True)
+    ]

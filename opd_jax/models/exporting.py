@@ -3,10 +3,11 @@
 The small files are the source's own, changed only where training changed them.
 """
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,21 @@ import numpy as np
 from opd_jax import hosts, sharding, storage
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import architecture, lora, weights
+from opd_jax.models import export_config, families, lora, peft, stored, weights
 from opd_jax.models.decoder import Decoder
-from opd_jax.models.source import WEIGHTS, WEIGHTS_INDEX, ModelSource
+from opd_jax.models.families.family import Family
+from opd_jax.models.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    ModelSource,
+)
 from opd_jax.text import tokenizer
 from opd_jax.text.tokenizer import Template
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
-ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SHARD_BYTES = 4 * 2**30
 
 
@@ -39,33 +47,39 @@ def export(
 
     Adapters are merged. Every host calls it, and host 0 writes.
     """
-    tensors = _tensors(model, dtype)
+    family = families.of(source.read_json(CONFIG))
+    batches = [*_of_decoder(model, family, dtype)]
     if hosts.index():
-        for _ in tensors:  # Host 0 needs this host's shards.
+        for _ in _values(batches):  # Host 0 needs this host's shards.
             pass
         return
-    _write_weights(tensors, _files(lora.base(model), dtype), folder)
+    batches += [_Batch([name], x.nbytes, [x]) for name, x in stored.untouched(source).items()]
+    _write_weights(batches, folder)
     write_tokenizer(folder, source, template)
-    _write_configs(
-        folder, source, tied_head=model.architecture.tied_head, stop_ids=stop_ids, dtype=dtype
-    )
+    config = export_config.of(source.read_json(CONFIG), model.architecture.tied_head, dtype)
+    _write_json(folder / CONFIG, config)
+    write_stop_ids(folder, source, stop_ids)
 
 
 def export_adapter(
     model: Decoder, folder: Path, *, settings: schema.Lora, source: ModelSource
 ) -> None:
     """Writes the adapters in float32. Every host calls it, and host 0 writes."""
+    family = families.of(source.read_json(CONFIG))
     tensors = {
-        f"base_model.model.{part}.weight": values
+        family.module + part.removeprefix("model."): values
         for name, stacked in weights.by_name(lora.trainable(model)).items()
         for part, values in zip(
-            weights.hugging_face_names(name, model.architecture.layers),
+            weights.hugging_face_names(name, model.architecture),
             _on_host(stacked, is_stacked=True),
             strict=True,
         )
     }
     if hosts.index():
         return
+    modules = sorted({name.rpartition(".")[0] for name in tensors})
+    # By their last names alone, peft would also adapt a vision tower or the experts.
+    is_plain = not (family.untouched or model.architecture.experts)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -74,28 +88,64 @@ def export_adapter(
         "r": settings.rank,
         "lora_alpha": settings.alpha,
         "lora_dropout": 0.0,
-        "target_modules": sorted(set(settings.targets)),
+        "target_modules": sorted(set(settings.targets)) if is_plain else modules,
         "bias": "none",
         "inference_mode": True,
     }
-    storage.write_tensors(folder / _ADAPTER_WEIGHTS, tensors)
+    storage.write_tensors(
+        folder / ADAPTER_WEIGHTS, {f"{peft.PREFIX}{name}.weight": x for name, x in tensors.items()}
+    )
     _write_json(folder / ADAPTER_CONFIG, config)
 
 
-def _tensors(model: Decoder, dtype: str) -> Iterator[np.ndarray]:
-    adapters = lora.adapters(model)
-    for name, weight in weights.by_name(lora.base(model)).items():
-        parts = _on_host(weight, name.startswith("layers."))
+class _Batch(NamedTuple):
+    """These tensors have one size, in bytes, and leave the devices only as they are needed."""
+
+    names: list[str]
+    size: int
+    values: Iterable[np.ndarray]
+
+
+def _values(batches: list[_Batch]) -> Iterator[np.ndarray]:
+    return itertools.chain.from_iterable(batch.values for batch in batches)
+
+
+def _of_decoder(model: Decoder, family: Family, dtype: str) -> Iterator[_Batch]:
+    """Gives the tensors the names and shapes that the family's own checkpoints have."""
+    own, adapters = weights.by_name(lora.base(model)), lora.adapters(model)
+
+    def layers(name: str) -> Iterator[np.ndarray]:
+        parts = _on_host(own[name], weights.is_stacked(name))
         if name.endswith(".weight") and (adapter := adapters.get(name.removesuffix(".weight"))):
             parts = _merged(parts, adapter)
-        names = weights.hugging_face_names(name, model.architecture.layers)
-        for tensor, part in zip(names, parts, strict=True):
+        for tensor, part in zip(
+            weights.hugging_face_names(name, model.architecture), parts, strict=True
+        ):
             if (size := max(part.max(), -part.min())) > float(jnp.finfo(dtype).max):
                 raise UserError(
                     f"{tensor} holds {float(size):.3g}, which {dtype} cannot. "
                     "Export with --config.export.dtype=bfloat16."
                 )
             yield np.ascontiguousarray(part, jnp.dtype(dtype))
+
+    for name, weight in own.items():
+        names = [
+            family.head if part == stored.HEAD else family.body + part.removeprefix("model.")
+            for part in weights.hugging_face_names(name, model.architecture)
+        ]
+        size, values = weight.size // len(names) * jnp.dtype(dtype).itemsize, layers(name)
+        if ".experts." not in name:
+            yield _Batch(names, size, values)
+        elif not family.fuses_experts:
+            count = weight.shape[1]
+            apart = [x.replace(".experts.", f".experts.{n}.") for x in names for n in range(count)]
+            yield _Batch(apart, size // count, itertools.chain.from_iterable(values))
+        elif "down_proj" in name:
+            yield _Batch([part.removesuffix(".weight") for part in names], size, values)
+        elif "gate_proj" in name:
+            both = zip(values, layers(name.replace("gate_proj", "up_proj")), strict=True)
+            fused = [part.replace("gate_proj.weight", "gate_up_proj") for part in names]
+            yield _Batch(fused, 2 * size, (np.concatenate(pair, 1) for pair in both))
 
 
 def _merged(layers: Iterator[np.ndarray], adapter: lora.Adapted) -> Iterator[np.ndarray]:
@@ -124,22 +174,13 @@ def _layer_of(weight: jax.Array, layer: jax.Array | None) -> jax.Array:
     return weight if layer is None else weight[layer]
 
 
-def _files(model: Decoder, dtype: str) -> list[dict[str, int]]:
-    """Returns the names and sizes of each file's tensors, in the order of `_tensors`."""
+def _write_weights(batches: list[_Batch], folder: Path) -> None:
     files: list[dict[str, int]] = [{}]
-    for name, weight in weights.by_name(model).items():
-        parts = weights.hugging_face_names(name, model.architecture.layers)
-        size = weight.size // len(parts) * jnp.dtype(dtype).itemsize
-        for part in parts:
-            if files[-1] and size + sum(files[-1].values()) > SHARD_BYTES:
-                files.append({})
-            files[-1][part] = size
-    return files
-
-
-def _write_weights(
-    tensors: Iterator[np.ndarray], files: list[dict[str, int]], folder: Path
-) -> None:
+    for name, size in ((name, batch.size) for batch in batches for name in batch.names):
+        if files[-1] and size + sum(files[-1].values()) > SHARD_BYTES:
+            files.append({})
+        files[-1][name] = size
+    tensors = _values(batches)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
@@ -173,15 +214,8 @@ def write_tokenizer(folder: Path, source: ModelSource, template: tokenizer.Templ
         _write_json(folder / tokenizer.CONFIG, config)
 
 
-def _write_configs(
-    folder: Path, source: ModelSource, *, tied_head: bool, stop_ids: Sequence[int], dtype: str
-) -> None:
-    config = with_head(source.read_json(CONFIG), tied_head)
-    # transformers 4 reads the second spelling of the dtype, and only its own of the rope.
-    config |= {"dtype": dtype, "torch_dtype": dtype} | _rope_in_both_spellings(config)
-    config.pop("auto_map", None)  # It names code that is not copied.
-    _write_json(folder / CONFIG, config)
-
+def write_stop_ids(folder: Path, source: ModelSource, stop_ids: Sequence[int]) -> None:
+    config = families.flattened(source.read_json(CONFIG))
     ids = ("bos_token_id", "eos_token_id", "pad_token_id")
     generation = source.read_json(GENERATION) or {key: config[key] for key in ids if key in config}
     if stop_ids and generation.get("eos_token_id") not in _spellings(stop_ids):
@@ -192,27 +226,5 @@ def _write_configs(
     _write_json(folder / GENERATION, generation)
 
 
-def with_head(config: dict[str, Any], tied_head: bool) -> dict[str, Any]:
-    """Corrects a config that calls a head tied although the model has one of its own."""
-    is_wrong = config.get("tie_word_embeddings") and not tied_head
-    return config | {"tie_word_embeddings": False} if is_wrong else config
-
-
 def _spellings(ids: Sequence[int]) -> list[Any]:
     return [list(ids), *ids] if len(ids) == 1 else [list(ids)]
-
-
-def _rope_in_both_spellings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns nothing for a config in the older spelling alone, which every version reads."""
-    if not config.get("rope_parameters") and "rope_theta" not in (config.get("rope_scaling") or {}):
-        return {}
-    parameters = architecture.parse(config).rope_parameters
-    scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}
-    if scaling.get("factor", 1) is None:
-        context = config["max_position_embeddings"]
-        scaling["factor"] = context / scaling["original_max_position_embeddings"]
-    return {
-        "rope_parameters": parameters,
-        "rope_theta": parameters["rope_theta"],
-        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
-    }

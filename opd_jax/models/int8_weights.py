@@ -14,6 +14,9 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.models.layers import Linear
 from opd_jax.ops import linear
 
+# A router's and a gate's weights are small, and their rounding would matter most.
+_LARGE = "_proj", "in_proj_qkv", "in_proj_z"
+
 
 class Int8Linear(nnx.Module):
     """A stacked `Linear`, rounded. An abstract one stays abstract."""
@@ -21,11 +24,14 @@ class Int8Linear(nnx.Module):
     def __init__(self, exact: Linear) -> None:
         (weight,), axes = jax.tree.leaves(exact.weight), exact.weight.axes
         mesh, spec = weight.sharding.mesh, weight.sharding.spec
-        places = weight.sharding, NamedSharding(mesh, jax.P(*spec[:2]))
+        places = weight.sharding, NamedSharding(mesh, jax.P(*spec[: weight.ndim - 1]))
         rounding = jax.jit(_rounded, out_shardings=places)
         whole, scale = (rounding if isinstance(weight, jax.Array) else rounding.eval_shape)(weight)
-        self.weight, self.scale = nnx.Param(whole, axes=axes), nnx.Param(scale, axes=axes[:2])
+        self.weight, self.scale = nnx.Param(whole, axes=axes), nnx.Param(scale, axes=axes[:-1])
         self.bias = exact.bias
+
+    def matrix(self, dtype: jnp.dtype) -> jax.Array:
+        return (self.weight[...] * self.scale[...][..., None]).astype(dtype)
 
     def __call__(self, inputs_BTD: jax.Array) -> jax.Array:
         dtype = inputs_BTD.dtype
@@ -48,7 +54,7 @@ def quantised(
     def fill(path: Any, node: Any) -> Any:
         name = weights.name_of(path)
         node = weights.map_named(lambda own, x: load(f"{name}.{own}".rstrip("."), x), node)
-        if not (isinstance(node, Linear) and name.startswith("layers.")):
+        if not (isinstance(node, Linear) and name.endswith(_LARGE)):
             return node
         return hosts.interruptible(lambda: jax.block_until_ready(Int8Linear(node)))
 

@@ -11,9 +11,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from opd_jax.config import schema
+from opd_jax.errors import UserError
 from opd_jax.models import weights
-from opd_jax.models.decoder import KEPT, Decoder
-from opd_jax.models.layers import Linear
+from opd_jax.models.decoder import Decoder
+from opd_jax.models.layers import KEPT, Linear
 from opd_jax.ops import linear
 
 Tree = TypeVar("Tree")
@@ -21,6 +22,12 @@ Tree = TypeVar("Tree")
 Trainable = Any
 
 _INITIAL_STREAM = 3
+# DeltaNet's projections get adapters with those of attention that do the same job.
+_COUNTERPARTS = {
+    "in_proj_qkv": {"q_proj", "k_proj", "v_proj"},
+    "in_proj_z": {"q_proj"},
+    "out_proj": {"o_proj"},
+}
 
 
 class Adapted(nnx.Module):
@@ -75,15 +82,25 @@ def adapters(model: Decoder) -> dict[str, Adapted]:
 
 
 def attach(model: Decoder, settings: schema.Lora, mesh: Mesh | None = None) -> Decoder:
-    """With abstract adapters, placed on `mesh` if one is given. Rank 0 adds none."""
+    """With abstract adapters, placed on `mesh` if one is given. Rank 0 adds none.
+
+    Routed experts get none.
+    """
 
     def adapt(path: Any, node: Any) -> Any:
-        is_target = weights.name_of(path).rpartition(".")[2] in settings.targets
+        owner, _, name = weights.name_of(path).rpartition(".")
+        is_named = _COUNTERPARTS.get(name, {name}) & set(settings.targets)
+        is_target = is_named and not owner.endswith(".experts")
         return Adapted(node, settings) if is_target else node
 
     if not settings.rank:
         return model
     model = jax.tree.map_with_path(adapt, model, is_leaf=lambda node: isinstance(node, Linear))
+    if not adapters(model):
+        raise UserError(
+            f"lora.targets names only {', '.join(settings.targets)}, and the student has those "
+            "only in its routed experts, which get no adapters. Add attention's, such as q_proj."
+        )
     return with_trainable(model, weights.placed(trainable(model), mesh)) if mesh else model
 
 

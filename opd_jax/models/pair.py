@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import architecture, source
+from opd_jax.models import families, source
+from opd_jax.models.architecture import Architecture
 from opd_jax.text import chat, masks, matching, vocabulary
 from opd_jax.text.byte_alignment import ByteAligner
 from opd_jax.text.tokenizer import load_tokenizer
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Member:
     source: source.ModelSource
-    architecture: architecture.Architecture
+    architecture: Architecture
     chat: chat.ChatFormat
     stop_ids: list[int]
 
@@ -74,6 +75,7 @@ def open_members(
     for member, other in ((student, teacher), (teacher, student)):
         if member is not settled_student:
             _settle_template(member.chat, other.chat)
+    _check_layers(settings, student, teacher)
     return student, teacher
 
 
@@ -82,9 +84,11 @@ def open_member(
 ) -> Member:
     files = source.open_model(settings.model, revision)
     config = files.read_json("config.json")
-    model = architecture.from_config(config, settings.model)
+    model = families.architecture(config, settings.model)
     tokenizer = load_tokenizer(files.folder, settings.model)
-    stop_ids = chat.stop_ids(tokenizer, files.read_json("generation_config.json"), config)
+    stop_ids = chat.stop_ids(
+        tokenizer, files.read_json("generation_config.json"), families.flattened(config)
+    )
     if wrong := [stop for stop in stop_ids if type(stop) is not int]:
         raise UserError(
             f"The eos_token_id of {settings.model} holds {wrong[0]!r}, which is no token id. "
@@ -98,13 +102,43 @@ def checked_tokens(member: Member) -> vocabulary.Vocabulary:
     """What each id means, once the tokenizer is known to suit the model and the settings."""
     member.chat.check_template()
     tokens = vocabulary.token_bytes(member.chat.tokenizer)
-    if len(tokens) > member.architecture.vocabulary:
+    if len(tokens) > (size := member.architecture.vocabulary) and _are_unused(member, size):
+        return tokens[:size]
+    if len(tokens) > size:
         raise UserError(
             f"The tokenizer of {member.source.name} has {len(tokens)} ids, but the model has "
             f"embeddings for {member.architecture.vocabulary}. Save the model with its own "
             "tokenizer, or resize its embeddings."
         )
     return tokens
+
+
+def _are_unused(member: Member, first: int) -> bool:
+    """Says whether no text leads to the ids from `first` on, as none does to Gemma's for images."""
+    tokenizer = member.chat.tokenizer
+    rest, added = (
+        [n for n in tokenizer.get_vocab().values() if n >= first],
+        tokenizer.added_tokens_decoder,
+    )
+    (plain,) = member.chat.encode([[{"role": "user", "content": "A question"}]])
+    return (
+        all(n in added and added[n].special for n in rest) and max(plain + member.stop_ids) < first
+    )
+
+
+def _check_layers(settings: schema.Settings, student: Member, teacher: Member) -> None:
+    if settings.router != schema.Router() and not student.architecture.expert_layers:
+        raise UserError(
+            f"router.balance and router.frozen are for a student with experts, and "
+            f"{student.source.name} has none. Leave them at their defaults."
+        )
+    recurrent = {m.source.name for m in (student, teacher) if m.architecture.is_recurrent}
+    if recurrent and settings.rollout.draft_tokens:
+        _log.warning(
+            "rollout.draft_tokens is off wherever %s samples: a guess that is rejected would have "
+            "moved its recurrent state.",
+            " or ".join(sorted(recurrent)),
+        )
 
 
 def _settle_template(own: chat.ChatFormat, other: chat.ChatFormat) -> None:

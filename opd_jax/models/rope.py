@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, Llama 3's scaling, and YaRN."""
+"""Rotary position embeddings: plain, linear, Llama 3's scaling, and YaRN."""
 
 import dataclasses
 import math
@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-TYPES = ("default", "llama3", "yarn")
+TYPES = ("default", "linear", "llama3", "yarn")
+# Cosines and sines, [B, T, 1, half of the channels that turn].
+Angles = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,24 +19,29 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
 
-    def angles(self, positions_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Cosines and sines, [B, T, 1, H / 2]."""
+    def angles(self, positions_BT: jax.Array) -> Angles:
         angles = positions_BT[..., None, None] * jnp.asarray(self.frequencies, jnp.float32)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
 
 
-def rotate(vectors_BTNH: jax.Array, angles: tuple[jax.Array, jax.Array]) -> jax.Array:
-    cos, sin = angles
-    first, second = jnp.split(vectors_BTNH, 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(vectors_BTNH.dtype)
+def rotate(vectors_BTNH: jax.Array, angles: Angles | None, scale: float = 1.0) -> jax.Array:
+    """Turns the first channels, and scales all of them, in float32 so as to round only once."""
+    parts, turning = [], 2 * angles[0].shape[-1] if angles else 0
+    if angles:
+        cos, sin = (x * scale for x in angles)
+        first, second = jnp.split(vectors_BTNH[..., :turning], 2, axis=-1)
+        parts += [first * cos - second * sin, second * cos + first * sin]
+    if turning < vectors_BTNH.shape[-1]:
+        parts.append(vectors_BTNH[..., turning:].astype(jnp.float32) * scale)
+    return jnp.concatenate(parts, axis=-1).astype(vectors_BTNH.dtype)
 
 
 def from_parameters(parameters: Mapping[str, Any], head_width: int, context: int) -> Rope:
     """Reads the `rope_parameters` of a Hugging Face config."""
     frequencies = parameters["rope_theta"] ** -(np.arange(0, head_width, 2) / head_width)
-    if parameters["rope_type"] == "default":
-        return Rope(tuple(frequencies.tolist()))
+    if parameters["rope_type"] in ("default", "linear"):
+        slowing = parameters["factor"] if parameters["rope_type"] == "linear" else 1
+        return Rope(tuple((frequencies / slowing).tolist()))
 
     trained_context = parameters["original_max_position_embeddings"]
     factor = parameters["factor"] or context / trained_context

@@ -3,20 +3,28 @@
 import dataclasses
 import fnmatch
 import hashlib
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from opd_jax import storage
 from opd_jax.errors import UserError
-from opd_jax.models import hub
+from opd_jax.models import hub, peft
+from opd_jax.text import tokenizer
 from opd_jax.text.tokenizer import NAMED_TEMPLATES
 
+CONFIG, GENERATION = "config.json", "generation_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 # Never code, and never a pickle.
 _SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
+    CONFIG,
+    GENERATION,
+    ADAPTER_CONFIG,
+    "*processor_config.json",
+    "chat_template.json",
     "tokenizer*.json",
     "tokenizer.model",
     "special_tokens_map.json",
@@ -36,6 +44,9 @@ class ModelSource:
     commit: str | None
     # The weights stay in its folder, and `folder` may be only a copy of the small files.
     _mirror: storage.Mirror | None = dataclasses.field(default=None, repr=False, compare=False)
+    # What an adapter changes. Its `folder` is then a temporary one, with the small files of both.
+    base: "ModelSource | None" = None
+    _both: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def weights_folder(self) -> Path:
@@ -56,6 +67,7 @@ class ModelSource:
         # Saving one file over shards can leave their index behind. transformers ignores it too.
         folder = self.weights_folder
         names = [WEIGHTS] if (folder / WEIGHTS).is_file() or not shards else sorted(set(shards))
+        names = [ADAPTER_WEIGHTS] if self.base else names
         if self.commit:
             hub.download(self.name, self.commit, names)
         for name in names:
@@ -68,15 +80,21 @@ class ModelSource:
         return [folder / name for name in names]
 
     def revision(self) -> str:
-        """Returns the hub's commit, or for a folder a checksum of its config and its weights."""
+        """Returns the hub's commit, or for a folder a checksum of its config and its weights.
+
+        An adapter's is followed by its base's.
+        """
         if self.commit:
-            return self.commit
-        sums = map(storage.checksum, [self.folder / "config.json", *self.weight_files()])
-        return f"crc32c:{hashlib.sha256(' '.join(sums).encode()).hexdigest()}"
+            own = self.commit
+        else:
+            config = self.folder / (ADAPTER_CONFIG if self.base else CONFIG)
+            sums = map(storage.checksum, [config, *self.weight_files()])
+            own = f"crc32c:{hashlib.sha256(' '.join(sums).encode()).hexdigest()}"
+        return f"{own}+{self.base.revision()}" if self.base else own
 
     def small_files(self) -> list[str]:
         """Names the configs and the tokenizer's files, relative to the folder."""
-        return _small_files(self.folder)
+        return [name for name in _small_files(self.folder) if name != ADAPTER_CONFIG]
 
 
 def _small_files(folder: Path) -> list[str]:
@@ -85,9 +103,12 @@ def _small_files(folder: Path) -> list[str]:
     return sorted(name for name in names if any(fnmatch.fnmatch(name, p) for p in _SMALL_FILES))
 
 
-def open_model(name: str, revision: str | None = None) -> ModelSource:
-    """Opens a folder, or downloads a hub model's config and tokenizer, at `revision` if given."""
-    path = storage.locate(name)
+def open_model(name: str, revision: str | None = None, within: tuple[str, ...] = ()) -> ModelSource:
+    """Opens a folder, or downloads a hub model's config and tokenizer, at `revision` if given.
+
+    `within` has the places of the adapters whose base this is.
+    """
+    path, (revision, _, of_base) = storage.locate(name), (revision or "").partition("+")
     if storage.is_folder(path):
         mirror = storage.Mirror(path)  # transformers reads tokenizers only from a disk.
         mirror.download(_small_files)
@@ -98,8 +119,41 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
             "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     else:
-        folder = hub.download(name, revision, _SMALL_FILES)
+        folder = hub.download(name, revision or None, _SMALL_FILES)
         source = ModelSource(name, folder, folder.name)
-    if not (source.folder / "config.json").is_file():
+    if (source.folder / ADAPTER_CONFIG).is_file():
+        return _with_base(source, of_base, within)
+    if not (source.folder / CONFIG).is_file():
         raise UserError(f"{name} has no config.json. Give a model in Hugging Face's format.")
     return source
+
+
+def _with_base(adapter: ModelSource, revision: str, within: tuple[str, ...]) -> ModelSource:
+    config, folder = adapter.read_json(ADAPTER_CONFIG), adapter.weights_folder
+    peft.check(config, adapter.name)
+    if any((folder / name).is_file() for name in (WEIGHTS, WEIGHTS_INDEX)):
+        raise UserError(
+            f"{adapter.name} holds both a whole model and an adapter, which may be merged into it "
+            "already. Move one of them to a folder of its own."
+        )
+    mend = f"Correct base_model_name_or_path in the {ADAPTER_CONFIG} of {adapter.name}."
+    if not (name := config.get("base_model_name_or_path")) or adapter.place in within:
+        raise UserError(f"An adapter needs another model as its base. {mend}")
+    try:
+        base = open_model(str(name), revision or config.get("revision"), (*within, adapter.place))
+    except UserError as error:
+        raise UserError(f"The base of an adapter cannot be opened. {error} {mend}") from error
+
+    has_tokenizer = (adapter.folder / tokenizer.CONFIG).is_file()
+    files = {
+        name: base.folder
+        for name in base.small_files()
+        if not has_tokenizer or name in (CONFIG, GENERATION) or "processor" in name
+    }
+    files |= {name: adapter.folder for name in _small_files(adapter.folder) if name != CONFIG}
+    both = tempfile.TemporaryDirectory(prefix="opd_jax-")
+    for name, origin in files.items():
+        Path(both.name, name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(origin / name, Path(both.name, name))
+    mirror = adapter._mirror or storage.Mirror(folder)
+    return ModelSource(adapter.name, Path(both.name), adapter.commit, mirror, base, both)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from opd_jax import hosts, sharding
 from opd_jax.models.architecture import Architecture
-from opd_jax.models.decoder import Decoder
+from opd_jax.models.decoder import Decoder, stack_names
 
 Tree = TypeVar("Tree")
 
@@ -70,11 +70,17 @@ def free(tree: Any) -> None:
             array.delete()
 
 
-def hugging_face_names(name: str, layers: int) -> list[str]:
+def is_stacked(name: str) -> bool:
+    return name.startswith("layers")
+
+
+def hugging_face_names(name: str, model: Architecture) -> list[str]:
     """Names the tensors that make up one of our weights: one for each layer, if it is stacked."""
-    if name.startswith("layers."):
-        return [f"model.layers.{index}.{name.removeprefix('layers.')}" for index in range(layers)]
-    return [name if name.startswith("lm_head.") else f"model.{name}"]
+    if not is_stacked(name):
+        return [name if name.startswith("lm_head.") else f"model.{name}"]
+    stack, _, rest = name.partition(".")
+    layers = [*model.kinds.values()][stack_names(model).index(stack)]
+    return [f"model.layers.{index}.{rest}" for index in layers]
 
 
 def largest_values(tree: Any) -> dict[str, float]:
@@ -83,13 +89,12 @@ def largest_values(tree: Any) -> dict[str, float]:
     return {name: float(size) for name, size in sizes.items()}
 
 
-def unsound_tensor(name: str, weight: jax.Array) -> str:
+def unsound_tensor(name: str, weight: jax.Array, model: Architecture) -> str:
     """Names the stored tensor of this weight that no sound model has, if there is one."""
-    is_stacked = name.startswith("layers.")
-    size_L = hosts.interruptible(lambda: np.asarray(_largest(weight, is_stacked)))
+    size_L = hosts.interruptible(lambda: np.asarray(_largest(weight, is_stacked(name))))
     if (size := float(size_L.max())) <= LARGEST_SOUND:
         return ""
-    tensor = hugging_face_names(name, len(weight))[size_L.argmax()]
+    tensor = hugging_face_names(name, model)[size_L.argmax()]
     return f"{tensor} holds " + (f"{size:.3g}" if math.isfinite(size) else "NaN or infinity")
 
 

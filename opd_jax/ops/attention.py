@@ -2,11 +2,13 @@
 
 A mask is one number for each key, `last`: the queries from the key's own position to that one see
 it. So a response's keys are seen by the rest of that response, and a prompt's by all that continue
-it. Every kernel takes queries that are already divided by the root of their width.
+it. A `Window` narrows that by position, which in a pack is not a key's index. Every kernel takes
+queries that are already scaled.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from opd_jax import sharding
 from opd_jax.ops import backends, chunks, cudnn
+from opd_jax.types import Window
 
 # For rematerialisation policies.
 OUTPUT_NAME = "attention"
@@ -22,7 +25,11 @@ _FEW_BLOCKS = 3
 
 
 def attend(
-    queries_BSQH: jax.Array, keys_BNSH: jax.Array, values_BNSH: jax.Array, last_BS: jax.Array | None
+    queries_BSQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    last_BS: jax.Array | None,
+    window: Window | None,
 ) -> jax.Array:
     """Attends causally within what `last_BS` allows. With None, each row is one sequence."""
     kernel: Callable[..., jax.Array] = plain
@@ -38,17 +45,26 @@ def attend(
         rows, heads = sharding.partition(mesh, keys_BNSH.shape, ("rows", "heads"))
         queries, keys = jax.P(rows, None, heads), jax.P(rows, heads)
         kernel = jax.shard_map(
-            kernel, in_specs=(queries, keys, keys, jax.P(rows)), out_specs=queries, check_vma=False
+            kernel,
+            in_specs=(queries, keys, keys, jax.P(rows), jax.P(rows)),
+            out_specs=queries,
+            check_vma=False,
         )
-    return checkpoint_name(kernel(queries_BSQH, keys_BNSH, values_BNSH, last_BS), OUTPUT_NAME)
+    return checkpoint_name(
+        kernel(queries_BSQH, keys_BNSH, values_BNSH, last_BS, window), OUTPUT_NAME
+    )
 
 
-def _by_cudnn_if_it_accepts(*arrays: jax.Array) -> jax.Array:
+def _by_cudnn_if_it_accepts(*arrays: Any) -> jax.Array:
     return (cudnn.attend if cudnn.accepts(cudnn.gradient, *arrays) else plain)(*arrays)
 
 
 def plain(
-    queries_BSQH: jax.Array, keys_BNSH: jax.Array, values_BNSH: jax.Array, last_BS: jax.Array | None
+    queries_BSQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    last_BS: jax.Array | None,
+    window: Window | None,
 ) -> jax.Array:
     """This is `attend` in plain XLA. It skips the pairs of blocks in which no query sees a key."""
     (rows, length, heads, width), kv_heads = queries_BSQH.shape, keys_BNSH.shape[1]
@@ -68,14 +84,17 @@ def plain(
         chunks.padded(x, 2, block).reshape(rows, kv_heads, -1, block, width).swapaxes(1, 2)
         for x in (keys_BNSH, values_BNSH)
     )
-    arrays = queries, keys, values, last_BS.reshape(rows, -1, block)
+    mask = jax.tree.map(
+        lambda x_BS: chunks.padded(x_BS, 1, block).reshape(rows, -1, block), _Mask(last_BS, window)
+    )
+    arrays = queries, keys, values, mask
     if block == length:
         mixed = jax.vmap(_one_block)(*arrays)
     else:
         mixed = (
             jax.lax.map(lambda row: _in_blocks(*row), arrays)
             if rows > 1
-            else _in_blocks(*(x[0] for x in arrays))
+            else _in_blocks(*jax.tree.map(lambda x: x[0], arrays))
         )
     mixed = mixed.reshape(rows, -1, heads, block, width).swapaxes(2, 3)
     return mixed.reshape(rows, -1, heads, width)[:, :length]
@@ -84,17 +103,25 @@ def plain(
 # Below, J counts blocks, C the keys of a block, and M its queries of all heads that share a key.
 
 
+class _Mask(NamedTuple):
+    last_JC: jax.Array
+    window_JC: Window | None
+
+
 def _scores(
     queries_NMH: jax.Array,
     keys_JNCH: jax.Array,
-    last_JC: jax.Array,
+    mask: _Mask,
     i: jax.Array | int,
     j: jax.Array | int,
 ) -> jax.Array:
     """Returns block i's float32 scores with block j, and -inf where a query does not see a key."""
-    block = last_JC.shape[1]
-    query_M1 = i * block + jnp.arange(queries_NMH.shape[1])[:, None] % block
+    (last_JC, window), block = mask, mask.last_JC.shape[1]
+    place_M1 = jnp.arange(queries_NMH.shape[1])[:, None] % block
+    query_M1 = i * block + place_M1
     visible_MC = (j * block + jnp.arange(block) <= query_M1) & (query_M1 <= last_JC[j])
+    if window:
+        visible_MC &= window.positions_BS[i][place_M1] <= window.reach_BS[j]
     return jnp.where(visible_MC, _product("nmh,nch->nmc", queries_NMH, keys_JNCH[j]), -jnp.inf)
 
 
@@ -102,38 +129,38 @@ def _product(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(formula, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
-def _one_block(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, last_JC: jax.Array
-) -> jax.Array:
-    weights_NMC = jax.nn.softmax(_scores(queries[0], keys, last_JC, 0, 0))
+def _one_block(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: _Mask) -> jax.Array:
+    weights_NMC = jax.nn.softmax(_scores(queries[0], keys, mask, 0, 0))
     return _product("nmc,nch->nmh", weights_NMC, values[0]).astype(values.dtype)
 
 
-def _visits(last_JC: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _visits(mask: _Mask) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each block of queries, its blocks of keys from its own backwards, and their count."""
-    index_J = jnp.arange(len(last_JC))
+    (last_JC, window), index_J = mask, jnp.arange(len(mask.last_JC))
     is_seen_JJ = (index_J <= index_J[:, None]) & (
         last_JC.max(1) // last_JC.shape[1] >= index_J[:, None]
     )
+    if window:
+        is_seen_JJ &= window.positions_BS.min(1, keepdims=True) <= window.reach_BS.max(1)
     return index_J, jnp.argsort(jnp.where(is_seen_JJ, -index_J, 1)), is_seen_JJ.sum(1)
 
 
 @jax.custom_vjp
 def _in_blocks(
-    queries_JNMH: jax.Array, keys: jax.Array, values: jax.Array, last_JC: jax.Array
+    queries_JNMH: jax.Array, keys: jax.Array, values: jax.Array, mask: _Mask
 ) -> jax.Array:
-    return _forward(queries_JNMH, keys, values, last_JC)[0]
+    return _forward(queries_JNMH, keys, values, mask)[0]
 
 
 def _forward(
-    queries_JNMH: jax.Array, keys: jax.Array, values: jax.Array, last_JC: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    queries_JNMH: jax.Array, keys: jax.Array, values: jax.Array, mask: _Mask
+) -> tuple[jax.Array, tuple[Any, ...]]:
     def of_queries(block: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         queries_NMH, i, seen_J, count = block
 
         def add(visit: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             (peak_NM1, total_NM1, mixed_NMH), j = sums, seen_J[visit]
-            scores_NMC = _scores(queries_NMH, keys, last_JC, i, j)
+            scores_NMC = _scores(queries_NMH, keys, mask, i, j)
             # A query sees itself in the first block that it visits, so this is finite.
             higher_NM1 = jnp.maximum(peak_NM1, scores_NMC.max(-1, keepdims=True))
             weights_NMC, kept_NM1 = jnp.exp(scores_NMC - higher_NM1), jnp.exp(peak_NM1 - higher_NM1)
@@ -149,18 +176,16 @@ def _forward(
         peak_NM1, total_NM1, mixed_NMH = jax.lax.fori_loop(0, count, add, first)
         return (mixed_NMH / total_NM1).astype(values.dtype), peak_NM1 + jnp.log(total_NM1)
 
-    results = jax.lax.map(of_queries, (queries_JNMH, *_visits(last_JC)))
+    results = jax.lax.map(of_queries, (queries_JNMH, *_visits(mask)))
     mixed_JNMH, normalisers_JNM1 = map(
         functools.partial(checkpoint_name, name=OUTPUT_NAME), results
     )
-    return mixed_JNMH, (queries_JNMH, keys, values, last_JC, mixed_JNMH, normalisers_JNM1)
+    return mixed_JNMH, (queries_JNMH, keys, values, mask, mixed_JNMH, normalisers_JNM1)
 
 
-def _backward(
-    kept: tuple[jax.Array, ...], cotangent_JNMH: jax.Array
-) -> tuple[jax.Array | None, ...]:
+def _backward(kept: tuple[Any, ...], cotangent_JNMH: jax.Array) -> tuple[jax.Array | None, ...]:
     """Computes each pair's weights again, since keeping them all would take quadratic memory."""
-    queries_JNMH, keys, values, last_JC, mixed_JNMH, normalisers_JNM1 = kept
+    queries_JNMH, keys, values, mask, mixed_JNMH, normalisers_JNM1 = kept
     means_JNM1 = (cotangent_JNMH.astype(jnp.float32) * mixed_JNMH).sum(-1, keepdims=True)
 
     def of_queries(
@@ -170,7 +195,7 @@ def _backward(
 
         def add(visit: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             j = seen_J[visit]
-            weights_NMC = jnp.exp(_scores(queries_NMH, keys, last_JC, i, j) - normaliser_NM1)
+            weights_NMC = jnp.exp(_scores(queries_NMH, keys, mask, i, j) - normaliser_NM1)
             of_scores_NMC = weights_NMC * (
                 _product("nmh,nch->nmc", cotangent_NMH, values[j]) - mean_NM1
             )
@@ -185,7 +210,7 @@ def _backward(
         )
         return tuple(others), own
 
-    blocks = queries_JNMH, cotangent_JNMH, normalisers_JNM1, means_JNM1, *_visits(last_JC)
+    blocks = queries_JNMH, cotangent_JNMH, normalisers_JNM1, means_JNM1, *_visits(mask)
     zeros: tuple[jax.Array, ...] = (jnp.zeros(keys.shape, jnp.float32),) * 2
     others, own = jax.lax.scan(of_queries, zeros, blocks)
     return *(x.astype(keys.dtype) for x in (own, *others)), None

@@ -30,6 +30,8 @@ class Sizes:
     # A slot whose response has ended waits for the round's end. Between rounds, a GPU waits for
     # its host, and the devices for each other.
     passes_a_round: int
+    # Positions of a pack that the delta rule takes at once.
+    delta_chunk: int
     # Top-p makes so many attempts before it asks whether more are needed. A GPU asks its host.
     blind_attempts: int = 0
     # From this cap on, the last responses move to a quarter of the slots, as often as `tails` says.
@@ -48,9 +50,9 @@ class Sizes:
         ]
 
 
-_ACCELERATOR = Sizes(1024, 1024, 16_384, (256, 1024), passes_a_round=16)
+_ACCELERATOR = Sizes(1024, 1024, 16_384, (256, 1024), passes_a_round=16, delta_chunk=128)
 SIZES = {
-    "cpu": Sizes(256, 128, 1024, (64, 64), passes_a_round=1, tails=2),
+    "cpu": Sizes(256, 128, 1024, (64, 64), passes_a_round=1, delta_chunk=32, tails=2),
     "gpu": dataclasses.replace(_ACCELERATOR, blind_attempts=3),
     "tpu": _ACCELERATOR,
 }
@@ -106,7 +108,8 @@ def for_sequences(dtype: jnp.dtype, head_width: int) -> Literal["splash", "cudnn
         return choice.value
     if sharding.platform() == "tpu":
         return "splash"
-    suits_cudnn = dtype == jnp.bfloat16 and head_width % 8 == 0 and head_width <= 128
+    # A card that has no kernel for heads so wide refuses them, and the run says so.
+    suits_cudnn = dtype == jnp.bfloat16 and head_width % 8 == 0
     return "cudnn" if suits_cudnn and _has_cudnn_attention() else "plain"
 
 

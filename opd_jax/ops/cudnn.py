@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from opd_jax import sharding
 from opd_jax.errors import first_line
 from opd_jax.ops import chunks
+from opd_jax.types import Window
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ def attend(
     keys_BNSH: jax.Array,
     values_BNSH: jax.Array,
     last_BS: jax.Array | None,
+    window: Window | None,
     *,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
@@ -50,22 +52,29 @@ def attend(
         return kernel(queries, keys, values, is_causal=True)[:, :length]
     index_S = jnp.arange(keys.shape[1])
     last_BS = jnp.maximum(chunks.padded(last_BS, 1, block), index_S)
+    window = jax.tree.map(lambda x_BS: chunks.padded(x_BS, 1, block), window)
 
     @jax.checkpoint
     def of_block(queries_BCQH: jax.Array, query_BC: jax.Array) -> jax.Array:
-        key_BS = jnp.argmax(last_BS >= query_BC[:, :1], 1)[:, None] + index_S
+        is_wanted_BS = last_BS >= query_BC[:, :1]
+        if window:
+            position_BC1 = jnp.take_along_axis(window.positions_BS, query_BC, 1)[..., None]
+            is_wanted_BS &= window.reach_BS >= position_BC1.min(1)
+        key_BS = jnp.argmax(is_wanted_BS, 1)[:, None] + index_S
         is_seen_BS = key_BS <= query_BC[:, -1:]
         # cuDNN need not write the gradients past a length, and this way none is read.
-        window_BS = jnp.where(is_seen_BS, key_BS, len(index_S))
-        seen = jax.vmap(lambda x_S, window_S: x_S.at[window_S].get(mode="fill", fill_value=0))
+        taken_BS = jnp.where(is_seen_BS, key_BS, len(index_S))
+        seen = jax.vmap(lambda x_S, taken_S: x_S.at[taken_S].get(mode="fill", fill_value=0))
         query_BC1 = query_BC[..., None]
         visible_BCS = (key_BS[:, None] <= query_BC1) & (
-            query_BC1 <= seen(last_BS, window_BS)[:, None]
+            query_BC1 <= seen(last_BS, taken_BS)[:, None]
         )
+        if window:
+            visible_BCS &= position_BC1 <= seen(window.reach_BS, taken_BS)[:, None]
         return kernel(
             queries_BCQH,
-            seen(keys, window_BS),
-            seen(values, window_BS),
+            seen(keys, taken_BS),
+            seen(values, taken_BS),
             mask=visible_BCS[:, None],
             key_value_seq_lengths=is_seen_BS.sum(1, jnp.int32),
         )
@@ -118,7 +127,7 @@ def attend_pages(
     )[..., :group]
 
 
-def accepts(function: Callable[..., Any], *arrays: jax.Array | None) -> bool:
+def accepts(function: Callable[..., Any], *arrays: Any) -> bool:
     """Tries `function` alone on these shapes, and warns if cuDNN refuses them.
 
     cuDNN gives its answer only when a program is compiled, and a refusal then would end the run.

@@ -4,6 +4,7 @@ The keys and the values are [X, N, C, H] on a device: X pages of C positions, fo
 The devices' pools lie end to end on the first axis, whatever the mesh's shape.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -17,10 +18,33 @@ from opd_jax.ops import backends, chunks, cudnn
 _NO_MASS = -1e30
 
 
-class PageTable(NamedTuple):
+class KVCache(NamedTuple):
+    """The keys and the values are [..., rows or pages, N, positions, H] each."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=[
+        "pages_BJ",
+        "lengths_B",
+        "page_B",
+        "place_B",
+        "slot_X",
+        "page_X",
+        "filled_X",
+        "is_seen_XC",
+    ],
+    meta_fields=["kernel"],
+)
+@dataclasses.dataclass(frozen=True)
+class PageTable:
     """This says what a pass writes and reads. Each shard numbers its own pages and slots."""
 
-    # Each slot's pages in order, and its length with the new token.
+    kernel: str
+    # Each slot's pages in order, and the positions that they hold with the new token.
     pages_BJ: jax.Array
     lengths_B: jax.Array
     # Where that token goes. An idle slot's page does not exist.
@@ -30,22 +54,51 @@ class PageTable(NamedTuple):
     slot_X: jax.Array
     page_X: jax.Array
     filled_X: jax.Array
+    # Which of them it sees.
+    is_seen_XC: jax.Array
 
 
-def table(stored: jax.Array, pages_BJ: jax.Array, lengths_B: jax.Array) -> PageTable:
-    """Slots may share pages, as long as a shard's make no more visits than it has pages."""
+def table(
+    kernel: str,
+    stored: jax.Array,
+    pages_BJ: jax.Array,
+    lengths_B: jax.Array,
+    ring: int | None = None,
+    window: int = 0,
+) -> PageTable:
+    """Slots may share pages, as long as a shard's make no more visits than it has pages.
+
+    With a `ring`, a slot's pages hold only so many positions, and it sees the last `window`.
+    """
     mesh, page = sharding.current(), stored.shape[2]
     pages = len(stored) // (mesh.size if mesh else 1)
+    # The kernels read all that a page holds.
+    kernel = "plain" if ring and ring > window else kernel
 
     def on_shard(pages_BJ: jax.Array, lengths_B: jax.Array) -> PageTable:
-        index_B, place_B = jnp.divmod(lengths_B - 1, page)
-        page_B = jnp.where(lengths_B > 0, pages_BJ[jnp.arange(len(lengths_B)), index_B], pages)
-        end_B, visit_X = jnp.cumsum(index_B + 1), jnp.arange(pages)
+        newest_B = (lengths_B - 1) % ring if ring else lengths_B - 1
+        lengths_B = lengths_B.clip(max=ring)
+        page_B = pages_BJ[jnp.arange(len(lengths_B)), newest_B // page]
+        visits_B, visit_X = -(-lengths_B // page), jnp.arange(pages)
+        end_B = jnp.cumsum(visits_B)
         slot_X = jnp.searchsorted(end_B[:-1], visit_X, side="right", method="compare_all")
-        index_X = visit_X - (end_B - index_B - 1)[slot_X]
+        index_X = visit_X - (end_B - visits_B)[slot_X]
         filled_X = (lengths_B[slot_X] - index_X * page).clip(0, page)
-        page_X = jnp.where(filled_X > 0, pages_BJ[slot_X, index_X], 0)
-        return PageTable(pages_BJ, lengths_B, page_B, place_B, slot_X, page_X, filled_X)
+        is_seen_XC = jnp.arange(page) < filled_X[:, None]
+        if ring:
+            age_XC = (newest_B[slot_X] - index_X * page)[:, None] - jnp.arange(page)
+            is_seen_XC &= age_XC % ring < window
+        return PageTable(
+            kernel,
+            pages_BJ,
+            lengths_B,
+            page_B=jnp.where(lengths_B > 0, page_B, pages),
+            place_B=newest_B % page,
+            slot_X=slot_X,
+            page_X=jnp.where(filled_X > 0, pages_BJ[slot_X, index_X], 0),
+            filled_X=filled_X,
+            is_seen_XC=is_seen_XC,
+        )
 
     return sharding.by_shard(on_shard)(pages_BJ, lengths_B)
 
@@ -54,22 +107,16 @@ def empty(
     pages: int, page: int, kv_heads: int, width: int, dtype: jnp.dtype, kernel: str
 ) -> jax.Array:
     """Returns one layer's keys or values, with so many pages for each shard of rows."""
-    width += -width % 128 * (kernel == "tpu")
-    mesh = sharding.current()
-    devices, tensor = (mesh.size, mesh.shape["tensor"]) if mesh else (1, 1)
-    own_heads = kv_heads if kv_heads % tensor else kv_heads // tensor
-    return sharding.constrain(
-        jnp.zeros((devices * pages, own_heads, page, width), dtype), "whole_rows"
-    )
+    return sharding.pool(pages, kv_heads, (page, width + -width % 128 * (kernel == "tpu")), dtype)
 
 
 def insert(
-    stored: list[jax.Array],
-    sequences_LPNSH: jax.Array,
+    stored: list[KVCache],
+    sequences_LP: KVCache,
     pages_ZJ: jax.Array,
     sequence_ZJ: jax.Array,
     index_ZJC: jax.Array,
-) -> list[jax.Array]:
+) -> list[KVCache]:
     """Fills each shard's pages in every layer from these places, but no page past its last."""
 
     def on_device(
@@ -89,32 +136,25 @@ def insert(
             for old, new in zip(stored, new_LJNCH, strict=True)
         ]
 
-    if mesh := sharding.current():
-        rows, heads = sharding.partition(
-            mesh, (len(pages_ZJ), sequences_LPNSH.shape[2]), ("rows", "heads")
-        )
-        pools = jax.P(sharding.AXES)
-        on_device = jax.shard_map(
-            on_device,
-            in_specs=(pools, jax.P(None, None, heads), jax.P(rows)),
-            out_specs=pools,
-            check_vma=False,
-        )
-    return on_device(stored, sequences_LPNSH, (pages_ZJ, sequence_ZJ, index_ZJC))
+    fill = sharding.into_pools(on_device, sequences_LP.keys.shape[2])
+    keys, values = (
+        fill([own[part] for own in stored], sequences_LP[part], (pages_ZJ, sequence_ZJ, index_ZJC))
+        for part in range(2)
+    )
+    return [*map(KVCache, keys, values)]
 
 
 def write_and_attend(
-    kernel: str,
-    stored: tuple[jax.Array, jax.Array],
-    new_BNH: tuple[jax.Array, jax.Array],
+    stored: KVCache,
+    new_BNH: KVCache,
     queries_BQH: jax.Array,
     table: PageTable,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+) -> tuple[jax.Array, KVCache]:
     """Stores each slot's new key and value as the last of its length, and attends over them all.
 
     An idle slot has the length 0, and gets zeros.
     """
-    on_device = functools.partial(_on_device, kernel)
+    on_device = _on_device
     if mesh := sharding.current():
         rows, heads = sharding.partition(mesh, new_BNH[0].shape, ("rows", "heads"))
         pools, token = jax.P(sharding.AXES), jax.P(rows, heads)
@@ -128,14 +168,13 @@ def write_and_attend(
 
 
 def _on_device(
-    kernel: str,
-    stored: tuple[jax.Array, jax.Array],
-    new_BNH: tuple[jax.Array, jax.Array],
+    stored: KVCache,
+    new_BNH: KVCache,
     queries_BQH: jax.Array,
     table: PageTable,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+) -> tuple[jax.Array, KVCache]:
     whole = pages, kv_heads, page, width = stored[0].shape
-    lengths_B = table.lengths_B
+    kernel, lengths_B = table.kernel, table.lengths_B
     # As rows of a matrix. For a scatter over several axes, XLA would copy the cache to move them.
     rows_BN = (table.page_B[:, None] * kv_heads + jnp.arange(kv_heads)) * page + table.place_B[
         :, None
@@ -168,7 +207,7 @@ def _on_device(
     else:
         mixed = _plain(queries_BNGH, keys, values, table)
     mixed_BQH = mixed.reshape(*queries_BQH.shape[:2], width)[..., : queries_BQH.shape[2]]
-    return jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0).astype(queries_BQH.dtype), (
+    return jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0).astype(queries_BQH.dtype), KVCache(
         keys,
         values,
     )
@@ -225,10 +264,13 @@ def _plain(
     """Attends in plain XLA, in a loop over the visits, a few at a time."""
     pages, _, page, _ = keys_XNCH.shape
     count, dtype = min(pages, max(backends.sizes().cache_block // page, 1)), queries_BNGH.dtype
-    visits = [chunks.padded(x_X, 0, count) for x_X in (table.slot_X, table.page_X, table.filled_X)]
+    visits = [
+        chunks.padded(x_X, 0, count)
+        for x_X in (table.slot_X, table.page_X, table.filled_X, table.is_seen_XC)
+    ]
 
     def add(index: jax.Array, sums: _Sums) -> _Sums:
-        slot_X, page_X, own_X = (
+        slot_X, page_X, own_X, is_seen_XC = (
             jax.lax.dynamic_slice_in_dim(x, index * count, count) for x in visits
         )
         keys, values = (x.at[page_X].get(mode="clip") for x in (keys_XNCH, values_XNCH))
@@ -238,9 +280,7 @@ def _plain(
             keys.astype(dtype),
             preferred_element_type=jnp.float32,
         )
-        scores_XNGC = jnp.where(
-            jnp.arange(page) < own_X[:, None, None, None], scores_XNGC, _NO_MASS
-        )
+        scores_XNGC = jnp.where(is_seen_XC[:, None, None], scores_XNGC, _NO_MASS)
         peak_XNG1 = scores_XNGC.max(-1, keepdims=True)
         weights_XNGC = jnp.exp(scores_XNGC - peak_XNG1)
         total_XNG1 = weights_XNGC.sum(-1, keepdims=True)

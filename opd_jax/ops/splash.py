@@ -10,6 +10,7 @@ from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
 from opd_jax import sharding
 from opd_jax.ops import chunks
+from opd_jax.types import Window
 
 LANES = 128
 # So many queries take one call. Its mask is as wide as the sequence.
@@ -24,12 +25,16 @@ def block_size(length: int) -> int:
 
 
 def attend(
-    queries_BSQH: jax.Array, keys_BNSH: jax.Array, values_BNSH: jax.Array, last_BS: jax.Array | None
+    queries_BSQH: jax.Array,
+    keys_BNSH: jax.Array,
+    values_BNSH: jax.Array,
+    last_BS: jax.Array | None,
+    window: Window | None,
 ) -> jax.Array:
     """This is `attention.attend`. The kernel skips the blocks that the mask hides."""
-    rows, length, heads, _ = queries_BSQH.shape
-    # A mask that is known only at run time takes on-chip memory too.
-    block = block_size(length) if last_BS is None else min(block_size(length), 512)
+    rows, length, heads, width = queries_BSQH.shape
+    # A mask that is known only at run time takes on-chip memory too, and so do wide heads.
+    block = min(block_size(length), 1024 if last_BS is None and width <= LANES else 512)
     # A block of scores this wide fits the on-chip memory of every generation.
     at_once = min(block, 512)
     sizes = splash_attention.BlockSizes(*(block, block, at_once) * 2, use_fused_bwd_kernel=True)
@@ -57,6 +62,11 @@ def attend(
     @jax.checkpoint
     def of_block(queries_BCQH: jax.Array, query_BC: jax.Array) -> jax.Array:
         visible_BCS = (index_S <= query_BC[..., None]) & (query_BC[..., None] <= last_BS[:, None])
+        if window:
+            position_BC = jnp.take_along_axis(window.positions_BS, query_BC, 1)
+            visible_BCS &= (
+                position_BC[..., None] <= chunks.padded(window.reach_BS, 1, block)[:, None]
+            )
         arrays = visible_BCS[:, None], queries_BCQH, keys_BNSH, values_BNSH
         return jnp.stack([by(*(x[row] for x in arrays)) for row in range(rows)])
 

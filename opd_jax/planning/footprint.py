@@ -17,9 +17,12 @@ from jax.sharding import AbstractMesh
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import lora, weights
-from opd_jax.models.architecture import Architecture
+from opd_jax.models.architecture import Architecture, LayerKind
 from opd_jax.models.decoder import Decoder
+from opd_jax.models.mixer import Room
 from opd_jax.ops.backends import Backend
+from opd_jax.planning import counts
+from opd_jax.sampling import pages, prefill
 from opd_jax.sampling.pages import PoolShape
 from opd_jax.sources import method as methods
 from opd_jax.sources.base import Sampler
@@ -72,11 +75,6 @@ class Footprint(NamedTuple):
         return sum(self.held.values()) + max(sum(parts.values()) for parts in self.phases.values())
 
 
-def cache_width(model: Architecture) -> int:
-    """Counts the keys and values of one token."""
-    return 2 * model.layers * model.kv_heads * model.head_width
-
-
 def weights_per_device(
     model: Architecture, sizes: Mapping[str, int], decoding_layout: bool = False
 ) -> int:
@@ -105,18 +103,31 @@ def _weights_per_device(
     return sum(jax.tree.leaves(weights.map_with_axes(shard_size, counted)))
 
 
-def _cache_bytes(model: Architecture, job: Job, tokens: float, tensor: int) -> float:
-    split = tensor if model.kv_heads % tensor == 0 else 1
-    return job.compute_bytes * tokens * cache_width(model) / split
-
-
 def _prompts_per_device(job: Job, prompts: int, sizes: Mapping[str, int]) -> int:
     return math.ceil(prompts * sizes["tensor"] / job.devices)
 
 
 def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> float:
-    """Estimates the arrays of one layer's forward pass."""
-    return job.compute_bytes * tokens * (3 * model.mlp_width / tensor + 4 * model.width)
+    """Estimates the arrays of the hungriest layer's forward pass."""
+
+    def of_layer(kind: LayerKind) -> float:
+        width, gathered = 3 * model.active_mlp_width(kind) / tensor, 0.0
+        if kind.has_experts and (own := model.experts):
+            # Padded to tiles, of which each has a copy of its expert.
+            width = 2 * (width + own.active * model.width)
+            gathered = 5 * own.count * own.width * model.width / tensor
+        if kind.mixer == "delta_net":
+            # Much of it is in float32.
+            width = max(width, 4 * counts.mixer_width(model, kind) / tensor)
+        return tokens * (width + 4 * model.width) + gathered
+
+    return job.compute_bytes * max(map(of_layer, model.kinds))
+
+
+def room(rollout: schema.Sampling, prompt: int, shards: int, platform: str) -> Room:
+    """Returns the sampler's sizes. Its dtype and its kernel are stand-ins."""
+    pool = PoolShape.of(rollout, rollout.rows, prompt, shards, platform)
+    return pages.room(pool, rollout, prompt, jnp.dtype(jnp.float32), "plain")
 
 
 def _teacher_bytes(
@@ -180,7 +191,7 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
     model: Architecture = getattr(job, name)
     sizes = sharding.decoding_sizes(training, rollout.tensor)
     tensor, shards = sizes["tensor"], job.devices // sizes["tensor"]
-    pool = PoolShape.of(rollout, rollout.rows, prompt, shards, job.platform)
+    kept = functools.partial(counts.kept_bytes, model, itemsize=job.compute_bytes)
     padding = 1.0
     if job.platform == "tpu" and job.compute_bytes == 2 and settings.mesh.attention != "plain":
         padding += -model.head_width % 128 / model.head_width
@@ -189,21 +200,27 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
     prompts, again = rollout.prompts, {}
     if rollout.max_age:
         prompts, pack = 2 * prompts, pack_lengths(settings, job, job.method(settings))[0]
-        every_pack = pack * job.devices // training["tensor"]
+        packs, ends = job.devices // training["tensor"], prefill.RECURRENT_ROWS_A_PACK
         again["reading carried responses"] = (
             _layer_bytes(model, job, pack, training["tensor"])
-            + _cache_bytes(model, job, pack, training["tensor"])
-            + _cache_bytes(model, job, every_pack, tensor)
+            + kept(pack, ends, tensor=training["tensor"])
+            + kept(packs * pack, packs * ends, tensor=tensor)
             + job.compute_bytes * weights_per_device(model, training)
         )
-    prompt_tokens = prompt * _prompts_per_device(job, prompts, training)
-    moving = model.vocabulary + model.layers * model.mlp_width / tensor if job.devices > 1 else 0
+    # Every shard of rows may need any of them.
+    prompts += _prompts_per_device(job, prompts, training)
+    moving = (
+        model.vocabulary + counts.over_layers(model, model.active_mlp_width) / tensor
+        if job.devices > 1
+        else 0
+    )
     return {
         "weights for decoding": job.compute_bytes
         * weights_per_device(model, sizes, decoding_layout=True),
-        "cache": padding * _cache_bytes(model, job, pool.pages * pool.page, tensor),
-        # Every shard of rows may need any of them.
-        "prompts": _cache_bytes(model, job, prompt_tokens + prompt * prompts, tensor),
+        "cache": counts.state_bytes(
+            model, room(rollout, prompt, shards, job.platform), padding * job.compute_bytes, tensor
+        ),
+        "prompts": kept(prompt * prompts, prompts, tensor=tensor),
         "weights in transit": job.compute_bytes * moving * model.width,
         **again,
     }
@@ -224,10 +241,12 @@ def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, fl
     model, sizes = job.student, job.mesh_sizes(settings)
     tensor, own_weights = sizes["tensor"], weights_per_device(job.student, sizes)
     tokens, is_full = pack_lengths(settings, job, method)[0], not settings.lora.rank
-    kept: float = model.width
+    kept: float = model.layers * model.width
     if not settings.train.remat:
-        attention = 2 * (model.heads + model.kv_heads) * model.head_width
-        kept += model.width + (2 * model.mlp_width + attention) / tensor
+        products = counts.over_layers(
+            model, lambda kind: 2 * model.active_mlp_width(kind) + counts.mixer_width(model, kind)
+        )
+        kept += model.layers * model.width + products / tensor
     head = model.vocabulary * model.width / tensor
     has_all_rows = method.spec.objective.needs_student_normaliser
     # Each shard of rows sums the head's gradient by itself, and then they add theirs up.
@@ -238,7 +257,7 @@ def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, fl
     is_cast = is_full and job.compute_bytes < 4
     return {
         "gradients": 4 * trained_per_device(model, sizes, settings.lora),
-        "kept activations": job.compute_bytes * tokens * model.layers * kept,
+        "kept activations": job.compute_bytes * tokens * kept,
         "one layer or the loss": max(backward, head_gradient),
         "cast weights": job.compute_bytes * (own_weights * is_cast + gathered_layer + head),
     }

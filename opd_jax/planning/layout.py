@@ -193,7 +193,12 @@ def _microbatches(settings: schema.Settings, job: Job) -> list[int]:
     if settings.train.microbatch_tokens:
         return [settings.train.microbatch_tokens]
     rollout = settings.rollout
-    usual = packing.DEFAULT_TOKENS if job.platform == "cpu" else _MICROBATCH_TOKENS
+    usual = _MICROBATCH_TOKENS
+    if job.platform == "cpu":
+        # A micro-batch reads all experts, and each token uses only a few.
+        experts = [own for model in (job.student, job.teacher) if (own := model.experts)]
+        sparsity = max((own.count // own.active for own in experts if own.count), default=1)
+        usual = min(packing.DEFAULT_TOKENS * sparsity, usual)
     # A pack computes its prompt, so a long one is worth a pack that holds its whole group.
     of_group = min(rollout.group_size * rollout.max_new_tokens, 2 * job.prompt_tokens)
     return list(_halvings(max(usual, of_group), rollout.max_new_tokens))

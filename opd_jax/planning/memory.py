@@ -1,7 +1,7 @@
 """Refuses a run that cannot fit the machine, before anything large is downloaded.
 
 A refusal must be certain, so this counts only the arrays that are sure to exist. `footprint.py`
-estimates the whole peak, and the two share only their count of the weights and the cache's width.
+estimates the whole peak, and the two share only their count of the weights and the cache.
 """
 
 import contextlib
@@ -17,9 +17,8 @@ from opd_jax.config import files, schema, validation
 from opd_jax.errors import UserError, first_line
 from opd_jax.models.architecture import Architecture
 from opd_jax.ops.backends import compute_dtype
-from opd_jax.planning import chips, footprint, shapes
-from opd_jax.planning.footprint import cache_width, weights_per_device
-from opd_jax.sampling.pages import PoolShape
+from opd_jax.planning import chips, counts, footprint, shapes
+from opd_jax.planning.footprint import weights_per_device
 
 # A preset is recommended only if it has this much room above its lower bound.
 _HEADROOM = 1.2
@@ -45,16 +44,17 @@ def least_bytes_per_device(
     held = sum(footprint.held_weights(settings, student, teacher, sizes).values())
 
     # With a CPU's pages, which are the smallest.
-    pool = PoolShape.of(rollout, rollout.rows, prompt_tokens, devices // decoding["tensor"], "cpu")
-    cache = pool.pages * pool.page * cache_width(student) / decoding["tensor"]
-    cache *= 1 if settings.precision.int8_cache else compute_bytes
+    room = footprint.room(rollout, prompt_tokens, devices // decoding["tensor"], "cpu")
+    itemsize = 1 if settings.precision.int8_cache else compute_bytes
+    cache = counts.state_bytes(student, room, itemsize, decoding["tensor"])
     sampling = compute_bytes * weights_per_device(student, decoding, decoding_layout=True) + cache
     sampling *= "student" in method.samplers
 
     tokens = footprint.pack_lengths(settings, job, method)[0]
-    kept_per_layer = student.width + (0 if train.remat else 2 * student.mlp_width / sizes["tensor"])
+    products = 2 * counts.over_layers(student, student.active_mlp_width) / sizes["tensor"]
+    kept = student.layers * student.width + (0 if train.remat else products)
     gradients = 4 * footprint.trained_per_device(student, sizes, settings.lora)
-    updating = gradients + compute_bytes * tokens * student.layers * kept_per_layer
+    updating = gradients + compute_bytes * tokens * kept
     return held + max(sampling, updating)
 
 

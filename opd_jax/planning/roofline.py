@@ -10,8 +10,9 @@ from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models.architecture import Architecture
 from opd_jax.objectives import recipe
+from opd_jax.planning import counts
 from opd_jax.planning.chips import Chip
-from opd_jax.planning.footprint import Job, cache_width, trained_per_device
+from opd_jax.planning.footprint import Job, trained_per_device
 from opd_jax.sampling.pages import PoolShape
 
 
@@ -23,19 +24,6 @@ class Work(NamedTuple):
 
     def seconds(self, chip: Chip) -> float:
         return max(self.flops / chip.flops, self.bytes / chip.memory_bytes_per_second)
-
-
-def _layer_weights(model: Architecture) -> int:
-    attention = 2 * (model.heads + model.kv_heads) * model.head_width
-    return model.layers * model.width * (attention + 3 * model.mlp_width)
-
-
-def _head_weights(model: Architecture) -> int:
-    return model.vocabulary * model.width
-
-
-def all_weights(model: Architecture) -> int:
-    return _layer_weights(model) + _head_weights(model)
 
 
 def finishing_passes(lengths: Iterable[int], slots: int) -> np.ndarray:
@@ -82,18 +70,16 @@ def slots(settings: schema.Settings, job: Job, rows: int) -> int:
     return shards * PoolShape.of(settings.rollout, rows, 0, shards, "cpu").slots
 
 
-def _pairs(prompts_P: np.ndarray, prompt_R: np.ndarray, responses_R: np.ndarray) -> float:
-    """Counts the pairs of a response's query and a key that it sees."""
-    return (responses_R * (prompts_P[prompt_R] + responses_R / 2)).sum()
-
-
 def layer_flops(
     model: Architecture, prompts_P: np.ndarray, prompt_R: np.ndarray, responses_R: np.ndarray
 ) -> float:
     """Counts one forward pass without the head, on all devices together."""
-    pairs = _pairs(prompts_P, prompt_R, responses_R) + (prompts_P / 2 * prompts_P).sum()
-    products = _layer_weights(model) * float(prompts_P.sum() + responses_R.sum())
-    return 2 * (products + 2 * model.layers * model.heads * model.head_width * pairs)
+    start_R, tokens = prompts_P[prompt_R], float(prompts_P.sum() + responses_R.sum())
+    pairs = counts.pairs(model, start_R, start_R + responses_R)
+    pairs += counts.pairs(model, 0 * prompts_P, prompts_P)
+    # The delta rule reads its matrix twice, and adds to it.
+    products = (counts.layer_weights(model) + 3 * counts.recurrent_size(model)) * tokens
+    return 2 * (products + 2 * model.heads * model.head_width * pairs)
 
 
 def of_step(
@@ -115,7 +101,7 @@ def of_step(
 
     def forward(model: Architecture, head: bool = True) -> float:
         return (
-            layer_flops(model, *lengths) + 2 * head * _head_weights(model) * tokens
+            layer_flops(model, *lengths) + 2 * head * counts.head_weights(model) * tokens
         ) / job.devices
 
     student, teacher = job.student, job.teacher
@@ -127,9 +113,16 @@ def of_step(
     )
 
     def writing_by(model: Architecture, int8_cache: bool = False) -> Work:
-        weights_read = steps * all_weights(model) / sizes["tensor"]
-        cache_read = _pairs(*lengths) * cache_width(model) / job.devices
+        # Each shard of rows reads the experts that its own tokens choose.
+        at_once = max(tokens / max(steps, 1) * sizes["tensor"] / job.devices, 1)
+        weights_read = steps * counts.used_weights(model, at_once) / sizes["tensor"]
+        start_R = prompts_P[prompt_R]
+        cache_read = counts.pairs(model, start_R, start_R + responses_R) * counts.key_value_size(
+            model
+        )
         cache_read *= 1 if int8_cache else job.compute_bytes
+        # A recurrent state is read and written in float32.
+        cache_read = (cache_read + 8 * tokens * counts.recurrent_size(model)) / job.devices
         return Work(forward(model), job.compute_bytes * weights_read + cache_read)
 
     work, objective = {}, recipe.from_settings(settings.objective)
@@ -140,11 +133,13 @@ def of_step(
     if objective.needs_teacher:
         scorers = [teacher, student] if objective.with_reference else [teacher]
         read = (
-            job.compute_bytes * sum(map(all_weights, scorers)) / job.mesh_sizes(settings)["tensor"]
+            job.compute_bytes
+            * sum(counts.used_weights(model, np.inf) for model in scorers)
+            / job.mesh_sizes(settings)["tensor"]
         )
         work["score"] = Work(sum(map(forward, scorers)), read)
     # Frozen weights need no gradient, which saves one of the three passes.
-    passes, trained = 3, all_weights(student)
+    passes, trained = 3, counts.used_weights(student, np.inf)
     if settings.lora.rank:
         alone = dict.fromkeys(sharding.AXES, 1)
         passes, trained = 2, trained_per_device(student, alone, settings.lora)

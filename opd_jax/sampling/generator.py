@@ -116,6 +116,8 @@ class Generator:
 
     def spec(self, sampling: schema.Sampling) -> SampleSpec:
         temperature = self.logprob_temperature or sampling.loss_temperature
+        if self.model.architecture.is_recurrent:
+            sampling = dataclasses.replace(sampling, draft_tokens=0)
         return SampleSpec(
             self.backend,
             sampling,

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax.config import schema
+from opd_jax.models.mixer import Room
 from opd_jax.ops import backends
 
 
@@ -39,6 +40,14 @@ class PoolShape(NamedTuple):
             page,
             longest,
         )
+
+
+def room(
+    shape: PoolShape, sampling: schema.Sampling, width: int, dtype: jnp.dtype, kernel: str
+) -> Room:
+    """Returns what the mixers need to know of a pool, for prompts of up to `width` tokens."""
+    positions = width + sampling.max_new_tokens
+    return Room(*shape[:3], positions, sampling.draft_tokens, dtype, kernel)
 
 
 class Owners(NamedTuple):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.models import decoding
+from opd_jax.models.mixer import Cursors
 from opd_jax.ops import sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.sampling import drafts
@@ -24,6 +25,8 @@ class Seats(NamedTuple):
     """This is what stays the same for each slot during a round."""
 
     row_B: jax.Array
+    # Counted on its own shard.
+    slot_B: jax.Array
     key_B2: jax.Array
     prompt_length_B: jax.Array
     pages_BJ: jax.Array
@@ -57,7 +60,7 @@ class Passes:
             )
         lengths_B = (at_seats.prompt_length_B + at.length_B + 1) * at.is_running_B
         logits_BV, cache = self.decoder.decode(
-            cache, at_seats.pages_BJ, at.recent_BJ[:, -1], lengths_B
+            cache, Cursors(at_seats.slot_B, at_seats.pages_BJ, lengths_B), at.recent_BJ[:, -1]
         )
         draw = self._draw(at_seats.key_B2, at.length_B, logits_BV)
         ids_B = sharding.constrain(draw.ids_B, "rows")

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax import sharding
-from opd_jax.models import decoding, int8_cache
-from opd_jax.models.decoder import Decoder, KVCache
-from opd_jax.ops import backends, paged
+from opd_jax.models import decoding
+from opd_jax.models.decoder import Decoder
+from opd_jax.models.mixer import Room
+from opd_jax.ops import backends
 from opd_jax.packing import Packing
 from opd_jax.sampling import books as bookkeeping
 from opd_jax.sampling import pages, prefill
@@ -83,13 +84,9 @@ def advance(
 def empty_pool(spec: SampleSpec, model: Decoder, request: Request) -> Pool:
     """Returns a pool for requests of this one's shapes."""
     with sharding.for_decoding(spec.sampling.tensor):
-        shape, own = _shape(spec, model, request), model.architecture
-        books = bookkeeping.empty(spec, request, shape)
-        dtype = jnp.dtype(jnp.int8) if spec.int8_cache else spec.backend.dtype
-        empty = paged.empty(
-            shape.pages, shape.page, own.kv_heads, own.head_width, dtype, _kernel(spec, model)
-        )
-    return _placed(Pool(books, [KVCache(empty, empty)] * own.layers))
+        books = bookkeeping.empty(spec, request, _shape(spec, model, request))
+        cache = decoding.empty_cache(model, _room(spec, model, request))
+    return _placed(Pool(books, cache))
 
 
 def enqueued(pool: Pool, request: Request) -> Pool:
@@ -104,6 +101,12 @@ def _shape(spec: SampleSpec, model: Decoder, request: Request) -> PoolShape:
     platform = "tpu" if _kernel(spec, model) == "tpu" else spec.backend.platform
     rows, width = len(request.prompt_R), request.prompts.ids_PS.shape[1]
     return PoolShape.of(spec.sampling, rows, width, sharding.row_shards(), platform)
+
+
+def _room(spec: SampleSpec, model: Decoder, request: Request) -> Room:
+    dtype = jnp.dtype(jnp.int8) if spec.int8_cache else spec.backend.dtype
+    shape, width = _shape(spec, model, request), request.prompts.ids_PS.shape[1]
+    return pages.room(shape, spec.sampling, width, dtype, _kernel(spec, model))
 
 
 def _placed(pool: Pool) -> Pool:
@@ -136,10 +139,9 @@ def decode(
         prompts_LP = jax.tree.map(
             lambda x: sharding.constrain(x, None, "rows", "heads"), prompts_LP
         )
-        scales = int8_cache.scales(prompts_LP, prompts.lengths_P) if spec.int8_cache else None
-        decoder = decoding.TokenDecoder(
-            model, embeddings, tables.is_token_V, dtype, _kernel(spec, model), scales
-        )
+        room = _room(spec, model, request)
+        scales = decoding.int8_scales(model, room, prompts_LP, prompts.lengths_P)
+        decoder = decoding.TokenDecoder(model, embeddings, tables.is_token_V, dtype, room, scales)
         shape, packs = _shape(spec, model, request), resuming and resuming.packs
         loop = _Loop(
             request,
@@ -147,6 +149,7 @@ def decode(
                 model,
                 mesh,
                 dtype,
+                room,
                 request,
                 prefill.for_copying(prompts_LP, scales),
                 computed,
@@ -191,11 +194,15 @@ class _Loop:
             books.row_ZB,
             jax.vmap(functools.partial(pages.of_slots, shape))(books.owners_Z),
         )
+        slot_ZB = jnp.indices(row_ZB.shape)[1]
         if slots < shape.slots:
-            chosen = jnp.arange(len(row_ZB))[:, None], jnp.argsort(row_ZB == count)[:, :slots]
+            slot_ZB = jnp.argsort(row_ZB == count)[:, :slots]
+            chosen = jnp.arange(len(row_ZB))[:, None], slot_ZB
             row_ZB, pages_ZBJ = row_ZB[chosen], pages_ZBJ[chosen]
 
-        row_B, pages_BJ = sharding.everywhere((row_ZB.ravel(), jax.lax.collapse(pages_ZBJ, 0, 2)))
+        row_B, slot_B, pages_BJ = sharding.everywhere(
+            [jax.lax.collapse(x_ZB, 0, 2) for x_ZB in (row_ZB, slot_ZB, pages_ZBJ)]
+        )
         length_B = books.lengths_R.at[row_B].get(mode="fill", fill_value=0)
         of_rows = jax.tree.map(
             lambda x_R: x_R[row_B], (books.key_R2, books.prompt_length_R, books.group_R)
@@ -203,7 +210,7 @@ class _Loop:
         seats, progress = jax.tree.map(
             lambda x: sharding.constrain(x, "rows"),
             (
-                Seats(row_B, of_rows[0], of_rows[1], pages_BJ, of_rows[2]),
+                Seats(row_B, slot_B, of_rows[0], of_rows[1], pages_BJ, of_rows[2]),
                 Progress(books.before(row_B, length_B), length_B, row_B < count),
             ),
         )

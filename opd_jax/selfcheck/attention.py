@@ -10,6 +10,7 @@ import numpy as np
 
 from opd_jax.ops import attention, backends, cudnn, paged
 from opd_jax.selfcheck.results import Check, Result, Skipped
+from opd_jax.types import Window
 
 # Of the worst vector, relative to its length and the typical one. Rounding gives about 0.01.
 _MOST_ERROR = 0.06
@@ -52,15 +53,14 @@ def _sequences(kernel: str, tiny: bool, result: Result) -> None:
     cases = {
         "packs": pack,
         "large_scores": pack,
+        "window": pack,
         "prompts": Shape(192, heads=6, kv_heads=2, width=64),
     }
     attend = _sequence_kernel(kernel)
 
     @jax.jit
-    def both_ways(
-        arrays: tuple[jax.Array, ...], last_BS: jax.Array | None, upstream: jax.Array
-    ) -> Any:
-        mixed, backward = jax.vjp(lambda *own: attend(*own, last_BS), *arrays)
+    def both_ways(arrays: tuple[jax.Array, ...], mask: Any, upstream: jax.Array) -> Any:
+        mixed, backward = jax.vjp(lambda *own: attend(*own, *mask), *arrays)
         return mixed, *backward(upstream)
 
     for name, shape in cases.items():
@@ -71,14 +71,22 @@ def _sequences(kernel: str, tiny: bool, result: Result) -> None:
         visible_BTS = np.tile(index_S <= index_S[:, None], (2, 1, 1))
         if last_BS is not None:
             visible_BTS &= index_S[:, None] <= last_BS[:, None]
+        positions_BS = visible_BTS.sum(-1, np.int32) - 1
+        window = (
+            Window(positions_BS, positions_BS + shape.length // 5) if name == "window" else None
+        )
+        if window:
+            visible_BTS &= positions_BS[..., None] <= window.reach_BS[:, None]
         arrays = _arrays(shape, np.ones((2, shape.length), bool), is_large=name == "large_scores")
-        if kernel == "cudnn" and not cudnn.accepts(cudnn.gradient, *arrays, last_BS):
+        if kernel == "cudnn" and not cudnn.accepts(cudnn.gradient, *arrays, last_BS, window):
             result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
             continue
         upstream = np.random.default_rng(1).normal(size=arrays[0].shape).astype(jnp.bfloat16)
         errors = [
             *map(
-                _error, both_ways(arrays, last_BS, upstream), _exact(*arrays, visible_BTS, upstream)
+                _error,
+                both_ways(arrays, (last_BS, window), upstream),
+                _exact(*arrays, visible_BTS, upstream),
             )
         ]
         result.at_most(_MOST_ERROR, **{name: errors[0], f"{name}_gradient": np.max(errors[1:])})
@@ -128,14 +136,14 @@ def _decoding(kernel: str, tiny: bool, result: Result) -> None:
             queries = (queries / 16).astype(jnp.bfloat16)
         page = backends.SIZES["tpu" if kernel == "tpu" else jax.default_backend()].page(length)
         stored, new, pages_BJ = _in_pages(keys, values, lengths_B, page)
-        table = jax.device_get(paged.table(stored[0], pages_BJ, jnp.asarray(lengths_B)))
+        table = jax.device_get(paged.table(kernel, stored[0], pages_BJ, jnp.asarray(lengths_B)))
         by_page = queries[table.slot_X, 0].reshape(len(stored[0]), keys.shape[1], -1, keys.shape[3])
         if kernel == "cudnn" and not cudnn.accepts(
             cudnn.attend_pages, by_page, *stored, table.page_X, table.filled_X
         ):
             result.require(False, f"cuDNN refuses {name}, so a run would be right but slow.")
             continue
-        attend = jax.jit(functools.partial(paged.write_and_attend, kernel))
+        attend = jax.jit(paged.write_and_attend)
         mixed_BQH = np.asarray(attend(stored, new, queries[:, 0], table)[0])
         busy = [x[is_busy_B] for x in (queries, keys, values, is_real_BS[:, None])]
         error = _error(mixed_BQH[is_busy_B, None], _exact(*busy, np.zeros(busy[0].shape))[0])  # type: ignore[call-arg]

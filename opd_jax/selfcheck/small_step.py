@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from opd_jax import sharding
 from opd_jax.config import schema
+from opd_jax.models.architecture import Architecture
 from opd_jax.ops.backends import Backend
 from opd_jax.planning import shapes
 from opd_jax.sampling.generator import Generator
@@ -38,7 +39,7 @@ def checks(tiny: bool) -> list[Check]:
     cap = 24 if tiny else 300
     return [
         Check("step/sampler_gap", functools.partial(_sampler_gap, cap), seconds=150),
-        Check("step/bfloat16", functools.partial(_bfloat16, cap), seconds=150),
+        Check("step/bfloat16", functools.partial(against_float32, STUDENT, cap), seconds=150),
         Check("step/sharded", functools.partial(_sharded, cap), seconds=150),
         Check("step/distribution", _distribution),
     ]
@@ -66,9 +67,11 @@ def settings_for(cap: int, k: int = _VOCABULARY) -> schema.Settings:
     )
 
 
-def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
+def _step(
+    student: Architecture, settings: schema.Settings, mesh: Mesh, given: Rows | None
+) -> _Step:
     """Samples its responses, unless they are given."""
-    state = optimizer.initial_state(synthetic.model(STUDENT, mesh, jnp.float32, 0), mesh, False)
+    state = optimizer.initial_state(synthetic.model(student, mesh, jnp.float32, 0), mesh, False)
     teacher, sampling = synthetic.model(_TEACHER, mesh, jnp.bfloat16, 1), settings.rollout
     # With so many stop tokens, some responses end early and some reach the cap.
     learner = synthetic.learner(
@@ -88,38 +91,44 @@ def _step(settings: schema.Settings, mesh: Mesh, given: Rows | None) -> _Step:
 
 
 @functools.cache
-def _as_in_training(cap: int) -> _Step:
+def _as_in_training(student: Architecture, cap: int) -> _Step:
     settings = settings_for(cap)
-    return _step(settings, sharding.make_mesh(settings.mesh, jax.devices()), None)
+    return _step(student, settings, sharding.make_mesh(settings.mesh, jax.devices()), None)
 
 
-def _exact(cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
+def _exact(student: Architecture, cap: int, is_sharded: bool, k: int = _VOCABULARY) -> _Step:
     settings = settings_for(cap, k)
     mesh = (
         sharding.make_mesh(settings.mesh, jax.devices()) if is_sharded else synthetic.one_device()
     )
     plain = dataclasses.replace(settings, mesh=schema.Mesh(attention="plain"), precision=_FLOAT32)
-    return _step(plain, mesh, _as_in_training(cap).outputs.rows)
+    return _step(student, plain, mesh, _as_in_training(student, cap).outputs.rows)
 
 
 def _sampler_gap(cap: int, result: Result) -> None:
-    _hold_gap(_as_in_training(cap), result)
+    _hold_gap(_as_in_training(STUDENT, cap), result)
 
 
 def _hold_gap(step: _Step, result: Result) -> None:
     result.at_most(MOST_GAP, sampler_gap=float(step.outputs.updates.sampler_gap[0]))
 
 
-def _bfloat16(cap: int, result: Result) -> None:
-    exact = _exact(cap, False)
+def against_float32(student: Architecture, cap: int, result: Result) -> None:
+    exact = _exact(student, cap, False)
     _hold_gap(exact, result)
-    _compare(_as_in_training(cap), exact, result, loss=0.01, gradient=0.08)
+    _compare(_as_in_training(student, cap), exact, result, loss=0.01, gradient=0.08)
 
 
 def _sharded(cap: int, result: Result) -> None:
     if jax.device_count() == 1:
         raise Skipped("There is one device.")
-    _compare(_exact(cap, True, k=32), _exact(cap, False, k=32), result, loss=2e-4, gradient=1e-2)
+    _compare(
+        _exact(STUDENT, cap, True, k=32),
+        _exact(STUDENT, cap, False, k=32),
+        result,
+        loss=2e-4,
+        gradient=1e-2,
+    )
 
 
 def _compare(actual: _Step, expected: _Step, result: Result, loss: float, gradient: float) -> None:

@@ -15,9 +15,10 @@ import numpy as np
 from opd_jax.config import schema
 from opd_jax.models import decoding
 from opd_jax.models.architecture import Architecture
-from opd_jax.models.decoder import Decoder, KVCache
-from opd_jax.ops import backends, paged
-from opd_jax.planning import footprint, layout, roofline, shapes
+from opd_jax.models.decoder import Decoder
+from opd_jax.models.mixer import Cursors
+from opd_jax.ops import backends
+from opd_jax.planning import counts, layout, roofline, shapes
 from opd_jax.sampling import pages
 from opd_jax.sampling.pages import PoolShape
 from opd_jax.selfcheck import ceilings, phases, synthetic
@@ -51,7 +52,7 @@ def _slice(layers: int, tiny: bool) -> Architecture:
         return shapes.from_sizes(1024, 128, 256, layers=1, heads=2, kv_heads=1)
     whole = shapes.QWEN_7B
     vocabulary = whole.vocabulary * layers // whole.layers // 128 * 128
-    return dataclasses.replace(whole, layers=layers, vocabulary=vocabulary)
+    return dataclasses.replace(whole, pattern=whole.pattern[:layers], vocabulary=vocabulary)
 
 
 def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
@@ -62,7 +63,8 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
     shape = _slice(4, tiny)
     model = synthetic.model(shape, synthetic.one_device(), _DTYPE, 0)
 
-    pool = PoolShape.of(schema.Sampling(max_new_tokens=length), _SLOTS, 0, 1, jax.default_backend())
+    sampling = schema.Sampling(max_new_tokens=length)
+    pool = PoolShape.of(sampling, _SLOTS, 0, 1, jax.default_backend())
 
     @jax.jit
     def decode(model: Decoder, lengths_B: jax.Array, passes: int) -> jax.Array:
@@ -71,27 +73,25 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
                 backends.for_pages(_DTYPE, False, shape.head_width),
                 jnp.ones(shape.vocabulary, bool),
             )
+            room = pages.room(pool, sampling, 0, _DTYPE, kernel)
             decoder = decoding.TokenDecoder(
-                model, decoding.gathered_tables(model, _DTYPE), is_token_V, _DTYPE, kernel, None
+                model, decoding.gathered_tables(model, _DTYPE), is_token_V, _DTYPE, room, [None]
             )
             free = pages.Owners(*[jnp.full(pool.pages, _SLOTS)] * 2)
             owners, _ = pages.allocate(pool, free, lengths_B > 0, lengths_B, lengths_B)
-            table = pages.of_slots(pool, owners)
-            empty = paged.empty(
-                pool.pages, pool.page, shape.kv_heads, shape.head_width, _DTYPE, kernel
-            )
+            lanes = Cursors(jnp.arange(_SLOTS), pages.of_slots(pool, owners), lengths_B)
 
             def one_pass(_: jax.Array, last: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-                return decoder.decode(last[1], table, last[0].argmax(-1), lengths_B)
+                return decoder.decode(last[1], lanes, last[0].argmax(-1))
 
-            first = jnp.eye(_SLOTS, shape.vocabulary), [KVCache(empty, empty)] * shape.layers
+            first = jnp.eye(_SLOTS, shape.vocabulary), decoding.empty_cache(model, room)
             return jax.lax.fori_loop(0, passes, one_pass, first)[0]
 
     for name, live in (("all_live", _SLOTS), ("one_live", 1)):
         lengths_B = np.where(np.arange(_SLOTS) < live, length, 0).astype(np.int32)
         logits_BV, seconds = per_turn(functools.partial(decode, model, lengths_B), 33)
         result.require(np.isfinite(logits_BV).all(), f"With {name}, the logits are not finite.")
-        read = roofline.all_weights(shape) + live * length * footprint.cache_width(shape)
+        read = counts.used_weights(shape) + counts.kept_bytes(shape, live * length, 0, 1, 1)
         share = _DTYPE.itemsize * read / seconds / ceilings.bandwidth(tiny).per_second
         result.record(**{f"{name}_ms": 1e3 * seconds, f"{name}_of_bandwidth": share})
 

@@ -16,7 +16,16 @@ import jax
 
 from opd_jax import hosts
 from opd_jax.errors import UserError, first_line, redacted, suggestion
-from opd_jax.selfcheck import attention, ceilings, long_tail, recipe, results, small_step, speed
+from opd_jax.selfcheck import (
+    attention,
+    ceilings,
+    layers,
+    long_tail,
+    recipe,
+    results,
+    small_step,
+    speed,
+)
 from opd_jax.selfcheck.results import Check, Result
 
 
@@ -26,6 +35,7 @@ def all_checks(tiny: bool, deadline: float) -> list[Check]:
         *attention.checks(tiny),
         *small_step.checks(tiny),
         *long_tail.checks(tiny),
+        *layers.checks(tiny),
         *ceilings.checks(tiny),
         *speed.checks(tiny),
         *recipe.checks(tiny, deadline),

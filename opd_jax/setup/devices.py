@@ -62,7 +62,7 @@ def frozen(member: Member, mesh: Mesh, dtype: jnp.dtype, int8: bool = False) -> 
 
 def own_tables(member: Member, mesh: Mesh) -> masks.TokenTables:
     """Returns tables of its own ids and stop tokens, where a pair's are in the student's ids."""
-    tokens = vocabulary.token_bytes(member.chat.tokenizer)
+    tokens = vocabulary.token_bytes(member.chat.tokenizer)[: member.architecture.vocabulary]
     return sharding.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
 
 

@@ -1,7 +1,7 @@
 """One update's gradients are summed in place over its micro-batches."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ from opd_jax.models.decoder import Decoder
 from opd_jax.objectives.contract import Metrics
 from opd_jax.ops import head
 from opd_jax.packing import Packs
-from opd_jax.step import score, signals
+from opd_jax.step import routers, score, signals
 from opd_jax.step.loss import Loss
 from opd_jax.step.optimizer import TrainState
 from opd_jax.step.spec import Frozen, StepSpec, find
 from opd_jax.text.masks import TokenTables
-from opd_jax.types import IfNeeded, Rows, Targets
+from opd_jax.types import Batch, IfNeeded, Targets
 
 
 class Totals(NamedTuple):
@@ -36,15 +36,18 @@ class Totals(NamedTuple):
     teacher_logprobs_RT: IfNeeded
     # The student's log-probabilities and entropies, if it had not read the rows before.
     reading_RT: IfNeeded
+    # As in `routers.flat`, if the student has experts.
+    routing: IfNeeded
 
 
 class Gradients:
     """Backward passes add into its arrays, so the gradients never exist twice."""
 
     def __init__(
-        self, spec: StepSpec, state: TrainState, frozen: Frozen, tables: TokenTables, rows: Rows
+        self, spec: StepSpec, state: TrainState, frozen: Frozen, tables: TokenTables, batch: Batch
     ) -> None:
-        """The `rows` have the extras "loss_mask" and "weight"."""
+        """The rows have the extras "loss_mask" and "weight"."""
+        rows, self._prices_LE = batch.rows, routers.prices(spec, state.student, batch)
         self._spec, self._student, self._rows, self._scorer = spec, state.student, rows, None
         if spec.objective.needs_teacher:
             reference = (
@@ -74,12 +77,15 @@ class Gradients:
             # The teacher finishes before the student starts, so that they share their memory.
             targets, packs = jax.lax.optimization_barrier((targets, packs))
 
-        def forward(leaves: list[jax.Array]) -> jax.Array:
-            return packs.student.responses(
-                self._model(leaves)(packs.student, spec.backend.dtype, spec.remat)
-            )
+        def forward(leaves: list[jax.Array]) -> tuple[Any, Any]:
+            model, prices_LE = self._model(leaves), self._prices_LE
+            hidden_BSD, routing = model.with_routing(packs.student, spec.backend.dtype, spec.remat)
+            imbalance = jnp.float32(0)
+            if routing and prices_LE is not None:
+                imbalance = (prices_LE * routing.probabilities_E).sum()
+            return (packs.student.responses(hidden_BSD), imbalance), routing
 
-        hidden_BCD, backward = jax.vjp(forward, self._leaves)
+        (hidden_BCD, imbalance), backward, routing = jax.vjp(forward, self._leaves, has_aux=True)
         at = loss.positions(hidden_BCD, rows, packs.student, targets)
         with head.summing_by_shard(
             self._head_sum_VD, loss.differentiates_all_rows(at)
@@ -87,13 +93,13 @@ class Gradients:
             of_chunk = functools.partial(loss.of_chunk, head_sum_VD)
             losses = packs.map_positions(of_chunk, at, loss.chunk_length(at))
         gap, probe_sums = self._spot_checks(packs, hidden_BCD, read.hidden_D.get("teacher"))
-        backward.with_refs(self._sums)(losses.hidden_gradient_D)  # type: ignore[attr-defined]
+        backward.with_refs(self._sums)((losses.hidden_gradient_D, jnp.float32(1)))  # type: ignore[attr-defined]
 
         measured_BC = packs.student.take(rows.extras["loss_mask"])
         if at.is_inside_span is not None:
             measured_BC &= ~at.is_inside_span
         return Totals(
-            loss=(at.weight * losses.loss).sum(),
+            loss=(at.weight * losses.loss).sum() + imbalance,
             metrics=jax.tree.map(
                 lambda x_BC: jnp.where(measured_BC, x_BC, 0).sum(), losses.metrics
             ),
@@ -103,6 +109,7 @@ class Gradients:
             probe_sums=probe_sums,
             teacher_logprobs_RT=losses.teacher_logprob,
             reading_RT=losses.reading,
+            routing=routers.flat(routing),
         )
 
     def _model(self, leaves: list[jax.Array]) -> Decoder:

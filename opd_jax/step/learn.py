@@ -13,7 +13,7 @@ from opd_jax.objectives import weighting
 from opd_jax.objectives.contract import Metrics
 from opd_jax.ops.distribution import floored
 from opd_jax.packing import packed
-from opd_jax.step import optimizer, score, signals
+from opd_jax.step import optimizer, routers, score, signals
 from opd_jax.step.gradients import Gradients, Totals
 from opd_jax.step.optimizer import TrainState
 from opd_jax.step.spec import Frozen, StepSpec
@@ -51,6 +51,8 @@ class StepOutputs(NamedTuple):
     updates: UpdateReport
     # Scalars, with `log.signals`.
     signals: dict[str, jax.Array]
+    # Scalars, if the student has experts.
+    router: dict[str, jax.Array]
 
 
 def learn(
@@ -89,8 +91,9 @@ def learn(
     if spec.signals:
         measured = signals.of_tokens(rows, teacher_RT, loss_mask_RT)
         measured |= signals.means(totals.probe_sums) if totals.probe_sums else {}
+    routed = routers.metrics(state.student, totals.routing) if totals.routing else {}
     state = optimizer.averaged(state, spec.ema_decay)
-    return state, StepOutputs(rows, loss_mask_RT, teacher_RT, report, measured)
+    return state, StepOutputs(rows, loss_mask_RT, teacher_RT, report, measured, routed)
 
 
 @jax.named_scope("update")
@@ -107,15 +110,21 @@ def update(
     lengths_R, loss_mask_RT = rows.lengths_R, rows.extras["loss_mask"]
     reduction = spec.objective.settings.reduction
     weights_RT = weighting.token_weights(loss_mask_RT, reduction, (lengths_R > 0).sum())
-    summed = Gradients(spec, state, frozen, tables, rows.with_extras(weight=weights_RT))
+    summed = Gradients(
+        spec, state, frozen, tables, Batch(prompts, rows.with_extras(weight=weights_RT))
+    )
     totals = packed(summed.add, Batch(prompts, rows), spec.packing, spec.updates)
-    gradients = summed.total()
+    gradients, before = summed.total(), state.student
+    if spec.router.frozen:
+        gradients = routers.with_routers_of(optax.tree.zeros_like(gradients), gradients)
 
     norm, tokens = optax.tree.norm(gradients), loss_mask_RT.sum()
     usable = (tokens > 0) & jnp.isfinite(totals.loss) & jnp.isfinite(norm)
     state = optimizer.apply_gradients(
         state, gradients, norm=norm, usable=usable, rate=rate, settings=spec.optimizer
     )
+    if spec.router.frozen:  # Weight decay has moved them.
+        state = state._replace(student=routers.with_routers_of(before, state.student))
     fresh_R = rows.fresh_R
     real = jnp.maximum(fresh_R.sum(), 1)
     gap_positions = 1 / ((fresh_R / real) ** 2 / fresh_R.clip(1, signals.GAP_POSITIONS)).sum()

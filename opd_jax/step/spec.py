@@ -41,6 +41,7 @@ class StepSpec(ScoreSpec):
     int8_cache: bool
     top_entropy: float
     optimizer: schema.Optimizer
+    router: schema.Router
     ema_decay: float
     signals: bool
 
@@ -68,6 +69,7 @@ def of(settings: schema.Settings, backend: Backend) -> StepSpec:
         optimizer=dataclasses.replace(
             settings.optimizer, learning_rate=0.0, warmup_steps=0, schedule="constant"
         ),
+        router=settings.router,
         ema_decay=settings.teacher.ema_decay,
         signals=settings.log.signals,
     )

@@ -66,6 +66,7 @@ def of_step(outputs: StepOutputs, seconds: float) -> dict[str, float]:
     for name, sums in updates.metric_sums.items():
         measured = updates.measured.sum()
         scalars[f"objective/{name}"] = sums.sum() / measured if measured else math.nan
+    scalars |= {f"router/{name}": x for name, x in outputs.router.items()}
     signals = {f"signal/{name}": x for name, x in outputs.signals.items()}
     if _has_broken_model(outputs):
         # Shares, ranks and percentiles would count a NaN as an ordinary value.

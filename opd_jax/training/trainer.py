@@ -100,7 +100,7 @@ class Trainer:
             lambda: source.step(learner, models, task.data.for_step)
         )
         by_row = collected.real((outputs.rows, outputs.loss_mask_RT, outputs.teacher_logprobs_RT))
-        outputs = StepOutputs(*by_row, updates=outputs.updates, signals=outputs.signals)  # type: ignore[misc]
+        outputs = StepOutputs(*by_row, *outputs[3:])  # type: ignore[call-arg]
         scalars, self._unreported = self._unreported, {}
         scalars["train/learning_rate"] = learner.rate
         scalars["train/skipped_updates"] = int(self.state.skipped_updates)

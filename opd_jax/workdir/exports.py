@@ -10,11 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import safetensors.numpy
 from jax.sharding import Mesh
 
 from opd_jax import hosts, keeping, storage
 from opd_jax.errors import UserError
-from opd_jax.models import exporting, importing, lora, source, weights
+from opd_jax.models import (
+    export_config,
+    exporting,
+    families,
+    importing,
+    lora,
+    source,
+    stored,
+    weights,
+)
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.pair import Member
 from opd_jax.text import tokenizer
@@ -31,26 +41,30 @@ _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)
 
 @hosts.first_only
 def keep_student_files(student: Member, workdir: Path) -> None:
-    """Copies the configs and the tokenizer, with which a checkpoint exports without its base."""
+    """Copies all that is not trained, so that a checkpoint exports without its base."""
     own, folder = student.source, workdir / STUDENT_FILES
     names = set(own.small_files()) - {source.WEIGHTS_INDEX}
     contents = {folder / name: (own.folder / name).read_bytes() for name in names}
-    config = own.read_json(exporting.CONFIG)
-    if (stored := exporting.with_head(config, student.architecture.tied_head)) != config:
-        contents[folder / exporting.CONFIG] = json.dumps(stored, indent=2).encode()
+    config = own.read_json(source.CONFIG)
+    if (corrected := export_config.with_head(config, student.architecture.tied_head)) != config:
+        contents[folder / source.CONFIG] = json.dumps(corrected, indent=2).encode()
+    if families.of(config).untouched:
+        contents[folder / stored.UNTOUCHED] = safetensors.numpy.save(
+            stored.untouched(own), {"format": "pt"}
+        )
     # A start that failed may have left another model's.
     for inner in (folder, folder / tokenizer.NAMED_TEMPLATES):
         for path in {inner / name for name in keeping.listing(inner)["files"]} - contents.keys():
             keeping.remove(path)
     # Last, since it marks the folder as whole.
-    for path in sorted(contents, key=lambda path: path.name == exporting.CONFIG):
+    for path in sorted(contents, key=lambda path: path.name == source.CONFIG):
         keeping.write(path, contents[path])
 
 
 def _files_as_trained(student: Member, workdir: Path) -> source.ModelSource:
     """Returns the run's copy where it has one, since the model's folder may have changed."""
     kept = workdir / STUDENT_FILES
-    has_copy = hosts.from_first((kept / exporting.CONFIG).exists)
+    has_copy = hosts.from_first((kept / source.CONFIG).exists)
     return source.ModelSource(student.source.name, kept, None) if has_copy else student.source
 
 
@@ -77,14 +91,15 @@ def write_student(
     # First, since `export/` is what marks a run as finished.
     if run.settings.lora.rank:
         adapter = folder.with_name(ADAPTER.replace("export", folder.name))
-        with _replacing(adapter, exporting.ADAPTER_CONFIG, made_of) as draft:
+        with _replacing(adapter, source.ADAPTER_CONFIG, made_of) as draft:
             exporting.export_adapter(
                 model, draft, settings=run.settings.lora, source=student.source
             )
             if not hosts.index():
                 exporting.write_tokenizer(draft, files, run.student_template)
+                exporting.write_stop_ids(draft, files, run.stop_ids)
         _log.info("The adapter is in %s", adapter)
-    with _replacing(folder, exporting.CONFIG, made_of) as draft:
+    with _replacing(folder, source.CONFIG, made_of) as draft:
         exporting.export(
             model,
             draft,

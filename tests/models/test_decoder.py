@@ -54,7 +54,8 @@ def logits_error(decoder, model):
             firsts.append(len(tokens))
             read = enumerate([opening, *response[:-1]], len(start))
             tokens += [(token, n, firsts[-1] + 39) for n, token in read]
-    pack = Packed(*np.array(tokens).T[:, None], None, None, None, None)
+    real = np.ones((1, len(tokens)), bool)
+    pack = Packed(*np.array(tokens).T[:, None], real, real, None, None, None, None)
 
     @jax.jit
     def logits(decoder):

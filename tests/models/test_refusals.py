@@ -28,11 +28,7 @@ def folder(original, tmp_path):
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope type longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope type dynamic"),
-        (
-            {"use_sliding_window": True, "sliding_window": 8}
-            | {"max_window_layers": 1, "layer_types": None},
-            "sliding window",
-        ),
+        ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised weights \(awq\)"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

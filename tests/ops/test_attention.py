@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from opd_jax.ops import attention, backends, cudnn
+from opd_jax.types import Window
 from tests.step import stepping
 
 
@@ -36,22 +37,28 @@ def two_packs(length):
 
 
 @pytest.mark.parametrize(
-    ("attend", "length", "is_packed"),
+    ("attend", "length", "is_packed", "reach"),
     [
-        (attention.attend, 43, True),  # In blocks, of which the last is not full.
-        (attention.attend, 23, True),
-        (attention.attend, 43, False),
-        (splash, 290, True),
-        (splash, 11, False),
-        (as_for_cudnn, 290, True),
-        (as_for_cudnn, 13, False),
+        (attention.attend, 43, True, 0),  # In blocks, of which the last is not full.
+        (attention.attend, 23, True, 4),
+        (attention.attend, 43, True, 9),
+        (attention.attend, 43, False, 0),
+        (splash, 290, True, 60),
+        (splash, 11, False, 0),
+        (as_for_cudnn, 290, True, 0),
+        (as_for_cudnn, 290, True, 60),
+        (as_for_cudnn, 13, False, 0),
     ],
 )
-def test_values_and_gradients_match_pytorch(attend, length, is_packed, monkeypatch):
+def test_values_and_gradients_match_pytorch(attend, length, is_packed, reach, monkeypatch):
     stepping.resize(monkeypatch, attention_block=8)
     monkeypatch.setattr(cudnn, "QUERY_BLOCK", 128)
     monkeypatch.setattr("opd_jax.ops.splash._QUERIES_A_CALL", 256)
     last, visible = two_packs(length) if is_packed else (None, np.tri(length, dtype=bool)[None])
+    positions = visible.sum(-1, np.int32) - 1
+    window = Window(positions, positions + reach) if reach else None
+    if reach:
+        visible &= positions[..., None] - positions[:, None] <= reach
     rng, shapes = np.random.default_rng(0), [(2, length, 6, 8), *[(2, 2, length, 8)] * 2]
     inputs = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
     inputs[0] *= 8**-0.5
@@ -59,7 +66,7 @@ def test_values_and_gradients_match_pytorch(attend, length, is_packed, monkeypat
 
     @jax.jit
     def forward_and_backward(*inputs):
-        output, backward = jax.vjp(lambda *x: attend(*x, last), *inputs)
+        output, backward = jax.vjp(lambda *x: attend(*x, last, window), *inputs)
         return output, backward(cotangent)
 
     output, gradients = forward_and_backward(*inputs)
@@ -79,7 +86,7 @@ def test_values_and_gradients_match_pytorch(attend, length, is_packed, monkeypat
 
 def test_memory_is_linear_in_the_length():
     def scratch_bytes(length):
-        gradient = jax.grad(lambda *x: attention.attend(*x, None).sum(), (0, 1, 2))
+        gradient = jax.grad(lambda *x: attention.attend(*x, None, None).sum(), (0, 1, 2))
         keys = jnp.zeros((1, 1, length, 8))
         compiled = jax.jit(gradient).lower(jnp.zeros((1, length, 2, 8)), keys, keys).compile()
         return compiled.memory_analysis().temp_size_in_bytes

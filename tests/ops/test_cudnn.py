@@ -27,7 +27,7 @@ def warnings_while_matching_pytorch(monkeypatch):
         *(torch.tensor(x.astype(float)) for x in (queries, keys, values)), is_causal=True, scale=1
     )
     for _ in range(2):
-        attend = jax.jit(lambda *arrays: attention.attend(*arrays, None))
+        attend = jax.jit(lambda *arrays: attention.attend(*arrays, None, None))
         mixed = attend(queries.swapaxes(1, 2), keys, values).swapaxes(1, 2)
         np.testing.assert_allclose(mixed.astype(np.float32), expected, atol=0.03)
     return said

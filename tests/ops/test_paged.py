@@ -34,8 +34,8 @@ def filled_pool(lengths, page, width, dtype):
 
 
 def write_and_attend(kernel, stored, new, queries, pages, lengths):
-    table = paged.table(stored[0], pages, lengths)
-    return paged.write_and_attend(kernel, stored, new, queries, table)
+    table = paged.table(kernel, stored[0], pages, lengths)
+    return paged.write_and_attend(stored, new, queries, table)
 
 
 def assert_writes_one_place_and_reads_its_own(kernel, arguments, atol):

@@ -53,7 +53,7 @@ def test_splash_forward_and_backward(races, is_packed, monkeypatch):
 
     @functools.partial(jax.jit, static_argnums=0)
     def both_ways(attend, *arrays):
-        mixed, backward = jax.vjp(lambda *own: attend(*own, last), *arrays)
+        mixed, backward = jax.vjp(lambda *own: attend(*own, last, None), *arrays)
         return mixed, backward(upstream)
 
     assert_close(both_ways(splash.attend, *arrays), both_ways(attention.plain, *arrays))

@@ -18,12 +18,12 @@ from opd_jax.planning import gpus, layout, lowering
 V6E = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
 
 
-def lowered(device, memory, platform, overrides=None):
+def lowered(device, memory, platform, overrides=None, config="configs/math.py"):
     jax._src.mesh.AbstractDevice = lambda **_: device
     traced = jax.stages.Traced
     traced.lower = functools.partialmethod(traced.lower, lowering_platforms=(platform,))
     overrides = (overrides or {}) | {"precision.compute": "bfloat16"}
-    settings = validation.resolve(opd_jax.load_config("configs/math.py", overrides=overrides))
+    settings = validation.resolve(opd_jax.load_config(config, overrides=overrides))
     job = layout.job_on(jax.devices(), settings, settings.data.max_prompt_tokens, memory)
     job = dataclasses.replace(job, platform=device.platform)
     settings = layout.choose_together({"": settings}, {"": job})[""]
@@ -31,8 +31,8 @@ def lowered(device, memory, platform, overrides=None):
     return step.lowered
 
 
-def print_for_v6e(overrides):
-    print(lowered(V6E, 33.6e9, "tpu", overrides).as_text())
+def print_for_v6e(*chosen):
+    print(lowered(V6E, 33.6e9, "tpu", *chosen).as_text())
 
 
 def print_for_h100():

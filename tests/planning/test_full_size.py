@@ -43,9 +43,7 @@ def operations_on(program, elements):
     return found - {None, "while", "return"}
 
 
-@pytest.mark.parametrize(
-    "overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("overrides", [{}, pytest.param(OPTIONAL, marks=pytest.mark.slow)])
 def test_the_recipe_lowers_with_its_kernels_and_asks_for_no_copy_of_its_cache(overrides):
     program = printed("print_for_v6e", 16, overrides)
     kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
@@ -64,6 +62,15 @@ def test_it_lowers_with_its_kernels_when_it_drafts_and_carries_over():
     program = printed("print_for_v6e", 16, LONG_TAIL)
     kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
     assert "paged" in kernels and "splash" in kernels and "callback" not in program
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["", ":moe", ":3.5"])
+def test_the_qwen3_recipes_lower_with_their_kernels(preset):
+    program = printed("print_for_v6e", 16, {}, f"configs/qwen3.py{preset}")
+    kernels = " ".join(re.findall(r'kernel_name = "(\w+)"', program))
+    assert "paged" in kernels and "splash" in kernels and "callback" not in program
+    assert ("ragged_dot" in program) == (preset == ":moe")
 
 
 def test_the_recipe_lowers_for_cuda_with_cudnn_at_lengths_that_it_is_sound_at():

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
-from opd_jax.models import architecture
+from opd_jax.models import families
 from opd_jax.planning import chips, footprint, layout, plan, roofline, shapes, slices
 from opd_jax.planning.footprint import Job
 from tests import tiny
@@ -113,7 +113,7 @@ def test_flops_are_pytorchs_count_but_for_the_masked_half_of_attention():
     model, prompt, response = tiny.make_model(attn_implementation="eager"), 20, 44
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, prompt + response, dtype=int), logits_to_keep=response)
-    shape = architecture.from_config(model.config.to_dict(), "m")
+    shape = families.architecture(model.config.to_dict(), "m")
     masked = 2 * shape.layers * shape.heads * shape.head_width * (prompt + response) ** 2
     job = Job(shape, shape, prompt, 4, "cpu", 1, 1e9)
     work = roofline.of_step(schema.Settings(), job, (), *np.array([[prompt], [0], [response]]))

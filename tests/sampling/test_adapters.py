@@ -9,7 +9,8 @@ import torch
 from opd_jax import sharding
 from opd_jax.config import schema
 from opd_jax.models import decoding, lora, weights
-from opd_jax.models.decoder import KVCache
+from opd_jax.models.mixer import Cursors, Room
+from opd_jax.ops.paged import KVCache
 from opd_jax.types import Prompts
 from tests import reference, tiny
 
@@ -37,11 +38,12 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
     @jax.jit
     def logits(model):
         tables, slots = decoding.gathered_tables(model, dtype), jnp.arange(len(ids))
-        decoder = decoding.TokenDecoder(model, tables, jnp.ones(4096, bool), dtype, "plain", None)
         # Each prompt is one page.
-        cache = [*map(KVCache, *model.prefill(prompts, dtype))]
-        table = slots[:, None]
-        return decoder.decode(cache, table, ids[:, -1], jnp.asarray(prompts.lengths_P))[0]
+        (kept,), page = model.prefill(prompts, dtype), prompts.ids_PS.shape[1]
+        room = Room(len(ids), len(ids), page, page, 0, dtype, "plain")
+        decoder = decoding.TokenDecoder(model, tables, jnp.ones(4096, bool), dtype, room, [None])
+        lanes = Cursors(slots, slots[:, None], jnp.asarray(prompts.lengths_P))
+        return decoder.decode([[*map(KVCache, *kept)]], lanes, ids[:, -1])[0]
 
     exact = reference.load(folder).requires_grad_(False)
     was = exact(torch.tensor(ids), logits_to_keep=1).logits[:, 0]
@@ -50,7 +52,9 @@ def test_the_logits_after_a_prompt_move_as_far_as_in_float64(tmp_path):
         changes = (
             settings.alpha / 4 * np.asarray(adapters[name.replace("_A", "_B")] @ adapters[name])
         )
-        for part, change in zip(weights.hugging_face_names(name, 2), changes, strict=True):
+        for part, change in zip(
+            weights.hugging_face_names(name, after.architecture), changes, strict=True
+        ):
             exact.get_parameter(part.replace("lora_A", "weight")).add_(torch.tensor(change))
     wanted = (exact(torch.tensor(ids), logits_to_keep=1).logits[:, 0] - was).numpy()
 

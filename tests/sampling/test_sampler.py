@@ -65,9 +65,9 @@ def record_passes(monkeypatch):
     """Returns a list that gets each pass's lengths, which are 0 in idle slots."""
     calls, decode = [], decoding.TokenDecoder.decode
 
-    def counted(self, cache, table, ids, lengths):
-        jax.debug.callback(lambda own: calls.append(np.array(own)), lengths)
-        return decode(self, cache, table, ids, lengths)
+    def counted(self, cache, lanes, ids):
+        jax.debug.callback(lambda own: calls.append(np.array(own)), lanes.lengths_B)
+        return decode(self, cache, lanes, ids)
 
     monkeypatch.setattr(decoding.TokenDecoder, "decode", counted)
     return calls

@@ -61,9 +61,7 @@ def rows(ids, lengths, logprobs=None):
 def row_by_row(rows):
     """Gives each row a pack of its own, with no prompt, so that [B, C] is [R, T]."""
     (row, position), zeros = jnp.indices(rows.ids_RT.shape), jnp.zeros(len(rows.ids_RT), int)
-    own = Packed(
-        None, None, None, jnp.where(rows.is_real_RT, row, len(row)), position, zeros, zeros
-    )
+    own = Packed(*[None] * 5, jnp.where(rows.is_real_RT, row, len(row)), position, zeros, zeros)
     return Packs(own, own, Size(1, row.shape[1]))
 
 

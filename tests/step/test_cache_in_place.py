@@ -28,7 +28,7 @@ def test_only_a_planted_fault_copies_the_cache(pair, monkeypatch, reads_the_old_
     def keeping_the_old(decoder, cache, *arguments):
         logits, new = step(decoder, cache, *arguments)
         old, new = jax.lax.optimization_barrier((cache, new))
-        return logits + (old[0].keys * new[0].keys).sum(), new
+        return logits + (old[0][0].keys * new[0][0].keys).sum(), new
 
     # The compiler would dissolve a loop of one pass.
     stepping.resize(monkeypatch, passes_a_round=16)

@@ -13,7 +13,8 @@ import opd_jax
 from opd_jax import sharding
 from opd_jax.config import schema, validation
 from opd_jax.models import int8_cache, int8_weights, weights
-from opd_jax.models.decoder import KVCache
+from opd_jax.models.rope import Rope
+from opd_jax.ops.paged import KVCache
 from opd_jax.planning import footprint
 from opd_jax.types import Prompts
 from tests import reference, tiny
@@ -64,8 +65,9 @@ def sampled(pair, dtype, attention="auto"):
     options = {"int8_cache": True, "dtype": dtype, "attention": attention}
     program = stepping.sampling_program(model, PROMPTS, settings, stepping.tables(), **options)
     with program.spec.backend.tracing():
-        cache = model.prefill(prompts, jnp.dtype(dtype))
-    return stepping.sampled(program), int8_cache.scales(cache, prompts.lengths_P), program
+        (cache,) = model.prefill(prompts, jnp.dtype(dtype))
+    scales = int8_cache.scales(cache, prompts.lengths_P, model.architecture.pattern[0].rope)
+    return stepping.sampled(program), scales, program
 
 
 @torch.no_grad()
@@ -101,7 +103,7 @@ def test_the_paged_kernel_reads_an_int8_cache(pair):
 def test_scales_cover_the_real_positions_and_both_channels_of_a_rotation():
     x = np.full((1, 2, 1, 3, 4), 1e6, np.float32)
     x[0, 0, 0, :2] = [[3, 0, 4, 1], [-1, 2, 0, 0]]
-    keys, values = int8_cache.scales(KVCache(x, x), np.array([2]))
+    keys, values = int8_cache.scales(KVCache(x, x), np.array([2]), Rope((1.0, 0.1)))
     np.testing.assert_allclose(keys[0, 0] * 64, [5, 3.5, 5, 3.5], rtol=1e-6)
     np.testing.assert_allclose(values[0, 0] * 64, [3, 2.5, 4, 2.5], rtol=1e-6)
 

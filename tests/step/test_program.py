@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from opd_jax.config import schema
-from opd_jax.models import architecture
+from opd_jax.models import families
 from opd_jax.ops import backends
 from tests import tiny
 from tests.step import stepping
@@ -32,7 +32,7 @@ def lowered(request):
         rollout=schema.Sampling(prompts=2, group_size=2, max_new_tokens=LENGTH, top_k=20),
         train=schema.Train(microbatch_tokens=ROWS * LENGTH, remat=True),
     )
-    model = architecture.from_config(tiny.make_model(vocab_size=VOCABULARY).config.to_dict(), "m")
+    model = families.architecture(tiny.make_model(vocab_size=VOCABULARY).config.to_dict(), "m")
     return stepping.lowered(settings, model, "bfloat16")
 
 

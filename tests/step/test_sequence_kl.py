@@ -83,8 +83,8 @@ def test_only_gamma_1_with_sums_has_the_sequence_level_gradient(models, gamma, r
 
     got = expected_gradient(models, schema.Objective("sampled", reduction=reduction, gamma=gamma))
 
-    errors = []
+    errors, shape = [], tiny.load_decoder(models[0]).architecture
     for name, gradient in got.items():
-        (theirs,) = (wanted[own] for own in weights.hugging_face_names(name, 1))
+        (theirs,) = (wanted[own] for own in weights.hugging_face_names(name, shape))
         errors.append(np.linalg.norm(gradient.ravel() - theirs.ravel()) / np.linalg.norm(theirs))
     assert max(errors) < 1e-4 if exact else min(errors) > 0.05

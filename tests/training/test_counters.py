@@ -20,9 +20,9 @@ def passes(monkeypatch):
     """The slots of each pass of a model."""
     seen, decode = [], decoding.TokenDecoder.decode
 
-    def counted(self, cache, table, ids, lengths):
+    def counted(self, cache, lanes, ids):
         jax.debug.callback(lambda ids: seen.append(len(ids)), ids)
-        return decode(self, cache, table, ids, lengths)
+        return decode(self, cache, lanes, ids)
 
     monkeypatch.setattr(decoding.TokenDecoder, "decode", counted)
     return seen

@@ -47,7 +47,9 @@ def with_initial_adapters(config):
     )
     model = peft.get_peft_model(reference.load(config.student.model), described).double()
     for name, stacked in weights.by_name(lora.trainable(ours)).items():
-        for part, values in zip(weights.hugging_face_names(name, 2), stacked, strict=True):
+        for part, values in zip(
+            weights.hugging_face_names(name, ours.architecture), stacked, strict=True
+        ):
             weight = model.get_parameter(f"base_model.model.{part}.default.weight")
             weight.data = torch.tensor(np.asarray(values), dtype=torch.float64)
     return model

@@ -10,7 +10,7 @@ import safetensors.numpy
 import tokenizers
 import transformers
 
-from opd_jax.models import architecture, weights
+from opd_jax.models import families, weights
 from opd_jax.models.decoder import Decoder
 from opd_jax.studies.lab import journeys
 
@@ -80,11 +80,11 @@ def save_random_model(folder: Path, width: int) -> None:
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    shape, random = architecture.from_config(config, folder.name), np.random.default_rng(width)
+    shape, random = families.architecture(config, folder.name), np.random.default_rng(width)
     tensors = {}
     for name, weight in weights.by_name(Decoder(shape)).items():
-        size = weight.shape[1:] if name.startswith("layers.") else weight.shape
-        for part in weights.hugging_face_names(name, shape.layers):
+        size = weight.shape[1:] if weights.is_stacked(name) else weight.shape
+        for part in weights.hugging_face_names(name, shape):
             values = np.ones(size) if len(size) == 1 else random.normal(0, size[1] ** -0.5, size)
             tensors[part] = values.astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
