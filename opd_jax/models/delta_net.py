@@ -144,7 +144,9 @@ class DeltaNet(nnx.Module):
         )
         # The latest position first.
         taps_JO = self.conv1d.matrix(gate.dtype)[:, 0, ::-1].T
-        taps_JNC = by_head(*jax.lax.split(taps_JO, sizes.channels, 1)).astype(jnp.float32)
+        # Cut up whole on each device, or the devices would trade the parts for every token.
+        taps = sharding.everywhere(jax.lax.split(taps_JO, sizes.channels, 1))
+        taps_JNC = by_head(*taps).astype(jnp.float32)
         mix = functools.partial(mix, sizes)
         if mesh := sharding.current():
             rows, heads = sharding.partition(mesh, (len(gate), sizes.key_heads), ("rows", "heads"))

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import logging
 from pathlib import Path
 
 import jax
@@ -14,6 +13,7 @@ import torch
 import transformers
 
 import opd_jax
+from opd_jax.commands.export import export_checkpoint
 from opd_jax.config import schema
 from opd_jax.models import exporting, pattern, source
 from tests import reference, tiny
@@ -177,15 +177,14 @@ def test_an_export_has_the_changed_weights_and_all_else_of_its_source(family, tm
 
 
 @slow
-def test_a_checkpoint_exports_with_its_tower_after_the_base_is_gone(pair, tmp_path, caplog):
+def test_a_checkpoint_exports_with_its_tower_after_the_base_is_gone(pair, tmp_path, monkeypatch):
     own = families.pair(pair, tmp_path, "qwen3_5", "smollm3")
-    with caplog.at_level(logging.WARNING):
-        first = opd_jax.train(own.config({"rollout.draft_tokens": 3}), tmp_path / "run").export_path
-    assert "rollout.draft_tokens is off" in (tmp_path / "run/train.log").read_text()
+    warnings = []
+    monkeypatch.setattr("opd_jax.models.pair._log.warning", lambda text, *_: warnings.append(text))
+    first = opd_jax.train(own.config({"rollout.draft_tokens": 3}), tmp_path / "run").export_path
+    assert any("rollout.draft_tokens is off" in text for text in warnings)
     expected = safetensors.torch.load_file(first.rename(tmp_path / "first") / "model.safetensors")
     own.student.rename(tmp_path / "gone")
-    from opd_jax.commands.export import export_checkpoint
-
     again = safetensors.torch.load_file(export_checkpoint(tmp_path / "run") / "model.safetensors")
     assert again.keys() == expected.keys() and any("visual" in key for key in again)
 
