@@ -62,9 +62,10 @@ def _added_tokens(case: Case) -> Iterator[Finding]:
     if not case.task.pair.tables.translation:
         return
     only = {}
-    for member, others in ((case.student, case.teacher_tokens), (case.teacher, case.tokens)):
+    tokens = case.tokens, case.teacher_tokens
+    for member, own, others in ((case.student, *tokens), (case.teacher, *tokens[::-1])):
         known, added = set(others), member.chat.tokenizer.get_added_vocab()
-        only[member.chat.role] = sorted(text for text in added if text.encode() not in known)
+        only[member.chat.role] = sorted(text for text, n in added.items() if own[n] not in known)
     if not any(only.values()):
         return
     message = (

@@ -5,6 +5,7 @@ The small files are the source's own, changed only where training changed them.
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,37 +65,49 @@ def export(
 def export_adapter(
     model: Decoder, folder: Path, *, settings: schema.Lora, source: ModelSource
 ) -> None:
-    """Writes the adapters in float32. Every host calls it, and host 0 writes."""
-    family = families.of(source.read_json(CONFIG))
-    tensors = {
-        family.module + part.removeprefix("model."): values
-        for name, stacked in weights.by_name(lora.trainable(model)).items()
-        for part, values in zip(
+    """Writes the adapters in float32. Every host calls it, and host 0 writes.
+
+    peft misreads an adapter whose base is an adapter, so a student's own are joined to the new.
+    """
+    factors = {
+        module: (a_RD, b_OR)
+        for name, own in lora.adapters(model).items()
+        for module, a_RD, b_OR in zip(
             weights.hugging_face_names(name, model.architecture),
-            _on_host(stacked, is_stacked=True),
+            *(_on_host(part[...], is_stacked=True) for part in (own.lora_A, own.lora_B)),
             strict=True,
         )
     }
     if hosts.index():
         return
-    modules = sorted({name.rpartition(".")[0] for name in tensors})
+    family, scale = families.of(source.read_json(CONFIG)), settings.alpha / settings.rank
     # By their last names alone, peft would also adapt a vision tower or the experts.
-    is_plain = not (family.untouched or model.architecture.experts)
+    is_plain = not (family.untouched or model.architecture.experts or source.base)
+    for module, a_RD, b_OR in stored.adapter_factors(source):
+        own = factors.get(module, (a_RD[:0], b_OR[:, :0]))
+        factors[module] = np.vstack([own[0], a_RD]), np.hstack([own[1], b_OR / scale])
+    factors = {re.sub(r"^model\.(?=layers)", family.module, name): x for name, x in factors.items()}
+    rank = max(len(a_RD) for a_RD, _ in factors.values())
+    while source.base:
+        source = source.base
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.name if source.commit else source.place,
         "revision": source.commit,
-        "r": settings.rank,
-        "lora_alpha": settings.alpha,
+        "r": rank,
+        "lora_alpha": settings.alpha * (rank / settings.rank),
         "lora_dropout": 0.0,
-        "target_modules": sorted(set(settings.targets)) if is_plain else modules,
+        "target_modules": sorted(set(settings.targets) if is_plain else factors),
         "bias": "none",
         "inference_mode": True,
     }
-    storage.write_tensors(
-        folder / ADAPTER_WEIGHTS, {f"{peft.PREFIX}{name}.weight": x for name, x in tensors.items()}
-    )
+    tensors = {}
+    for module, (a_RD, b_OR) in factors.items():
+        spare, name = (0, rank - len(a_RD)), f"{peft.PREFIX}{module}.lora_{{}}.weight"
+        tensors[name.format("A")] = np.pad(a_RD, [spare, (0, 0)])
+        tensors[name.format("B")] = np.pad(b_OR, [(0, 0), spare])
+    storage.write_tensors(folder / ADAPTER_WEIGHTS, tensors)
     _write_json(folder / ADAPTER_CONFIG, config)
 
 

@@ -40,7 +40,7 @@ def dequantised(
                 "or choose the unquantised one."
             )
         reader = functools.partial(_read, weight, scale, spans)
-        # It has three bits of mantissa, so a frozen model loses nothing in 16 bits.
+        # It has three bits of mantissa, so 16 bits are ample for a frozen model.
         found[name] = dataclasses.replace(weight, dtype="BF16", reader=reader)
     return {name: own for name, own in found.items() if not (rounded and name.endswith(_UNUSED))}
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from opd_jax.config import schema
 from opd_jax.errors import UserError
-from opd_jax.models import families, source
+from opd_jax.models import families, source, stored
 from opd_jax.models.architecture import Architecture
 from opd_jax.text import chat, masks, matching, vocabulary
 from opd_jax.text.byte_alignment import ByteAligner
@@ -46,9 +46,17 @@ def open_pair(
     `settled_student` is an earlier task's: a student has one template for all its tasks.
     """
     student, teacher = open_members(settings, revisions, date, settled_student)
+    members = student, teacher
+    tokens = [checked_tokens(member) for member in members]
+    # One tokenizer stays one vocabulary, also where only one model has its last embeddings.
+    is_shared = len(tokens[0]) != len(tokens[1]) and (
+        student.chat.tokenizer.get_vocab() == teacher.chat.tokenizer.get_vocab()
+    )
     ours, theirs = (
-        matching.Side(member.chat.tokenizer, checked_tokens(member), member.stop_ids)
-        for member in (student, teacher)
+        matching.Side(
+            member.chat.tokenizer, min(tokens, key=len) if is_shared else own, member.stop_ids
+        )
+        for member, own in zip(members, tokens, strict=True)
     )
     _compare_thinking(student.chat, teacher.chat)
     match = matching.match(ours, theirs, settings.vocabulary.match, settings.mask)
@@ -75,7 +83,7 @@ def open_members(
     for member, other in ((student, teacher), (teacher, student)):
         if member is not settled_student:
             _settle_template(member.chat, other.chat)
-    _check_layers(settings, student, teacher)
+    _check_models(settings, student, teacher)
     return student, teacher
 
 
@@ -126,12 +134,14 @@ def _are_unused(member: Member, first: int) -> bool:
     )
 
 
-def _check_layers(settings: schema.Settings, student: Member, teacher: Member) -> None:
+def _check_models(settings: schema.Settings, student: Member, teacher: Member) -> None:
     if settings.router != schema.Router() and not student.architecture.expert_layers:
         raise UserError(
             f"router.balance and router.frozen are for a student with experts, and "
             f"{student.source.name} has none. Leave them at their defaults."
         )
+    if settings.lora.rank:
+        list(stored.adapter_factors(student.source))  # What could not be exported is refused now.
     recurrent = {m.source.name for m in (student, teacher) if m.architecture.is_recurrent}
     if recurrent and settings.rollout.draft_tokens:
         _log.warning(

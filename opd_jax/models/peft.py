@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,22 @@ def merged(
     if unread:
         raise _refusal(name, f"the tensor {min(unread)}")
     return found
+
+
+def factors(
+    adapter: dict[str, Tensor], config: Mapping[str, Any], name: str
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yields each module with its A and its scaled B, of an adapter that has nothing else."""
+    for key, a in adapter.items():
+        if key.endswith(".lora_A.weight"):
+            module = key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
+            b_OR = adapter[key.replace("lora_A", "lora_B")].read().astype(np.float32)
+            yield module, a.read().astype(np.float32), _scale(config, module, a.shape[0]) * b_OR
+        elif not key.endswith(".lora_B.weight"):
+            raise UserError(
+                f"The adapter {name} has {key}, so new adapters cannot be exported together with "
+                "it. Set lora.rank=0, or merge it with peft's merge_and_unload() and give that."
+            )
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:

@@ -7,7 +7,7 @@ tensors.
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,18 @@ def untouched(source: ModelSource) -> dict[str, np.ndarray]:
         return {}
     copy = source.folder / UNTOUCHED
     found = tensors.of_file(copy) if copy.exists() else open_tensors(source, False).untouched
-    return {name: tensor.read() for name, tensor in found.items()}
+    return {
+        name: tensor.read().astype(tensors.STORED[tensor.dtype]) for name, tensor in found.items()
+    }
+
+
+def adapter_factors(source: ModelSource) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yields each module, with A and the scaled B, of all the adapters that make up a model."""
+    if source.base:
+        own = tensors.of_file(*source.weight_files())
+        for module, a, b in peft.factors(own, source.read_json(ADAPTER_CONFIG), source.name):
+            yield _ours(module), a, b
+        yield from adapter_factors(source.base)
 
 
 def _listed(source: ModelSource, tied_head: bool) -> dict[str, Tensor]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from opd_jax import storage
 from opd_jax.errors import UserError, first_line
@@ -22,7 +21,7 @@ FLOATS: dict[str, Any] = {
     "BF16": jnp.bfloat16,
 }
 FP8: dict[str, Any] = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
-_STORED = FLOATS | FP8 | {"I64": np.int64, "I32": np.int32, "U8": np.uint8, "BOOL": np.bool_}
+STORED = FLOATS | FP8 | {"I64": np.int64, "I32": np.int32, "U8": np.uint8, "BOOL": np.bool_}
 # The format's own limit.
 _LONGEST_HEADER = 100_000_000
 
@@ -47,45 +46,24 @@ class Tensor:
 
 
 def of_file(path: Path) -> dict[str, Tensor]:
-    if not storage.on_disk(path):
-        return _by_header(path)
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-            found = {
-                name: Tensor(
-                    tuple(own.get_shape()),
-                    own.get_dtype(),
-                    functools.partial(_read, path, name),
-                    False,
-                )
-                for name, own in views.items()
-            }
-    except (safetensors.SafetensorError, OSError) as error:
-        raise _damaged(path, first_line(error)) from error
-    return _by_header(path) if any(own.dtype in FP8 for own in found.values()) else found
+    """Reads the header itself: a file is 8 bytes of length, a JSON header, and data.
 
-
-def _read(path: Path, name: str, index: tuple[slice, ...]) -> np.ndarray:
-    # Opened anew each time, so that the pages of what has been read are released.
-    with safetensors.safe_open(path, framework="numpy") as file:
-        return file.get_slice(name)[index] if index else file.get_tensor(name)
-
-
-def _by_header(path: Path) -> dict[str, Tensor]:
-    """The library opens only local files, and gives NumPy no FP8.
-
-    A file is 8 bytes of length, a JSON header, and data.
+    The library opens only local files, gives NumPy no FP8, and parses the header at each opening.
     """
     size = storage.size(path)
     start = 8 + int.from_bytes(storage.read_range(path, 0, 8) if size else b"", "little")
     if start > min(size, _LONGEST_HEADER):
         raise _damaged(path, "its header is cut short")
-    text = storage.read_range(path, 8, start)
+    text, is_ranged = storage.read_range(path, 8, start), not storage.on_disk(path)
 
     def listed(own: dict[str, Any]) -> Tensor:
-        shape, dtype, offset = tuple(own["shape"]), own["dtype"], start + own["data_offsets"][0]
-        return Tensor(shape, dtype, functools.partial(_read_rows, path, offset, shape, dtype), True)
+        shape, dtype, (first, end) = tuple(own["shape"]), own["dtype"], own["data_offsets"]
+        if dtype in STORED and end - first != math.prod(shape) * np.dtype(STORED[dtype]).itemsize:
+            raise ValueError(f"{end - first} bytes for the shape {shape}")
+        reader = functools.partial(
+            _read_rows if is_ranged else _read_mapped, path, start + first, shape, dtype
+        )
+        return Tensor(shape, dtype, reader, is_ranged)
 
     try:
         header = {name: own for name, own in json.loads(text).items() if name != "__metadata__"}
@@ -98,10 +76,17 @@ def _by_header(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def _read_mapped(
+    path: Path, offset: int, shape: tuple[int, ...], stored: str, index: tuple[slice, ...]
+) -> np.ndarray:
+    # Mapped anew each time, so that the pages of what has been read are released.
+    return np.array(np.memmap(path, STORED[stored], "r", offset, shape or 1).reshape(shape)[index])
+
+
 def _read_rows(
     path: Path, offset: int, shape: tuple[int, ...], stored: str, index: tuple[slice, ...]
 ) -> np.ndarray:
-    dtype, rows = np.dtype(_STORED[stored]), index[0] if index else slice(0, 1)
+    dtype, rows = np.dtype(STORED[stored]), index[0] if index else slice(0, 1)
     row = dtype.itemsize * math.prod(shape[1:])
     content = storage.read_range(path, offset + rows.start * row, offset + rows.stop * row)
     values = np.frombuffer(content, dtype).reshape(-1, *shape[1:])

@@ -25,7 +25,10 @@ def token_bytes(tokenizer: Any) -> list[bytes | None]:
     decoder = tokenizer.backend_tokenizer.decoder
     byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
     alphabet = _byte_level_alphabet()
-    added = tokenizer.get_added_vocab()
+    # Gemma's runs of spaces are added tokens, and are spelled as any other of its tokens.
+    added = {
+        own.content for own in tokenizer.added_tokens_decoder.values() if byte_level or own.special
+    }
 
     def meaning(token: str) -> bytes:
         if not byte_level and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
@@ -134,7 +137,10 @@ class Speller:
                 continue  # The next token holds more of the same character.
             wanted = text[done:end].encode(errors="surrogateescape")
             group = ids[first : index + 1]
-            meanings = [self._vocabulary[token_id] or b"" for token_id in group]
+            # The tokenizer may have an id for which the model has no embedding.
+            meanings = [
+                self._vocabulary[i] or b"" if i < len(self._vocabulary) else b"" for i in group
+            ]
             if b"".join(meanings) == wanted:
                 yield from map(Piece, group, map(len, meanings))
             else:

@@ -1,5 +1,6 @@
 """The newer families compute, train and export as transformers has them."""
 
+import datetime
 import importlib.util
 import json
 from pathlib import Path
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
@@ -16,6 +18,8 @@ import opd_jax
 from opd_jax.commands.export import export_checkpoint
 from opd_jax.config import schema
 from opd_jax.models import exporting, pattern, source
+from opd_jax.models.pair import open_pair
+from opd_jax.text import vocabulary
 from tests import reference, tiny
 from tests.models import families
 from tests.models.test_decoder import logits_error
@@ -195,6 +199,38 @@ def test_an_added_token_without_an_embedding_is_never_sampled(tmp_path):
     folder = tiny.save_model(tmp_path, families.make("mistral"), tokenizer)
     assert len(tokenizer) == tiny.TOKENS + 1
     assert opd_jax.generate(str(folder), ["<image_soft_token>"], max_new_tokens=2)
+    larger = tiny.save_model(
+        tmp_path / "larger", families.make("mistral", vocab_size=288), tokenizer
+    )
+    settings = schema.Settings(
+        student=schema.Model(str(folder)), teacher=schema.Teacher(str(larger))
+    )
+    tables = open_pair(settings, {}, datetime.date.today()).tables
+    assert tables.translation is None and len(tables.is_token_V) == tiny.TOKENS
+
+
+def test_gemmas_runs_of_spaces_are_spaces():
+    words = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "x"]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: n for n, word in enumerate(words)}, [], byte_fallback=True)
+    )
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    steps = tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback()
+    backend.decoder = tokenizers.decoders.Sequence([*steps])
+    backend.add_tokens(["▁▁▁▁"])
+    tokenizer, text = transformers.PreTrainedTokenizerFast(tokenizer_object=backend), "\n    xé x"
+    meanings, ids = vocabulary.token_bytes(tokenizer), tokenizer.encode(text)
+    assert 258 in ids and b"".join(meanings[n] for n in ids) == text.encode()
+    assert [
+        piece.id for piece in vocabulary.Speller(tokenizer, meanings)([text.encode()])[0]
+    ] == ids
+
+
+def test_mistral_with_layer_types_follows_them_as_transformers_does(tmp_path):
+    tiny.save_model(tmp_path, families.make("mistral", head_dim=8))
+    tiny.edit_json(tmp_path / "config.json", layer_types=[families.FULL, families.SLIDING])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert logits_error(tiny.load_decoder(tmp_path), model) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,12 @@ import transformers
 
 import opd_jax
 from opd_jax import UserError
-from opd_jax.models import exporting, source, weights
+from opd_jax.config import schema
+from opd_jax.models import exporting, lora, source, weights
 from tests import reference, tiny
 from tests.models import families
+from tests.models.test_decoder import logits_error
+from tests.step import stepping
 
 
 def assert_same_weights(folder, expected):
@@ -88,6 +91,18 @@ def test_an_adapter_that_cannot_be_merged_is_refused_by_name(base, pair, changes
     )
     with pytest.raises(UserError, match=named):
         tiny.load_decoder(adapter)
+
+
+def test_new_adapters_on_an_adapter_export_as_one_that_peft_loads(base, tmp_path):
+    first, _ = save_adapter(tmp_path, base, target_modules=["q_proj", "up_proj"])
+    settings = schema.Lora(rank=2, targets=("q_proj", "o_proj"))
+    model = lora.start(tiny.load_decoder(first), settings, stepping.mesh(), 0)
+    model = lora.with_trainable(model, jax.tree.map(lambda x: x + 0.05, lora.trainable(model)))
+    files = source.open_model(str(first))
+    exporting.export_adapter(model, tmp_path / "both", settings=settings, source=files)
+    assert (
+        logits_error(model, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "both")) < 1e-4
+    )
 
 
 def test_a_folder_with_a_model_and_an_adapter_is_ambiguous(base, tmp_path):

@@ -1,9 +1,9 @@
-"""Llama, of which SmolLM2 is one, and Mistral, which may give all its layers a window."""
+"""Llama, of which SmolLM2 is one, and Mistral, which may have a window."""
 
 from typing import Any
 
 from opd_jax.models.architecture import Architecture
-from opd_jax.models.families.family import Family, alike, usual
+from opd_jax.models.families.family import Family, alike, by_layer_types, usual
 
 
 def _llama(config: Any) -> Architecture:
@@ -11,7 +11,9 @@ def _llama(config: Any) -> Architecture:
 
 
 def _mistral(config: Any) -> Architecture:
-    pattern = alike(config, config.sliding_window)
+    # transformers reads a config with `layer_types` as Ministral's, which follows them.
+    has_types = getattr(config, "layer_types", None)
+    pattern = by_layer_types(config) if has_types else alike(config, config.sliding_window)
     return usual(config, pattern=pattern, qkv_bias=False, output_bias=False)
 
 
