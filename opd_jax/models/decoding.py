@@ -97,7 +97,7 @@ class TokenDecoder:
             own[0][0].mixer.in_lanes(self._room, states[0], lanes)
             for own, states in zip(self._layers, cache, strict=True)
         ]
-        marks = Marks(*[lanes.lengths_B[:, None] > 0] * 2)
+        marks = Marks(*[sharding.constrain(lanes.lengths_B[:, None] > 0, "rows")] * 2)
         hidden_B1D = embedded(model, table_VD, ids_B[:, None], table_VD.dtype)
         new: Cache = [[] for _ in cache]
         for kind in map([*model.kinds].index, model.pattern):

@@ -83,7 +83,7 @@ class Experts(nnx.Module):
             )
         output_BTD = routed(
             hidden_BTD,
-            jnp.where(is_real_BT[..., None], expert_BTK, sizes.count),
+            sharding.constrain(jnp.where(is_real_BT[..., None], expert_BTK, sizes.count), "rows"),
             weights_BTK,
             *(
                 own.matrix(hidden_BTD.dtype)

@@ -37,6 +37,11 @@ def layer_weights(model: Architecture, tokens: float = 1) -> float:
     return over_layers(model, of_layer)
 
 
+def expert_weights(model: Architecture) -> int:
+    own = model.experts
+    return 3 * model.expert_layers * own.count * own.width * model.width if own else 0
+
+
 def head_weights(model: Architecture) -> int:
     return model.vocabulary * model.width
 

@@ -124,6 +124,11 @@ def _layer_bytes(model: Architecture, job: Job, tokens: int, tensor: int) -> flo
     return job.compute_bytes * max(map(of_layer, model.kinds))
 
 
+def _expert_copy(model: Architecture, job: Job) -> float:
+    """The GPU compiler copies a device's share of all experts in float32 to change their layout."""
+    return 4 * counts.expert_weights(model) / job.devices if job.devices > 1 else 0
+
+
 def room(rollout: schema.Sampling, prompt: int, shards: int, platform: str) -> Room:
     """Returns the sampler's sizes. Its dtype and its kernel are stand-ins."""
     pool = PoolShape.of(rollout, rollout.rows, prompt, shards, platform)
@@ -221,7 +226,7 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
             model, room(rollout, prompt, shards, job.platform), padding * job.compute_bytes, tensor
         ),
         "prompts": kept(prompt * prompts, prompts, tensor=tensor),
-        "weights in transit": job.compute_bytes * moving * model.width,
+        "weights in transit": job.compute_bytes * moving * model.width + 2 * _expert_copy(model, job),
         **again,
     }
 
@@ -256,7 +261,7 @@ def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, fl
     # Trained weights are float32, and computing in it makes no copy of them.
     is_cast = is_full and job.compute_bytes < 4
     return {
-        "gradients": 4 * trained_per_device(model, sizes, settings.lora),
+        "gradients": 4 * trained_per_device(model, sizes, settings.lora) + is_full * _expert_copy(model, job),
         "kept activations": job.compute_bytes * tokens * kept,
         "one layer or the loss": max(backward, head_gradient),
         "cast weights": job.compute_bytes * (own_weights * is_cast + gathered_layer + head),

@@ -62,10 +62,14 @@ def saved(workdir):
     return report, {check["name"]: check for check in report["checks"]}
 
 
-def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path):
+QUICK = "attention,step/sampler_gap,layers/experts,layers/delta_rule,ceilings,token,passes,recipe"
+
+
+@pytest.mark.parametrize("only", [[f"--only={QUICK}"], pytest.param([], marks=pytest.mark.slow)])
+def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path, only):
     (tmp_path / "sitecustomize.py").write_text(BARE)
     ran = subprocess.run(
-        [sys.executable, "-m", "opd_jax.main", "selfcheck", "--tiny", f"--workdir={tmp_path}"],
+        [sys.executable, "-m", "opd_jax.main", "selfcheck", "--tiny", f"--workdir={tmp_path}", *only],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "JAX_NUM_CPU_DEVICES": "2"},
         capture_output=True,
         text=True,
@@ -79,7 +83,7 @@ def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path):
     ]
     assert all(check["figures"] for check in checks.values() if check["passed"])
     assert {name.split("/")[0] for name in checks} == {
-        *("attention", "step", "ceilings", "token", "passes", "recipe")
+        *("attention", "step", "layers", "ceilings", "token", "passes", "recipe")
     }
 
 
@@ -98,8 +102,8 @@ def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_it_finds_carried_responses_whose_keys_are_out_of_place(tmp_path):
     code = (
-        "from opd_jax.sampling import prefill; origin = prefill._Origin\n"
-        "prefill._Origin = lambda a, b, c, d: origin(a, b, c + (c > 0), d)\n"
+        "from opd_jax.sampling import prefill; new = prefill.Arrivals\n"
+        "prefill.Arrivals = lambda *own: new(*own[:-1], own[-1] + (own[-1] > 0))\n"
         "from opd_jax.selfcheck import worker; worker.serve()"
     )
     with pytest.raises(CheckFailed, match="step/long_tail"):
