@@ -73,7 +73,7 @@ def replay(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="hf:openai/gsm8k/main:train")
+    parser.add_argument("--data", default="hf:openai/gsm8k:main:train")
     parser.add_argument("--prompts", type=int, default=8)
     options = parser.parse_args()
     changes = {

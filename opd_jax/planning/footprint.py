@@ -226,7 +226,8 @@ def sampling(settings: schema.Settings, job: Job, own: Sampler) -> dict[str, flo
             model, room(rollout, prompt, shards, job.platform), padding * job.compute_bytes, tensor
         ),
         "prompts": kept(prompt * prompts, prompts, tensor=tensor),
-        "weights in transit": job.compute_bytes * moving * model.width + 2 * _expert_copy(model, job),
+        "weights in transit": job.compute_bytes * moving * model.width
+        + 2 * _expert_copy(model, job),
         **again,
     }
 
@@ -261,7 +262,8 @@ def _update(settings: schema.Settings, job: Job, method: Method) -> dict[str, fl
     # Trained weights are float32, and computing in it makes no copy of them.
     is_cast = is_full and job.compute_bytes < 4
     return {
-        "gradients": 4 * trained_per_device(model, sizes, settings.lora) + is_full * _expert_copy(model, job),
+        "gradients": 4 * trained_per_device(model, sizes, settings.lora)
+        + is_full * _expert_copy(model, job),
         "kept activations": job.compute_bytes * tokens * kept,
         "one layer or the loss": max(backward, head_gradient),
         "cast weights": job.compute_bytes * (own_weights * is_cast + gathered_layer + head),

@@ -69,7 +69,15 @@ QUICK = "attention,step/sampler_gap,layers/experts,layers/delta_rule,ceilings,to
 def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path, only):
     (tmp_path / "sitecustomize.py").write_text(BARE)
     ran = subprocess.run(
-        [sys.executable, "-m", "opd_jax.main", "selfcheck", "--tiny", f"--workdir={tmp_path}", *only],
+        [
+            sys.executable,
+            "-m",
+            "opd_jax.main",
+            "selfcheck",
+            "--tiny",
+            f"--workdir={tmp_path}",
+            *only,
+        ],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "JAX_NUM_CPU_DEVICES": "2"},
         capture_output=True,
         text=True,
