@@ -124,7 +124,7 @@ def poison(monkeypatch):
     return plant
 
 
-@pytest.mark.parametrize("role", ["student", "teacher"])
+@pytest.mark.parametrize("role", [pytest.param("student", marks=pytest.mark.slow), "teacher"])
 def test_a_steps_metrics_and_the_held_out_kl(pair, tmp_path, poison, role):
     poison(getattr(pair, role))
     with stepping.running(pair.config({"eval.every": 1, "eval.samples": 4})) as run:
@@ -167,7 +167,7 @@ def test_no_command_scores_or_saves_garbage(pair, tmp_path, poison, command, rol
     assert not [row for path in tmp_path.rglob("*.jsonl") for row in tiny.read_jsonl(path)]
 
 
-@pytest.mark.parametrize("role", ["student", "teacher"])
+@pytest.mark.parametrize("role", [pytest.param("student", marks=pytest.mark.slow), "teacher"])
 def test_the_doctor_names_the_broken_model_and_judges_nothing_else(pair, tmp_path, poison, role):
     poison(getattr(pair, role))
     result = opd_jax.doctor(pair.config({"doctor.problems": 6}), tmp_path)

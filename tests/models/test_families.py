@@ -26,8 +26,8 @@ from tests.models.test_decoder import logits_error
 from tests.step import stepping, test_equivalence
 
 slow = pytest.mark.slow
-# Each of the others is one of these without its wrapper, or with less.
-USUAL = ("qwen3_moe", "qwen3_5_text", "gemma3_text", "olmo3", "smollm3")
+# The run below covers experts and wrappers.
+USUAL = ("qwen3_5_text", "gemma3_text", "olmo3", "smollm3")
 ALL = [pytest.param(name, marks=() if name in USUAL else slow) for name in families.SETTINGS]
 # Of no token before the last, of fewer than the convolution spans, and of more than the window.
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 70, 80], [200, 100, 50], [1, 2], [*range(40, 60)]]

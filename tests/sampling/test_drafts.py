@@ -71,6 +71,7 @@ def test_so_they_are_in_a_queue(generator):
     assert found[1][1] < found[0][1]
 
 
+@pytest.mark.slow
 def test_a_loop_takes_an_eighth_of_its_passes_even_where_slots_shrink():
     shape, mesh = shapes.from_sizes(1280, 16, 16, layers=1, heads=1, kv_heads=1), stepping.mesh()
     model = synthetic.model(shape, mesh, jnp.float32, 0, chain.weights("early", 512, 1280, 16))

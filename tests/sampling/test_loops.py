@@ -69,7 +69,7 @@ def looping(pair, tmp_path_factory):
     return run, *run({})
 
 
-@pytest.mark.parametrize("drafts", [0, 5])
+@pytest.mark.parametrize("drafts", [pytest.param(0, marks=pytest.mark.slow), 5])
 def test_a_stopped_loop_is_truncated_and_still_counts_as_one(looping, drafts, monkeypatch):
     run, whole, before = looping
     stepping.resize(monkeypatch, passes_a_round=4 if drafts else 1)

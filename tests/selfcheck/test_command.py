@@ -62,7 +62,7 @@ def saved(workdir):
     return report, {check["name"]: check for check in report["checks"]}
 
 
-QUICK = "attention,step/sampler_gap,layers/experts,layers/delta_rule,ceilings,token,passes,recipe"
+QUICK = "attention,step/sampler_gap,layers/experts,layers/delta_rule,ceilings,token"
 
 
 @pytest.mark.parametrize("only", [[f"--only={QUICK}"], pytest.param([], marks=pytest.mark.slow)])
@@ -90,9 +90,9 @@ def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path, only):
         "attention/decode/cudnn",
     ]
     assert all(check["figures"] for check in checks.values() if check["passed"])
-    assert {name.split("/")[0] for name in checks} == {
-        *("attention", "step", "layers", "ceilings", "token", "passes", "recipe")
-    }
+    groups = {"attention", "step", "layers", "ceilings", "token"}
+    groups |= set() if only else {"passes", "recipe"}
+    assert {name.split("/")[0] for name in checks} == groups
 
 
 def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):

@@ -262,7 +262,7 @@ def staged(pair, saved, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("adapts", [True, False])
+@pytest.mark.parametrize("adapts", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_no_stage_trains_on_what_any_evaluates(staged, saved, tmp_path, adapts):
     stages = {
         "adapt": {"order": 1, "seed": 7} if adapts else None,

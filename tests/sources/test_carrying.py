@@ -41,7 +41,7 @@ def waiting(pair, tmp_path_factory):
 @pytest.mark.parametrize(
     ("changes", "sizes"),
     [
-        ({"rollout.max_age": 4}, {}),
+        pytest.param({"rollout.max_age": 4}, {}, marks=pytest.mark.slow),
         (
             {"rollout.max_age": 1, "rollout.draft_tokens": 2, "rollout.cache_share": 0.3},
             {"pages": (4, 4), "passes_a_round": 3},
@@ -126,10 +126,10 @@ def by_grader(rows):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"train.updates_per_rollout": 2},
+        pytest.param({"train.updates_per_rollout": 2}, marks=pytest.mark.slow),
         {"objective.name": "sampled"},
         pytest.param({"objective.name": "topk_tail_sampled"}, marks=pytest.mark.slow),
-        GRPO | GRADED,
+        pytest.param(GRPO | GRADED, marks=pytest.mark.slow),
     ],
     ids=["topk", "sampled", "a sampled tail", "grpo"],
 )
@@ -161,6 +161,7 @@ def test_a_run_resumes_with_its_unfinished_responses(pair, unbroken, tmp_path):
     assert_identical(unbroken, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_slots_says_that_it_will_differ(pair, unbroken, tmp_path, capsys):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     opd_jax.train(pair.config(RESUMED), workdir)

@@ -57,6 +57,7 @@ def assert_same_run(pair, expected, actual, evaluated="eval/kl"):
         {"train.microbatch_tokens": 60, "rollout.slots": 7, "train.remat": True},
     ],
 )
+@pytest.mark.slow
 def test_microbatches_slots_and_remat(pair, baseline, changes, tmp_path):
     opd_jax.train(pair.config(RECIPE | changes), tmp_path)
     assert_same_run(pair, baseline, tmp_path)

@@ -28,7 +28,7 @@ def test_a_non_finite_update_changes_nothing_and_is_counted(pair, monkeypatch):
     with stepping.running(pair.config()) as run:
         trainer = run.trainer
         run.step(1)
-        before, learner = jax.tree.map(np.array, trainer.state), trainer.learner(run.task, 2)
+        before, learner = jax.tree.map(np.array, trainer.state), trainer.learner(run.task, 2, 2)
 
         broken = jax.tree.map(lambda weight: weight * jnp.nan, learner.frozen)
         with monkeypatch.context() as patch:

@@ -74,6 +74,7 @@ def assert_same_metrics(expected, actual):
         ),
     ],
 )
+@pytest.mark.slow
 def test_every_metric_is_that_of_the_padded_step(pair, tmp_path, monkeypatch, method):
     opd_jax.train(pair.config(PADDED | method), tmp_path / "padded")
     stepping.resize(monkeypatch, **SMALL)

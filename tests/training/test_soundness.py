@@ -47,7 +47,7 @@ def test_every_command_names_a_broken_tensor(pair, tmp_path, capsys, command, ro
     assert f"The weights of {broken} are broken: {TENSOR} holds" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("steps", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_a_rate_with_a_lost_minus_sign_keeps_only_the_start_as_its_best(pair, tmp_path, steps):
     changes = {"optimizer.learning_rate": 2e6, "checkpoint.best": "eval/kl", "eval.every": 1}
     with pytest.raises(opd_jax.UserError, match=r"Step 1 was not kept.* diverged.*learning_rate"):
@@ -80,7 +80,7 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(pair, tmp_path, monk
     ("changes", "whose"),
     [
         ({"responses.writer": "teacher", "objective.name": "sft"}, "teacher"),
-        ({"eval.every": 1}, "student"),
+        pytest.param({"eval.every": 1}, "student", marks=pytest.mark.slow),
     ],
 )
 def test_text_from_outputs_that_are_not_finite_is_not_used(
@@ -107,8 +107,8 @@ def flat(x):
     ("function", "steps", "said"),
     [
         (not_finite, 9, "Step 3 .* cannot learn: in the last 3 steps, the loss .* not finite"),
-        (not_finite, 2, "Step 2 .* learnt nothing"),
-        (flat, 9, "Step 3 .* exactly 0"),
+        pytest.param(not_finite, 2, "Step 2 .* learnt nothing", marks=pytest.mark.slow),
+        pytest.param(flat, 9, "Step 3 .* exactly 0", marks=pytest.mark.slow),
     ],
 )
 def test_a_run_that_cannot_update_stops(pair, tmp_path, function, steps, said):
@@ -135,8 +135,8 @@ def test_rewards_that_always_tie_end_as_a_failure(pair, tmp_path):
 def test_two_bad_steps_at_a_time_are_only_counted(pair, tmp_path, monkeypatch):
     learner = Trainer.learner
 
-    def with_a_broken_teacher(self, task, step=0):
-        sound = learner(self, task, step)
+    def with_a_broken_teacher(self, task, step=0, task_step=0):
+        sound = learner(self, task, step, task_step)
         broken = jax.tree.map(lambda weight: weight * jnp.nan, sound.frozen)
         return dataclasses.replace(sound, frozen=broken) if step % 3 else sound
 

@@ -72,7 +72,7 @@ def test_an_export_does_not_give_way_to_an_earlier_step(original, workdir):
     assert (export_checkpoint(workdir) / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_export_needs_the_base_only_for_adapters(pair, tmp_path, monkeypatch, rank):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     base, workdir = shutil.copytree(pair.student, tmp_path / "postgres/base"), tmp_path / "run"
@@ -109,7 +109,7 @@ def test_a_failed_starts_student_leaves_no_file_behind(pair, tmp_path):
     for name, files in {"a": ("config.json", "added_tokens.json"), "b": ("config.json",)}.items():
         (folder := tmp_path / name).mkdir()
         for file in files:
-            (folder / file).write_text("{}")
+            (folder / file).write_text('{"model_type": "qwen2"}')
         student = types.SimpleNamespace(
             source=tiny.source.open_model(str(folder)), architecture=shapes.QWEN_7B
         )
