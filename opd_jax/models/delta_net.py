@@ -183,9 +183,15 @@ def _prefill(
         return x_S.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     inputs = token.channels_C
-    convolved = inputs * taps_JNC[0]
-    for back, tap_NC in enumerate(taps_JNC[1:]):
-        convolved += take(inputs, place.earlier_BSJ[..., back]) * tap_NC
+    spanned = [
+        inputs,
+        *(take(inputs, index_BS) for index_BS in jnp.unstack(place.earlier_BSJ, axis=2)),
+    ]
+    # As matrices, over which a CPU sums the taps' gradient many times faster.
+    convolved = functools.reduce(
+        jnp.add,
+        (x.reshape(-1, tap.size) * tap.ravel() for x, tap in zip(spanned, taps_JNC, strict=True)),
+    ).reshape(inputs.shape)
     mixed, matrices = jax.vmap(delta_rule.over_pack)(
         _terms(sizes, token, convolved), place.positions_BS, place.last_BS, place.ends_BJ
     )

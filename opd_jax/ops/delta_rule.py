@@ -78,21 +78,30 @@ def over_pack(
     passing = jnp.einsum("xec,xfngc->xefng", tree.exits_X2C, entering, precision=_EXACT)
     passing = passing.at[:, 1, 1].add(1 - tree.exits_X2C[:, 1].sum(-1)[:, None, None])
 
+    # The states are two arrays, since a CPU is very slow to sum over an axis of 2.
     @jax.checkpoint
     def of_chunk(
-        states_2NGKV: jax.Array, chunk: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        states: list[jax.Array], chunk: tuple[jax.Array, ...]
+    ) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array]]:
         queries, keys, values, of_queries, solution, leaves, entering, passing = chunk
-        both = _product("nck,engkv->engcv", jnp.concatenate([queries, keys], 1), states_2NGKV)
-        mixed, recalled = ((x * entering[..., None]).sum(0) for x in jnp.split(both, 2, 3))
+        both, entering = jnp.concatenate([queries, keys], 1), jnp.concatenate([entering] * 2, -1)
+        read = [
+            _product("nck,ngkv->ngcv", both, state) * share[..., None]
+            for state, share in zip(states, entering, strict=True)
+        ]
+        mixed, recalled = jnp.split(read[0] + read[1], 2, 2)
         corrections = _product("ngcd,ngdv->ngcv", solution, values - recalled)
         mixed += _product("ngcd,ngdv->ngcv", of_queries, corrections)
-        added = _product("nck,engcv->engkv", keys, leaves[..., None] * corrections)
-        passed = sum(passing[:, f, ..., None, None] * states_2NGKV[f] for f in range(2))
-        return passed + added, (mixed.astype(dtype), corrections.astype(dtype))
+        new = [
+            _product("nck,ngcv->ngkv", keys, weights[..., None] * corrections)
+            + shares[0, ..., None, None] * states[0]
+            + shares[1, ..., None, None] * states[1]
+            for weights, shares in zip(leaves, passing, strict=True)
+        ]
+        return new, (mixed.astype(dtype), corrections.astype(dtype))
 
     arrays = queries, keys, values, of_queries.astype(dtype), solution.astype(dtype)
-    empty = jnp.zeros((2, *values.shape[1:3], keys.shape[-1], values.shape[-1]), jnp.float32)
+    empty = [jnp.zeros((*values.shape[1:3], keys.shape[-1], values.shape[-1]), jnp.float32)] * 2
     _, results = jax.lax.scan(of_chunk, empty, (*arrays, leaves, entering, passing))
     mixed, corrections = (jax.lax.collapse(jnp.moveaxis(x, 3, 1), 0, 2)[:length] for x in results)
     if ends_J is None:
