@@ -19,6 +19,7 @@ def assert_trains(command, pair, folder, **options):
     assert (folder / "runs/math-cpu/export/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_that_training_needs(pair, tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

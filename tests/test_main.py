@@ -16,6 +16,7 @@ def run(*arguments, **options):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 def test_train_then_export_from_the_command_line(pair, tmp_path):
     flags = pair.flags({"log.tensorboard": True, "eval.every": 2})
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "caches")}

@@ -95,6 +95,7 @@ def test_every_check_passes_with_only_jax_flax_optax_and_numpy(tmp_path, only):
     assert {name.split("/")[0] for name in checks} == groups
 
 
+@pytest.mark.slow
 def test_it_finds_a_broken_kernel(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     code = (
