@@ -181,6 +181,7 @@ def test_launchers_accept_their_options(page, tmp_path):
     assert box.starts()
 
 
+@pytest.mark.slow
 def test_the_readme_can_be_followed(substitutes, monkeypatch):
     following = reader.Reader(substitutes, monkeypatch)
     for item in pages.contents(pages.README):
