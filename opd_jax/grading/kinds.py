@@ -26,7 +26,7 @@ _DATE_FORMATS = (
 )
 TIME = re.compile(
     r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?|(?= ?(?:[ap]\.? ?m|o'clock)))"
-    r"(?: ?o'clock)?(?: ?([ap])\.? ?m\b\.?)?|noon|midnight",
+    r"(?: ?o'clock)?(?: ?([ap])\.? ?m\b\.?)?|(?a:noon|midnight)",
     re.IGNORECASE,
 )
 _IN_BASE = re.compile(

@@ -29,8 +29,9 @@ _SMALL = """zero one two three four five six seven eight nine ten eleven twelve 
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: n for n, word in enumerate(_SMALL.split())}
 _NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
+# Without the flag `a`, a dotless or dotted Turkish i would match too, and be in no table.
 NUMBER_IN_WORDS = re.compile(
-    rf"\b(?:(?:{'|'.join(_TENS.split())})(?:[ -](?:{'|'.join(_SMALL.split()[1:10])}))?"
+    rf"\b(?a:(?:{'|'.join(_TENS.split())})(?:[ -](?:{'|'.join(_SMALL.split()[1:10])}))?"
     rf"|{'|'.join(_SMALL.split())})\b",
     re.IGNORECASE,
 )

@@ -28,7 +28,7 @@ _REWRITTEN = (
 )
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SCALES["trillion"] = 10**12
-_SCALE = re.compile(rf"({'|'.join(_SCALES)})s?\b ?", re.IGNORECASE)
+_SCALE = re.compile(rf"((?a:{'|'.join(_SCALES)}))s?\b ?", re.IGNORECASE)
 _PERCENT = re.compile(r"(?:percent(?:age)?|per cent|pct)\b", re.IGNORECASE)
 # These change the value, or take it back.
 _NO_UNIT = re.compile(

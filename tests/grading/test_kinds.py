@@ -2,6 +2,7 @@
 
 import pytest
 
+from opd_jax.grading import comparison
 from tests.grading.judging import equal, is_right
 
 BOX = r"Use \boxed{}."
@@ -130,3 +131,12 @@ def test_the_question_says_what_an_answer_means(prompt, answer, reference, expec
 )
 def test_boxes_side_by_side(response, reference, expected):
     assert is_right(BOX, response, reference) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [("N\u0130NE", "9"), ("2 m\u0131llion", "2000000"), ("m\u0131dnight", "12 am")],
+)
+def test_a_turkish_i_makes_no_english_word(answer, reference):
+    assert not comparison.is_right(answer, reference, "", lambda *_: False)
+    assert is_right("How many?", f"{answer}.\nThe answer is 7.", "7")
