@@ -1,12 +1,9 @@
-"""Gives problems their tokens, and shuffles them from a seed."""
+"""Gives problems their tokens, and says how long a prompt may be."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from opd_jax import hosts
 from opd_jax.data import encoding
@@ -15,8 +12,6 @@ from opd_jax.errors import UserError
 from opd_jax.text import turns
 from opd_jax.text.chat import ChatFormat
 from opd_jax.types import PromptPair, Prompts
-
-_HOLDOUT_STREAM, _EPOCH_STREAM = 0, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,25 +103,3 @@ def digest(examples: Iterable[Example]) -> str:
         if example.response not in (written, turns.LEADING_THINK.sub("", written)):
             hashed.update(json.dumps(example.response).encode())
     return hashed.hexdigest()
-
-
-@functools.lru_cache(maxsize=2)
-def epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, _EPOCH_STREAM, epoch]).permutation(size)
-
-
-def holdout_order(seed: int, distinct: int) -> np.ndarray:
-    return np.random.default_rng([seed, _HOLDOUT_STREAM]).permutation(distinct)
-
-
-def holdout_candidates(seed: int, rows: np.ndarray, is_candidate_N: np.ndarray) -> np.ndarray:
-    """Shuffles the rows, and keeps the candidates among them if there are any."""
-    rows = rows[holdout_order(seed, len(rows))]
-    return rows[is_candidate_N[rows]] if is_candidate_N[rows].any() else rows
-
-
-def nothing_to_train_on(holdout: int, distinct: int) -> UserError:
-    return UserError(
-        f"data.holdout = {holdout} leaves nothing to train on: the data has {distinct} "
-        "distinct usable prompts. Lower data.holdout, or set eval.every=0."
-    )

@@ -34,14 +34,12 @@ def load(
     setting: str = "data.source",
     *,
     default_split: str = "train",
-    skipped: collections.Counter[str] | None = None,
     responses: bool = False,
 ) -> Sequence[Problem]:
     """Returns the source's problems, each inside the template: a list, unless there are very many.
 
     Messages call the source `setting`, and take other keys to be in the same section.
     `default_split` is read if a source has several and names none.
-    `skipped` gains the number of rows that were left out, by cause.
     With `responses`, a row that has no response is broken.
     """
     parser = RowParser(settings, setting, responses)
@@ -54,8 +52,6 @@ def load(
             raise UserError(f"The data in {source} is empty. Remove it from {setting}.")
         selection.take(itertools.chain(first, found))
     selection.report()
-    if skipped is not None:
-        skipped.update(selection.skipped)
     table = selection.table
     return list(table) if len(table) <= problem_table.SMALL else table
 
@@ -122,7 +118,7 @@ class _Selection:
     def __init__(self, settings: schema.Data, parser: RowParser) -> None:
         self._settings, self._parser = settings, parser
         self.table = ProblemTable(settings.template)
-        self.skipped: collections.Counter[str] = collections.Counter()
+        self._skipped: collections.Counter[str] = collections.Counter()
         self._first_broken = ""
         self._seen: set[int] | None = set() if settings.drop_duplicates else None
         self._instructions = instructions.chosen(settings)
@@ -133,14 +129,14 @@ class _Selection:
                 if isinstance(row, BadRow):
                     raise row
                 if not (entries := self._parser.problems(row)):
-                    self.skipped["weight 0"] += 1
+                    self._skipped["weight 0"] += 1
                 for entry in entries:
                     self._add(entry)
             except BadRow as error:
                 complaint = f"{place} {number}: {error}"
                 if not self._settings.skip_broken_rows:
                     raise UserError(complaint) from None
-                self.skipped[error.cause] += 1
+                self._skipped[error.cause] += 1
                 self._first_broken = self._first_broken or f" The first broken one: {complaint}"
 
     def _add(self, entry: ProblemTuple) -> None:
@@ -155,13 +151,13 @@ class _Selection:
             text = message["content"]
             size += len(text)
             if self._settings.english_only and not text.isascii() and _OTHER_SCRIPTS.search(text):
-                self.skipped["not English"] += 1
+                self._skipped["not English"] += 1
                 return
         if size > rows.MAX_ROW_CHARACTERS:
             raise BadRow(f"{rows.TOO_LARGE}. Shorten it or remove it.")
         try:
             if not self.table.add(entry, self._seen):
-                self.skipped["duplicate"] += 1
+                self._skipped["duplicate"] += 1
         except UnicodeEncodeError:
             raise BadRow("a \\u escape is half of a character. Complete it or remove it.") from None
         except OSError as error:
@@ -173,9 +169,9 @@ class _Selection:
     def report(self) -> None:
         """Refuses a source that gave nothing, and says what was skipped."""
         source, section = self._settings.source, self._parser.section
-        causes = ", ".join(f"{cause}: {count:,}" for cause, count in self.skipped.most_common())
+        causes = ", ".join(f"{cause}: {count:,}" for cause, count in self._skipped.most_common())
         if not self.table and causes:
-            fix = f" Set {section}.english_only=False." * ("not English" in self.skipped)
+            fix = f" Set {section}.english_only=False." * ("not English" in self._skipped)
             fix = self._first_broken or fix
             raise UserError(f"Every row of {source} was skipped ({causes}).{fix}")
         if not self.table:
@@ -192,7 +188,7 @@ class _Selection:
                 "Kept %s problems of %s and skipped %s (%s).%s",
                 f"{len(self.table):,}",
                 source,
-                f"{self.skipped.total():,}",
+                f"{self._skipped.total():,}",
                 causes,
                 self._first_broken,
             )
@@ -200,9 +196,8 @@ class _Selection:
 
     def _warn_of_likely_mistakes(self) -> None:
         source, section = self._settings.source, self._parser.section
-        repeats = len(self.table) - len(
-            np.unique(self.table.response_keys or self.table.prompt_keys)
-        )
+        distinct = np.unique(self.table.response_keys or self.table.prompt_keys)
+        repeats = len(self.table) - len(distinct)
         if repeats > _MANY_DUPLICATES * len(self.table):
             _log.warning(
                 "%s of the %s prompts of %s are duplicates. Set %s.drop_duplicates=True to keep "

@@ -19,8 +19,7 @@ import numpy as np
 
 from opd_jax import hosts
 from opd_jax.config import templates
-from opd_jax.data import examples as tokenised
-from opd_jax.data.examples import Example
+from opd_jax.data.examples import Example, Limits, digest, tokenise
 from opd_jax.data.problem import Problem
 from opd_jax.data.problem_table import ProblemTable
 from opd_jax.errors import UserError
@@ -30,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 DIGEST_PREFIX = "lazy:"
 
+_HOLDOUT_STREAM, _EPOCH_STREAM = 0, 1
 _ROWS_AT_ONCE = 1024
 _ROWS_IN_DIGEST = 64
 
@@ -39,6 +39,28 @@ Tokenise = Callable[[Sequence[Problem]], list[Example]]
 _LARGEST_PROMPTS, _LARGEST_BYTES = 1024, 2**20
 # Tokens that a prompt's edges may gain: a leading space, or a template's merge that is undone.
 _EDGE_TOKENS = 4
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, _EPOCH_STREAM, epoch]).permutation(size)
+
+
+def holdout_order(seed: int, distinct: int) -> np.ndarray:
+    return np.random.default_rng([seed, _HOLDOUT_STREAM]).permutation(distinct)
+
+
+def _holdout_candidates(seed: int, rows: np.ndarray, is_candidate_N: np.ndarray) -> np.ndarray:
+    """Shuffles the rows, and keeps the candidates among them if there are any."""
+    rows = rows[holdout_order(seed, len(rows))]
+    return rows[is_candidate_N[rows]] if is_candidate_N[rows].any() else rows
+
+
+def _nothing_to_train_on(holdout: int, distinct: int) -> UserError:
+    return UserError(
+        f"data.holdout = {holdout} leaves nothing to train on: the data has {distinct} "
+        "distinct usable prompts. Lower data.holdout, or set eval.every=0."
+    )
 
 
 class EagerOrder:
@@ -55,10 +77,8 @@ class EagerOrder:
         max_prompt_tokens: int,
     ) -> None:
         self._seed = seed
-        self._examples = tokenised.tokenise(
-            list(problems), student, teacher, hosts.Channel("prompts")
-        )
-        limits = tokenised.Limits.of(max_prompt_tokens, student, teacher)
+        self._examples = tokenise(list(problems), student, teacher, hosts.Channel("prompts"))
+        limits = Limits.of(max_prompt_tokens, student, teacher)
         rows = _within_limits(self._examples, limits)
         self.skipped = len(problems) - len(rows)
         self.longest = (
@@ -67,8 +87,8 @@ class EagerOrder:
         )
         distinct = np.array([*{self._examples[row].student_ids: row for row in rows}.values()])
         if holdout >= len(distinct):
-            raise tokenised.nothing_to_train_on(holdout, len(distinct))
-        shuffled = tokenised.holdout_candidates(holdout_seed, distinct, is_candidate_N)
+            raise _nothing_to_train_on(holdout, len(distinct))
+        shuffled = _holdout_candidates(holdout_seed, distinct, is_candidate_N)
         self.heldout_rows = shuffled[:holdout]
         self.heldout = [self._examples[row] for row in self.heldout_rows]
         # A repeated prompt is never in both.
@@ -85,15 +105,15 @@ class EagerOrder:
     def at(self, places: range) -> list[Example]:
         size = len(self.training)
         return [
-            self.training[tokenised.epoch_order(self._seed, place // size, size)[place % size]]
+            self.training[_epoch_order(self._seed, place // size, size)[place % size]]
             for place in places
         ]
 
     def digest(self) -> str:
-        return tokenised.digest(self.training)
+        return digest(self.training)
 
 
-def _within_limits(examples: list[Example], limits: tokenised.Limits) -> list[int]:
+def _within_limits(examples: list[Example], limits: Limits) -> list[int]:
     kept = [row for row, example in enumerate(examples) if example.fits(limits)]
     if not kept:
         raise UserError(
@@ -127,8 +147,8 @@ class LazyOrder:
         max_prompt_tokens: int,
     ) -> None:
         self._table, self._seed = table, seed
-        self._limits = tokenised.Limits.of(max_prompt_tokens, student, teacher)
-        self._alone = functools.partial(tokenised.tokenise, student=student, teacher=teacher)
+        self._limits = Limits.of(max_prompt_tokens, student, teacher)
+        self._alone = functools.partial(tokenise, student=student, teacher=teacher)
         # Every host walks the same rows in the same order, so they can share the tokenising.
         self._tokenise = functools.partial(self._alone, channel=hosts.Channel.new("prompts"))
         self._lengths = _PromptLengths(table, self._tokenise, max_prompt_tokens, teacher.wrapping)
@@ -161,7 +181,7 @@ class LazyOrder:
     def _start(self, rows: np.ndarray) -> int:
         """Walks the first stretch, and returns its length."""
         self.rows, self.training = rows, _TokenisedRows(self._table, rows, self._alone)
-        self._unvisited = rows[tokenised.epoch_order(self._seed, 0, len(rows))]
+        self._unvisited = rows[_epoch_order(self._seed, 0, len(rows))]
         self._kept = np.empty(0, rows.dtype)
         # How many rows were kept before each stretch of the walk, and were too long after it.
         self._kept_before: list[int] = []
@@ -191,7 +211,7 @@ class LazyOrder:
         """Hashes every prompt's text, and some prompts' tokens to tell tokenizers apart."""
         hashed = hashlib.sha256(np.asarray(self._table.prompt_keys, "<u8").tobytes())
         hashed.update(self._table.columns_digest())
-        sample = tokenised.digest([*self.heldout, *self.training[:_ROWS_IN_DIGEST]])
+        sample = digest([*self.heldout, *self.training[:_ROWS_IN_DIGEST]])
         hashed.update(
             json.dumps([sample, self._table.template, self.longest, *self._marks]).encode()
         )
@@ -217,7 +237,7 @@ class LazyOrder:
             self._walk()
         epoch, index = divmod(place, len(self._kept))
         if epoch:
-            index = tokenised.epoch_order(self._seed, epoch, len(self._kept))[index]
+            index = _epoch_order(self._seed, epoch, len(self._kept))[index]
         return int(self._kept[index])
 
     def _walk(self) -> None:
@@ -256,14 +276,12 @@ class LazyOrder:
         self, count: int, seed: int, is_candidate_N: np.ndarray
     ) -> tuple[np.ndarray, list[Example], np.ndarray]:
         """Returns held-out rows, their examples, and the rows that repeat none of those."""
-        prompt_keys, text_keys = (
-            np.asarray(self._table.prompt_keys),
-            np.asarray(self._table.text_keys),
-        )
+        prompt_keys = np.asarray(self._table.prompt_keys)
+        text_keys = np.asarray(self._table.text_keys)
         distinct = np.sort(np.unique(prompt_keys, return_index=True)[1])
         is_usable_N = np.zeros_like(is_candidate_N)
         is_usable_N[self.usable(np.flatnonzero(is_candidate_N))] = True
-        shuffled = tokenised.holdout_candidates(seed, distinct, is_usable_N)
+        shuffled = _holdout_candidates(seed, distinct, is_usable_N)
         chosen: list[int] = []
         for start in range(0, len(shuffled), _ROWS_AT_ONCE):
             if len(chosen) >= count:
@@ -281,7 +299,7 @@ class LazyOrder:
         same = alike[np.array([example.student_ids in heldout_ids for example in examples], bool)]
         training = np.flatnonzero(~np.isin(prompt_keys, prompt_keys[same]))
         if (len(chosen) < count and len(shuffled) == len(distinct)) or not len(training):
-            raise tokenised.nothing_to_train_on(count, len(heldout_ids))
+            raise _nothing_to_train_on(count, len(heldout_ids))
         return np.array(chosen, int), heldout, training
 
 
@@ -304,7 +322,7 @@ class _PromptLengths:
     """
 
     def __init__(
-        self, table: ProblemTable, tokenise: Tokenise, limit: int, teacher_template: str = ""
+        self, table: ProblemTable, tokenise: Tokenise, limit: int, teacher_template: str
     ) -> None:
         self._table, self._tokenise, self._limits_2 = table, tokenise, np.array([limit, limit])
         sizes_N = np.asarray(table.prompt_bytes).astype(np.int64)

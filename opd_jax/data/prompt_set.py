@@ -35,13 +35,17 @@ class PromptSet:
         if resumed_digest:
             lazy = resumed_digest.startswith(orders.DIGEST_PREFIX)
         self.is_lazy, self.among = lazy, among
+        # A migration makes the set again from these.
         self.inputs = problems, student, teacher, settings
         self._keys_N2 = overlap.keys(problems)
         is_candidate_N = overlap.among(self._keys_N2, among)
-        limit = settings.data.max_prompt_tokens
         self.holdout_seed = settings.data.holdout_seed
-        options = {"seed": settings.seed, "holdout": settings.holdout, "max_prompt_tokens": limit}
-        options["holdout_seed"] = self.holdout_seed
+        options = {
+            "seed": settings.seed,
+            "holdout": settings.holdout,
+            "holdout_seed": self.holdout_seed,
+            "max_prompt_tokens": settings.data.max_prompt_tokens,
+        }
         self._order: orders.EagerOrder | orders.LazyOrder
         if lazy:
             table = problem_table.ProblemTable.of(problems)

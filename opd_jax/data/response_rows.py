@@ -7,13 +7,12 @@ from opd_jax.config import templates
 from opd_jax.config.schema import Data
 from opd_jax.data.problem import Problem
 from opd_jax.data.reading import choices, columns, conversations, questions
-from opd_jax.data.reading.columns import column_name
+from opd_jax.data.reading.columns import PROMPT_OR_STEM, column_name
 
 _log = logging.getLogger(__name__)
 
-_PROMPTS = (*columns.PROMPT, *columns.STEM)
 # The written prompt and response take the place of these.
-_REPLACED = {*_PROMPTS, *columns.RESPONSE, *columns.REASONING, *questions.PART_COLUMNS}
+_REPLACED = {*PROMPT_OR_STEM, *columns.RESPONSE, *columns.REASONING, *questions.PART_COLUMNS}
 
 
 class ResponseRows:
@@ -47,7 +46,9 @@ class ResponseRows:
         answer = problem.reference if self._whole_references else problem.answer
         row = {"prompt": prompt, "response": reply, "answer": answer}
         row |= {self._prompt: prompt, self._answer: answer}
-        placed = [name for name in fields if column_name(name) in _PROMPTS and name not in own]
+        placed = [
+            name for name in fields if column_name(name) in PROMPT_OR_STEM and name not in own
+        ]
         row = {name: fields[name] for name in placed + own * (len(own) > 1)} | row
         for key, name in self._privileged.items():
             row[name] = (problem.privileged_fields or {}).get(key, problem.privileged)

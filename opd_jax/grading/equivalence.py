@@ -173,11 +173,8 @@ def _as_latex(answer: str) -> str:
 
 
 def _fraction(decimal: re.Match[str]) -> str:
-    whole, fixed, period = (
-        decimal[1],
-        decimal[2],
-        re.sub(r"\D", "", "".join(decimal.groups("")[2:])),
-    )
+    whole, fixed, *repeating = decimal.groups("")
+    period = re.sub(r"\D", "", "".join(repeating))
     numerator = int(whole + fixed + period) - int(whole + fixed or "0")
     return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
 

@@ -264,8 +264,8 @@ class GraderPool:
         reference = extraction.reference_answer(attempt.answer)
         failures: list[Verdict] = []
 
-        def algebra(*pair: str) -> bool:
-            verdict = self._verdicts.get((pair[0], pair[1]), process.judge)
+        def algebra(given: str, wanted: str) -> bool:
+            verdict = self._verdicts.get((given, wanted), process.judge)
             if not isinstance(verdict, bool):
                 failures.append(verdict)
             return verdict is True

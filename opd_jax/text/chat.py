@@ -99,8 +99,7 @@ class ChatFormat:
         self._check_template_kwargs()
         if not template:
             return
-        question, reply = "QUESTION", "REPLY"
-        asked = [{"role": "user", "content": question}]
+        asked, reply = [_asking(_QUESTION)], "REPLY"
         prompt = self._render(asked)
         if not _shows(prompt, self.settings.system_prompt):
             raise UnusableTemplate(
@@ -113,8 +112,8 @@ class ChatFormat:
         except UserError:
             return  # This template takes a single turn.
         # Some templates need none: they end a user's turn with all that comes before a reply.
-        end = prompt.rpartition(question)[2].strip()
-        lead, has_reply, _ = answered.rpartition(question)[2].partition(reply)
+        end = prompt.rpartition(_QUESTION)[2].strip()
+        lead, has_reply, _ = answered.rpartition(_QUESTION)[2].partition(reply)
         if has_reply and prompt == unprompted and end != lead.strip():
             is_closed = end.endswith(self.tokenizer.eos_token or ())
             if is_closed or lead.strip().startswith(end):

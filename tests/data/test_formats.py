@@ -1,7 +1,6 @@
 """Every format gives the same problems, however it was saved, and names a broken row's line."""
 
 import bz2
-import collections
 import csv
 import gzip
 import io
@@ -308,11 +307,24 @@ def test_skipped_rows_are_counted_by_cause(tmp_path, caplog):
     path.write_text(
         JSONL * 2 + 'oops\n{"prompt": ""}\n{"answer": 1}\n{"prompt": "求 x"}\n', "utf-8"
     )
-    skipped = collections.Counter()
     data = schema.Data(str(path), skip_broken_rows=True, drop_duplicates=True, english_only=True)
-    assert loading.load(data, skipped=skipped) == EXPECTED
-    assert skipped == {"duplicate": 4, "broken": 1, "no prompt": 2, "not English": 1}
-    assert "duplicate: 4" in caplog.text and "a.jsonl, line 9" in caplog.text
+    assert loading.load(data) == EXPECTED
+    assert "(duplicate: 4, no prompt: 2, broken: 1, not English: 1)" in caplog.text
+    assert "a.jsonl, line 9" in caplog.text
+
+
+@pytest.mark.parametrize("total", ["Total,13", "Grand total:,", 'TOTAL,"$1,300.50"'])
+def test_a_closing_row_of_totals_is_no_prompt(load, total):
+    text = f"prompt,answer\n2+3?,5\n{total}\n\n"
+    with pytest.raises(UserError, match=r"line 3: .*totals.*Remove"):
+        load("a.csv", text)
+    assert load("a.csv", text, skip_broken_rows=True) == [Problem.from_text("2+3?", "5")]
+
+
+@pytest.mark.parametrize("last", ["Total,gesamt", "Total of 2 and 3?,5", "total,5\nsum,3"])
+def test_a_prompt_may_say_total(load, last):
+    prompts = [problem.text for problem in load("a.csv", f"prompt,answer\n{last}\n")]
+    assert prompts == [line.partition(",")[0] for line in last.splitlines()]
 
 
 def test_a_glob_reads_files_in_order_of_name(tmp_path):

@@ -353,3 +353,8 @@ def test_the_student_never_reads_a_privileged_context(load, tmp_path):
         data=schema.Data(privileged_key="context"), eval=schema.Eval(sources=str(path))
     )
     assert suite.load(settings)[0].problems[0].asked == LEFT
+
+
+def test_an_empty_object_beside_options_is_an_answer_that_names_none(load):
+    row = {"question": Q, "choices": METALS, "answer": {}}
+    assert load(row) == [Problem.from_text(LETTERED, "{}")]

@@ -10,6 +10,7 @@ CONVERSATION = ("messages", "conversations", "conversation")
 PROMPT = ("prompt", "question", "problem", *CONVERSATION, "query", "instruction", "input")
 # The stems of OpenBookQA, HellaSwag, PIQA and WinoGrande.
 STEM = ("question_stem", "ctx", "goal", "sentence")
+PROMPT_OR_STEM = (*PROMPT, *STEM)
 ANSWER: tuple[str, ...] = ("answer", "final_answer", "ground_truth", "reward_model.ground_truth")
 ANSWER += ("solution", "answers.text", "correct_answer", "expected_answer")
 RESPONSE = ("response", "completion", "output")

@@ -45,7 +45,7 @@ def plain_question(prompt: Any) -> str:
 
 def messages_of(prompt: Any, key: str) -> list[Message]:
     if isinstance(prompt, str):
-        prompt = list_or_text(prompt, key)
+        prompt = _list_or_text(prompt, key)
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list):
@@ -78,7 +78,7 @@ def without_reply(messages: list[Message]) -> tuple[list[Message], Message | Non
     return messages[:end], _as_one([m for m in messages[end:] if is_reply(m)])
 
 
-def reply_to(prompt: list[Message], messages: list[Message]) -> Message | None:
+def _reply_to(prompt: list[Message], messages: list[Message]) -> Message | None:
     """Returns the assistant's turn that starts `messages`, or follows their copy of the prompt."""
     asked, rest = ([m for m in part if _role(m) != "system"] for part in (prompt, messages))
     if _turns(rest[: len(asked)]) == _turns(asked):
@@ -160,12 +160,8 @@ def starts_as_objects(text: str) -> bool:
     return bool(_OBJECTS.match(text))
 
 
-def names_a_speaker(text: str) -> bool:
-    return starts_as_objects(text) and bool(_SPEAKER.search(text))
-
-
-def list_or_text(text: str, key: str) -> Any:
-    """Messages that were saved as text. Taken for a question, they would show their reply."""
+def _list_or_text(text: str, key: str) -> Any:
+    """Unpacks messages that were saved as text. As a question, they would show their reply."""
     if not (start := _OBJECTS.match(text)):
         return text
     has_speaker = _SPEAKER.search(text)
@@ -309,12 +305,12 @@ def no_response(own_key: str, section: str) -> BadRow:
 def _responses(value: Any, key: str, prompt: list[Message]) -> list[Message]:
     """Reads text, a list of texts (a response each), or messages that may repeat the prompt."""
     # A response may well be JSON, so only a list that names a speaker is taken for messages.
-    if isinstance(value, str) and names_a_speaker(value):
-        value = list_or_text(value, key)
+    if isinstance(value, str) and starts_as_objects(value) and _SPEAKER.search(value):
+        value = _list_or_text(value, key)
     if isinstance(value, dict) and not value.keys().isdisjoint(("content", "tool_calls")):
         value = [{"role": "assistant"} | value]
     if _is_conversation(value):
-        found = [reply_to(prompt, messages_of(value, key))]
+        found = [_reply_to(prompt, messages_of(value, key))]
     else:
         items = value if isinstance(value, list) else [value]
         found = [{"role": "assistant", "content": whole_text(item)} for item in items]

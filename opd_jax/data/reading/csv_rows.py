@@ -26,6 +26,9 @@ _POINT = re.compile(_NUMBER.format(r"[\d,]*\.\d+|\d{1,3}(?:,\d{3}){2,}"))
 _EITHER = re.compile(_NUMBER.format(r"[1-9]\d{0,2}[.,]\d{3}"))
 _GROUPED_BY_POINTS = re.compile(_NUMBER.format(r"[1-9]\d{0,2}(?:\.\d{3})+"))
 
+_TOTAL = re.compile(r"(?:grand )?totals?:?", re.IGNORECASE)
+_SUM = re.compile(r"[-+\u2212€$£ ]*\d[\d.,\s]*[%€$£]?")
+
 _DELIMITER = re.compile(r"[,;\t|]")
 _NOT_TEXT = "this is not text. Save the file as UTF-8."
 
@@ -61,6 +64,23 @@ class _DecimalSign:
 
 
 def read(file: TextIO, parser: RowParser, usual_delimiter: str) -> Iterator[Row]:
+    """Reads a table. If it closes with a row of totals, that row is broken."""
+    held: list[Row] = []
+    for number, row in _table_rows(file, parser, usual_delimiter):
+        yield from held
+        held = [(number, row)] if _looks_like_totals(row) else []
+        if not held:
+            yield number, row
+    for number, _ in held:
+        yield number, BadRow("this last row holds the table's totals, and no prompt. Remove it.")
+
+
+def _looks_like_totals(row: dict[str, Any] | BadRow) -> bool:
+    cells = (str(cell).strip() for cell in (() if isinstance(row, BadRow) else row.values()))
+    return bool(_TOTAL.fullmatch(next(cells, ""))) and all(map(_SUM.fullmatch, filter(None, cells)))
+
+
+def _table_rows(file: TextIO, parser: RowParser, usual_delimiter: str) -> Iterator[Row]:
     # The module's own limit is global, and is below the length of a long prompt.
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
     lines = rows.bounded_lines(file)

@@ -235,20 +235,19 @@ def _listed(table: dict[str, Any], parser: RowParser) -> list[Any]:
     lists = [name for name, value in table.items() if _are_rows(name, value, parser)]
     if len(lists) != 1:
         return []
-    rows = table[lists[0]]
-    if isinstance(rows[0], str):
+    (key,) = lists
+    found = table[key]
+    if isinstance(found[0], str):
         # As in RACE's files, "questions" may have "options" and "answers" beside them.
         beside = {
             name.removesuffix("s") if name in ("answers", "solutions") else name: value
             for name, value in table.items()
-            if isinstance(value, list) and len(value) == len(rows)
+            if isinstance(value, list) and len(value) == len(found)
         }
-        beside["prompt" if lists[0] == "data" else lists[0].removesuffix("s")] = beside.pop(
-            lists[0]
-        )
-        rows = [_row(beside, cells) for cells in zip(*beside.values(), strict=True)]
+        beside["prompt" if key == "data" else key.removesuffix("s")] = beside.pop(key)
+        found = [_row(beside, cells) for cells in zip(*beside.values(), strict=True)]
     shared = {k: v for k, v in table.items() if column_name(k) in _SHARED and isinstance(v, str)}
-    return [shared | row if isinstance(row, dict) else row for row in rows]
+    return [shared | row if isinstance(row, dict) else row for row in found]
 
 
 def _by_column(table: dict[str, Any], parser: RowParser) -> list[Any]:

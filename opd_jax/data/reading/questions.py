@@ -64,7 +64,7 @@ class Parts:
     def among(cls, names: Collection[str], prompt_key: str) -> "Parts":
         if prompt_key == "prompt":
             # Beside a writing prompt, a story is the response.
-            names = [name for name in names if columns.column_name(name) != "story"]
+            names = [name for name in names if column_name(name) != "story"]
         return cls(
             columns.find(columns.SYSTEM, names),
             columns.find([HISTORY], names),
@@ -74,7 +74,7 @@ class Parts:
             choices.spread_over(names),
             columns.find(columns.TOOLS, names),
             columns.find([KWARGS], names),
-            [name for name in names if _OF_THE_QUESTION.fullmatch(columns.column_name(name))],
+            [name for name in names if _OF_THE_QUESTION.fullmatch(column_name(name))],
         )
 
     def __bool__(self) -> bool:
@@ -173,17 +173,17 @@ class QuestionBuilder:
         # A template without `{problem}` may make the whole prompt of other columns.
         self.template_keys = [] if self._own else list(map(column_name, self._places))
 
-    def named_in(self, names: Sequence[str]) -> dict[str, list[columns.Place]]:
+    def named_in(self, names: Sequence[str]) -> dict[str, list[Place]]:
         """Returns where rows with these columns keep what the template's places name."""
         self._columns_seen |= dict.fromkeys(names)
         # Where the problem has several of its names, as in "{problem} {question}", they differ.
         places = self._places + self._own * (len(self._own) > 1)
         return {p: found for p in places if (found := columns.find([column_name(p)], names))}
 
-    def fields(self, row: Row, named: Mapping[str, list[columns.Place]]) -> dict[str, str]:
+    def fields(self, row: Row, named: Mapping[str, list[Place]]) -> dict[str, str]:
         fields = dict.fromkeys(self._required, "")
         for name, places in named.items():
-            value = columns.first_value(row, places)
+            value = first_value(row, places)
             if value is not None or not places[0].path:
                 self._unfilled.discard(name)
             value = (cells.texts(value) or value) if isinstance(value, str) else value
@@ -198,7 +198,7 @@ class QuestionBuilder:
         messages: list[Message],
         prompt_column: str,
         found: Parts,
-        named: Mapping[str, list[columns.Place]],
+        named: Mapping[str, list[Place]],
     ) -> WholeQuestion:
         """Adds the row's other parts to its messages.
 
@@ -298,7 +298,7 @@ def _may_be_of_the_question(name: str, value: Any) -> bool:
     """Tells whether a column holds sentences or a list of texts, and is no known metadata."""
     if _ABOUT_THE_QUESTION.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
         return False
-    if columns.column_name(name) in columns.PROMPT:
+    if column_name(name) in columns.PROMPT:
         return isinstance(value, str)
     if isinstance(value, list):
         return len(value) > 1 and all(isinstance(item, str) for item in value)

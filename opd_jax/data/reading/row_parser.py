@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from opd_jax.config import templates
@@ -11,17 +11,15 @@ from opd_jax.data.problem import Message
 from opd_jax.data.problem_table import ProblemTuple
 from opd_jax.data.reading import cells, choices, columns, conversations, questions
 from opd_jax.data.reading.columns import Place, column_name
-from opd_jax.data.reading.questions import QuestionBuilder, WholeQuestion
+from opd_jax.data.reading.questions import QuestionBuilder, Row, WholeQuestion
 from opd_jax.data.reading.rows import EXAMPLE, BadRow
 from opd_jax.grading.references import final_answer
 
-Row = Mapping[str, Any]
 # A final answer, and the reference that it came from.
 _Answer = tuple[str | choices.Numbered | None, str | None]
 
 # So many rows with the same columns are searched for unread text.
 _ROWS_SEARCHED = 100
-_PROMPT_KEYS = (*columns.PROMPT, *columns.STEM)
 _OPTION_KEYS = (*choices.KEYS, *columns.ANSWER, *choices.LATER_KEYS)
 # In these, several boxes are steps on the way to the last.
 _WORKED = ("solution", *columns.RESPONSE)
@@ -55,13 +53,11 @@ class RowParser:
 
     def __init__(self, settings: Data, setting: str, responses: bool = False) -> None:
         self.setting, self.section = setting, setting.rpartition(".")[0]
-        self.builder, self.answers = (
-            QuestionBuilder(settings, self.section),
-            choices.AnswerLetters(),
-        )
+        self.builder = QuestionBuilder(settings, self.section)
+        self.answers = choices.AnswerLetters()
         prompt_key, answer_key = column_name(settings.prompt_key), column_name(settings.answer_key)
         ignored = set(map(column_name, settings.ignore_columns))
-        usual = tuple(key for key in _PROMPT_KEYS if key not in ignored)
+        usual = tuple(key for key in columns.PROMPT_OR_STEM if key not in ignored)
         self._prompt_keys = (prompt_key,) if prompt_key else usual
         self._answer_key = answer_key
         self._answer_keys = (answer_key,) if answer_key else columns.ANSWER
@@ -236,7 +232,7 @@ class RowParser:
         answer = self._answer(row, places)
         if not options or answer[0] is None:
             return answer
-        place = next(place for place in places if not columns.is_empty(place.value(row)))
+        place = next((p for p in places if not columns.is_empty(p.value(row))), places[0])
         kind = column_name(question.option_columns[0]), place.key
         for value in (place.value(row), answer[0]):
             if (letter := self.answers.letter_of(value, options, kind)) is not None:

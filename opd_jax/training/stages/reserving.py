@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from opd_jax.config import schema, validation
 from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, plain
-from opd_jax.data import examples, loading, overlap
+from opd_jax.data import loading, orders, overlap
 from opd_jax.data.overlap import Keys, Reserved
 from opd_jax.evaluation import games
 from opd_jax.setup import separation
@@ -112,7 +112,7 @@ class Reservations:
             if not _writers(self._stages[name]):
                 writing = self._settings(self._stages[name])
                 keys_N2 = overlap.keys(loading.load(writing.data))
-                rows = examples.holdout_order(settings.data.holdout_seed, len(keys_N2))
+                rows = orders.holdout_order(settings.data.holdout_seed, len(keys_N2))
                 rows = rows[rows < (writing.write.max_problems or len(keys_N2))]
                 rows = rows[~overlap.among(keys_N2[rows], taken)][:count]
                 chosen_keys |= overlap.identifying(keys_N2, rows)
