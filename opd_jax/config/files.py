@@ -50,12 +50,13 @@ def presets(path: str) -> tuple[str, ...]:
     return tuple(_run(path).get("PRESETS", ()))
 
 
-def dotted_items(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Returns each setting under its `section.name` key."""
+def dotted_items(values: Mapping[str, Any], deep: bool = False) -> list[tuple[str, Any]]:
+    """Returns each setting under its `section.name` key. `deep` opens their dictionaries too."""
     items = []
     for name, value in values.items():
         if isinstance(value, Mapping):
-            items += [(f"{name}.{inner}", setting) for inner, setting in value.items()]
+            inside = dotted_items(value, deep) if deep else value.items()
+            items += [(f"{name}.{inner}", setting) for inner, setting in inside]
         else:
             items.append((name, value))
     return items

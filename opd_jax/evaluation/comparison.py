@@ -61,7 +61,7 @@ def compare(
         if len(seeds.grouped([run for run in runs if run[1] is not None])) > 1:
             raise UserError(
                 f"{', '.join(map(str, paths))} are not seeds of one experiment. Runs in one list "
-                "must each have another seed, and otherwise the same settings."
+                "must each have another seed, and otherwise the same settings and code."
             )
         sides.append(_side(paths))
     _log.info("%s minus %s", sides[1].name, sides[0].name)
@@ -115,7 +115,7 @@ def _table(
         if own := {name: found for name in names if (found := estimate([source], name))}:
             by_source[source] = own
     # A seed's luck is the same on every benchmark, so their mean is taken within each run.
-    benchmarks = {name: own for name, own in by_source.items() if name != saved.HELD_OUT}
+    benchmarks = {name: own for name, own in by_source.items() if name != folders.HELD_OUT}
     graded = [name for name, own in benchmarks.items() if "pass@1" in own]
     if names := list(scores.with_mean(benchmarks).get(scores.MEAN, ())):
         by_source[scores.MEAN] = {n: found for n in names if (found := estimate(graded, n))}
@@ -126,7 +126,7 @@ def _warn_of_differences(before: Side, after: Side) -> None:
     every = [*before.by_seed.values(), *after.by_seed.values()]
     for source in dict.fromkeys(name for own in every for name in own.sources):
         if not all(source in own.sources for own in every):
-            if source != saved.HELD_OUT:  # Only training has it.
+            if source != folders.HELD_OUT:  # Only training has it.
                 _log.warning("Not every evaluation has the source %s, so it is left out.", source)
             continue
         first, *others = (own.sources[source].conditions for own in every)
@@ -156,17 +156,17 @@ def _paths(given: Iterable[_Location]) -> list[Path]:
     return [storage.locate(os.fspath(path)) for path in given]
 
 
-def _identity(path: Path) -> tuple[Any, Any]:
+def _identity(path: Path) -> tuple[seeds.Experiment, Any]:
     """Returns what the same evaluation of another seed has in common with it, and its own seed."""
     own = SavedEvaluation(saved.evaluations(path)[0])
     if not own.workdir or own.setting("seed") is None:
-        return None, None
+        return {}, None
     place = None
     if own.folder == path:
         folder = storage.absolute(path).parent if own.task else storage.absolute(path)
         model = folders.read_record(path).get("model")
         place = own.task, seeds.model_name(model, own.workdir) if model else folder.name
-    return (seeds.experiment(own.workdir, own.run), place), own.setting("seed")
+    return seeds.experiment(own.workdir, own.run) | {"place": place}, own.setting("seed")
 
 
 def _side(

@@ -16,7 +16,7 @@ from opd_jax.data import examples as tokenised
 from opd_jax.data.attempts import SharedGrades
 from opd_jax.environments import Turn
 from opd_jax.evaluation import games, scores
-from opd_jax.evaluation.folder import AnswerFolder
+from opd_jax.evaluation.folder import SAMPLING, AnswerFolder
 from opd_jax.evaluation.responses import Question, Responder, Response
 from opd_jax.evaluation.suite import Benchmark
 from opd_jax.grading import GraderPool, rewards
@@ -47,10 +47,7 @@ def describe(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
             if benchmark.games
             else tokenised.digest(benchmark.examples),
             "samples": benchmark.sampling.group_size,
-            **{
-                key: getattr(benchmark.sampling, key)
-                for key in ("temperature", "top_p", "top_k", "max_new_tokens")
-            },
+            **{key: getattr(benchmark.sampling, key) for key in SAMPLING},
             "graded": benchmark.is_graded,
         }
         for benchmark in benchmarks

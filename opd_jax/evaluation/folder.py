@@ -13,6 +13,10 @@ from opd_jax import hosts, keeping, storage
 _log = logging.getLogger(__name__)
 
 RECORD = "evaluation.json"
+# The source that the held-out prompts are.
+HELD_OUT = "holdout"
+# The settings of `rollout` that a source may have its own values of.
+SAMPLING = ("temperature", "top_p", "top_k", "max_new_tokens")
 
 
 def read_record(folder: Path) -> dict[str, Any]:

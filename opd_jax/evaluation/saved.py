@@ -12,9 +12,7 @@ from opd_jax import storage
 from opd_jax.errors import UserError
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation import scores, seeds
-
-HELD_OUT = "holdout"
-_SAMPLING = ("temperature", "top_p", "top_k", "max_new_tokens")
+from opd_jax.evaluation.folder import HELD_OUT, SAMPLING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +42,12 @@ class SavedEvaluation:
         """Returns the config.json of the training run that it lies in, if there is one."""
         return storage.read_object(self.workdir / "config.json") if self.workdir else {}
 
+    @functools.cached_property
+    def _config(self) -> dict[str, Any]:
+        return seeds.flattened(self.run.get("config"))
+
     def setting(self, key: str) -> Any:
-        config = dict(seeds.flattened(self.run.get("config", {})))
-        return config.get(f"tasks.{self.task}.{key}", config.get(key))
+        return self._config.get(f"tasks.{self.task}.{key}", self._config.get(key))
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
@@ -65,7 +66,7 @@ class SavedEvaluation:
         if "seed" in rows[0]:  # A seed is the same game only in the same environment.
             rows = [row | {"problem": described["prompts_digest"]} for row in rows]
             longest = math.inf
-        conditions = {key: described[key] for key in ("samples", *_SAMPLING)}
+        conditions = {key: described[key] for key in ("samples", *SAMPLING)}
         conditions["grader"] = record["grading"][name]["grader"]
         return Source(scores.of_problems(scores.by_problem(rows), longest), conditions)
 
@@ -74,7 +75,7 @@ class SavedEvaluation:
         alike = itertools.groupby(rows, lambda row: (row["problem"], row.get("answer")))
         samples = math.gcd(*(len(list(own)) for _, own in alike))
         whole = [{"kl_tokens": _kl_tokens(row), "truncated": False} | row for row in rows]
-        conditions = {key: self.setting(f"rollout.{key}") for key in _SAMPLING}
+        conditions = {key: self.setting(f"rollout.{key}") for key in SAMPLING}
         found = scores.of_problems(
             [whole[first : first + samples] for first in range(0, len(whole), samples)],
             conditions["max_new_tokens"] or math.inf,

@@ -3,6 +3,7 @@
 Intervals here cover the choice of problems and of seeds. For a single run they cover the problems.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -14,46 +15,80 @@ from typing import Any
 import numpy as np
 
 from opd_jax import storage
+from opd_jax.config.files import dotted_items
+from opd_jax.errors import UserError
 from opd_jax.evaluation import statistics
 from opd_jax.evaluation.scores import Score
 from opd_jax.evaluation.statistics import Estimate
 
 # By seed, a run's score on each of the benchmarks whose mean is wanted. That is usually just one.
 Runs = Mapping[Any, Sequence[Score]]
+# What is known of a run besides its seed. Repeats agree wherever both have an entry.
+Experiment = dict[Hashable, Any]
 
 # Seeds, and the keys and sections that change no score.
 _IGNORED = {"seed", "data.holdout_seed", "origin", "log", "checkpoint", "export", "doctor"}
 _IGNORED |= {"profile", "eval.show"}
+# A record's digests of users' code. Those of data and models are not among them, since a repeat may
+# hold out other prompts, or start from what its own earlier stage has made.
+_CODE = re.compile(r"_fingerprint\.source$|rewards\..* (responses\.hook|eval\.grader)$")
 
 
-def flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def flattened(record: Any) -> dict[str, Any]:
+    """Returns the values of a stored config or record by dotted key, and none of a damaged one."""
+    return dict(dotted_items(record, deep=True)) if isinstance(record, dict) else {}
 
 
-def experiment(workdir: Path, record: Mapping[str, Any]) -> list[Any]:
-    """Returns what runs must agree on to be pooled. `record` is the workdir's config.json."""
+def experiment(workdir: Path, record: Mapping[str, Any]) -> Experiment:
+    """Returns the settings and the code of a run, and of the stages before it.
+
+    `record` is the workdir's config.json.
+    """
     configs, workdir = [record.get("config")], storage.absolute(workdir)
+    code = _trained_with(record)
     if workdir.parent.name == "stages":
         # A stage's own config names the earlier stages' outputs by paths, which differ by run.
         ledger = storage.read_object(workdir.parent.parent / "config.json").get("stages", {})
         if workdir.name in (order := ledger.get("order", ())):
-            begun = [ledger["begun"].get(name, {}) for name in order]
-            configs = [own.get("config") for own in begun[: order.index(workdir.name) + 1]]
-    objective = record.get("objective_fingerprint") or {}
-    deciding = (_deciding(config) for config in configs if isinstance(config, dict))
-    return [objective.get("source"), *deciding]
+            earlier = order[: order.index(workdir.name)]
+            configs = [ledger["begun"].get(n, {}).get("config") for n in (*earlier, workdir.name)]
+            for place, name in enumerate(earlier):
+                code |= {(place, key): own for key, own in _of_stage(workdir.parent / name).items()}
+    return code | {"settings": [_deciding(config) for config in configs]}
 
 
-def _deciding(config: Mapping[str, Any]) -> dict[str, Any]:
+def _deciding(config: Any) -> dict[str, Any]:
     return {
         key: value
-        for key, value in flattened(config)
+        for key, value in flattened(config).items()
         if not {own := re.sub(r"^tasks\.[^.]+\.", "", key), own.partition(".")[0]} & _IGNORED
     }
+
+
+def _trained_with(record: Mapping[str, Any]) -> Experiment:
+    """Returns the digests of each task's objective, hook, grader, optimiser and environment."""
+    flat = flattened(record)
+    code: Experiment = {key: value for key, value in flat.items() if _CODE.search(key)}
+    for key, value in flat.items():
+        owner, _, field = key.rpartition(".")
+        if owner.endswith("_fingerprint") and field == "program":
+            # It sees edits to helpers too, but each version of JAX traces another.
+            code[key, str(flat.get(f"{owner}.jax_version"))] = value
+        elif field == "prompts_digest" and (owner or not record.get("tasks")):
+            shared = flat.get("config.environment.name")
+            if flat.get(f"config.{owner}.environment.name", shared):
+                code[key] = value
+    return code
+
+
+def _of_stage(folder: Path) -> Experiment:
+    """Returns the digests of what a stage trained with, or chose the teacher's responses by."""
+    with contextlib.suppress(UserError):  # A damaged record tells nothing.
+        if record := storage.read_object(folder / "config.json"):
+            return _trained_with(record)
+        if written := flattened(storage.read_object(folder / "write" / "record.json")):
+            return {"grader": written.get("filters.drop_wrong") and written.get("filters.grader")}
+    return {}
 
 
 def model_name(model: str, workdir: Path) -> str:
@@ -62,21 +97,25 @@ def model_name(model: str, workdir: Path) -> str:
     return place.rstrip("/") if is_inside else model
 
 
-def grouped(runs: Sequence[tuple[Any, Any]]) -> list[list[int]]:
+def grouped(runs: Sequence[tuple[Experiment, Any]]) -> list[list[int]]:
     """Groups the places of runs, given as their experiments and seeds.
 
     A run with no seed stays alone, and a seed that comes again is no new evidence for its group.
     """
     groups: list[list[int]] = []
-    for place, (own, seed) in enumerate(runs):
+    for place, run in enumerate(runs):
         for group in groups:
-            taken = [runs[other][1] for other in group]
-            if runs[group[0]][0] == own and seed not in taken and None not in (seed, *taken):
+            if all(_repeats(*run, *runs[other]) for other in group):
                 group.append(place)
                 break
         else:
             groups.append([place])
     return groups
+
+
+def _repeats(own: Experiment, seed: Any, other: Experiment, other_seed: Any) -> bool:
+    is_new = seed != other_seed and None not in (seed, other_seed)
+    return is_new and all(own[key] == other[key] for key in own.keys() & other.keys())
 
 
 def name_of(names: Sequence[str], others: Sequence[str]) -> str:

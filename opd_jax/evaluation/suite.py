@@ -11,13 +11,15 @@ from opd_jax.data import attempts, loading, overlap
 from opd_jax.data.examples import Example, Limits, tokenise
 from opd_jax.data.problem import Problem
 from opd_jax.errors import UserError, suggestion
+from opd_jax.evaluation.folder import HELD_OUT, SAMPLING
 from opd_jax.evaluation.games import Games, find
+from opd_jax.evaluation.scores import MEAN
 from opd_jax.text.chat import ChatFormat
 
 _log = logging.getLogger(__name__)
 
 # These name other files and metrics of an evaluation.
-_TAKEN = ("holdout", "mean")
+_TAKEN = (HELD_OUT, MEAN)
 # The source that an environment's games are.
 EPISODES = "episodes"
 
@@ -73,7 +75,7 @@ def load(settings: schema.Settings) -> list[Benchmark]:
 
 
 def of_environment(settings: schema.Settings) -> list[Benchmark]:
-    """Its games as one more source, if there are any to play."""
+    """Returns the environment's games as one more source, if there are any to play."""
     if not settings.environment.name or not settings.environment.eval_games:
         return []
     own, games = settings.eval, find(settings)
@@ -88,8 +90,7 @@ def of_environment(settings: schema.Settings) -> list[Benchmark]:
 
 
 def _sampling(rollout: schema.Sampling, own: schema.Eval) -> schema.Sampling:
-    keys = ("temperature", "top_p", "top_k", "max_new_tokens")
-    changes = {key: getattr(own, key) for key in keys if getattr(own, key) is not None}
+    changes = {key: getattr(own, key) for key in SAMPLING if getattr(own, key) is not None}
     rows = own.batch_size or rollout.rows
     return dataclasses.replace(
         rollout,

@@ -13,7 +13,7 @@ from opd_jax.reporting import changes, groups
 from opd_jax.reporting.changes import ScoreChange, ScoreHistory
 from opd_jax.reporting.runs import Track, is_number, mapping, read_json
 
-_SAMPLING = ("samples", "temperature", "top_p", "top_k", "max_new_tokens")
+_SAMPLING = ("samples", *folders.SAMPLING)
 
 
 class AddedScore(NamedTuple):

@@ -19,7 +19,6 @@ from opd_jax.reporting.runs import Track, find_breakdown, mapping, read_json
 
 # The most that is read of one track's answers.
 ANSWER_BYTES = 128 * 2**20
-HELD_OUT = "eval/kl"
 _HELD_OUT_SCORES = ("accuracy", "reward", "kl")
 _MAIN_SCORES = ("pass@1", "success", "reward", "kl")
 
@@ -45,7 +44,7 @@ class SavedAnswers:
         """Returns None if the answers cannot be had."""
         if path not in self._scores:
             rows = self._read(path)
-            kinds = _HELD_OUT_SCORES if path.stem == "holdout" else _MAIN_SCORES
+            kinds = _HELD_OUT_SCORES if path.stem == folders.HELD_OUT else _MAIN_SCORES
             self._scores[path] = {own: _score(rows, own) for own in kinds}
         return self._scores[path].get(kind)
 
@@ -235,7 +234,7 @@ class ScoreHistory:
         """Returns nothing unless every run's answers can be had."""
         found = {}
         for track, answers in zip(self.track.members, self.answers, strict=True):
-            sources = [part.source or "holdout" for part in self.parts or [self]]
+            sources = [part.source or folders.HELD_OUT for part in self.parts or [self]]
             paths = [folders.answers_path(track.folder(step), source) for source in sources]
             scores = [score for path in paths if (score := answers.score(path, self.kind))]
             if len(scores) < len(paths):

@@ -14,7 +14,7 @@ def grouped(tracks: Sequence[Track]) -> list[Track]:
 
     A run that broke down stays alone, and its group names it.
     """
-    identities = [((t.run.experiment, t.task), t.setting("seed")) for t in tracks]
+    identities = [(t.run.experiment | {"task": t.task}, t.setting("seed")) for t in tracks]
     found = []
     for places in seeds.grouped(identities):
         own = [tracks[place] for place in places]

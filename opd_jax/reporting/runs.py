@@ -34,8 +34,7 @@ class Run:
     rows: dict[int, dict[str, Any]]
     alarms: list[dict[str, Any]]
     findings: list[dict[str, Any]]
-    # Runs that agree in this differ only in seed.
-    experiment: Any
+    experiment: seeds.Experiment
     # The workdirs whose `eval/` the `eval` command may have added to.
     evaluated_in: list[Path]
     stage: str = ""
@@ -186,7 +185,7 @@ def _read_run(path: Path, name: str, stage: str = "") -> Run:
         name,
         path,
         record,
-        dict(seeds.flattened(mapping(record.get("config")))),
+        seeds.flattened(record.get("config")),
         dict(sorted(rows.items())),
         _objects(storage.read_json_lines(path / "alarms.jsonl")),
         _objects(read_json(path / "doctor.json").get("findings")),

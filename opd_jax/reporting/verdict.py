@@ -7,7 +7,7 @@ from typing import Any
 
 from opd_jax.config.overrides import as_flags
 from opd_jax.reporting import wording
-from opd_jax.reporting.changes import HELD_OUT, ScoreChange, ScoreHistory
+from opd_jax.reporting.changes import ScoreChange, ScoreHistory
 from opd_jax.reporting.runs import Track, describe_not_finite, find_breakdown, mapping
 
 _SEVERITIES = ("error", "warning", "info")
@@ -183,7 +183,7 @@ def _describe(score: ScoreHistory) -> str:
     elif recovered := [p for p in score.parts if p.progress > 0 and p.gap_recovery is not None]:
         shares = ", ".join(f"{part.gap_recovery:.0%} on {part.source}" for part in recovered)
         text += f" Of the gap to the teacher, it recovered {shares}." * (score.progress > 0)
-    if score.metric == HELD_OUT and _has_moving_teacher(score.track):
+    if score.metric == "eval/kl" and _has_moving_teacher(score.track):
         text += " This teacher follows the student's weights, so the KL is no fixed yardstick."
     return text
 

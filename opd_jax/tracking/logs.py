@@ -137,7 +137,7 @@ class Logs:
         return hosts.from_first(read_json_lines, self._heldout_path(step, task))
 
     def _heldout_path(self, step: int, task: str = "") -> Path:
-        return self._workdir / "eval" / str(step) / task / "holdout.jsonl"
+        return folders.answers_path(self._workdir / "eval" / str(step) / task, folders.HELD_OUT)
 
     def flush(self) -> None:
         if self._events:

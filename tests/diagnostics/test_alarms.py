@@ -154,6 +154,11 @@ def test_a_noisy_healthy_run_raises_none(kind):
         | {"objective.add_sampled": True},
         {"objective.name": "topk_raw", "environment.name": "alfworld"},
         {"objective.name": "topk_tail_sampled", "objective.reward_weight": 1.0},
+        {"objective.name": "sampled", "objective.clip_advantage": 2.0},
+        {"objective.name": "sampled", "objective.importance": "clip"},
+        {"responses.hook": lambda group: None},
+        {"mix_tasks": True, "tasks.a.weight": 1.0, "tasks.b.weight": 1.0},
+        {"rollout.max_age": 2},
     ],
 )
 def test_every_fix_is_a_valid_change(changes):
@@ -163,6 +168,7 @@ def test_every_fix_is_a_valid_change(changes):
         for _, fix in getattr(remedies, kind)(run):
             assert fix and all(before.get(key) != value for key, value in fix.items())
             recipe.from_settings(settings(changes | fix).objective)
+    settings(changes | remedies.prefix_damage(run).fix)
 
 
 def test_a_resumed_watch_says_what_an_unbroken_one_does(tmp_path, caplog):

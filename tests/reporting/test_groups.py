@@ -8,6 +8,7 @@ from scipy import stats
 
 import opd_jax
 from opd_jax.reporting import changes, drawing, groups, runs
+from tests import tiny
 from tests.reporting import workdirs
 from tests.reporting.test_verdict import judged, scores, solved, trained
 
@@ -124,6 +125,69 @@ def test_a_stage_is_grouped_only_if_the_stages_before_it_agree(tmp_path):
         "r2/warm",
         "r2/opd",
     ]
+
+
+def traced(program, source="text", jax_version="1"):
+    return {"program": program, "source": source, "jax_version": jax_version}
+
+
+def grouped_by_code(root, records, **config):
+    """Each record is a seed's. Returns the seeds of each line."""
+    for seed, record in enumerate(records):
+        folder = workdirs.run(root / str(seed), seed=seed, **config)
+        tiny.edit_json(folder / "config.json", **record)
+    found = lines(sorted(root.iterdir()))
+    return sorted({tuple(own.setting("seed") for own in line.members) for line in found})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda digest: {"rewards": {"the edit to responses.hook": digest}},
+        lambda digest: {"rewards": {"the edit to eval.grader": digest}},
+        lambda digest: {"optimizer_fingerprint": traced(digest)},
+        lambda digest: {"objective_fingerprint": traced(digest, digest, jax_version=digest)},
+        lambda digest: {"tasks": {"a": {}, "b": {"objective_fingerprint": traced(digest)}}},
+        lambda digest: {"tasks": {"b": {"rewards": {"the edit to eval.grader": digest}}}},
+        lambda digest: {"tasks": {"b": {"prompts_digest": digest}}},
+    ],
+)
+def test_other_code_under_one_name_is_another_experiment(tmp_path, code):
+    tasks = {"a": {}, "b": {"environment": {"name": "mine"}}}
+    assert grouped_by_code(tmp_path, map(code, "xyx"), tasks=tasks) == [(0, 2), (1,)]
+    for name in "01":
+        workdirs.hold_out(tmp_path / name, 2, KLS)
+    with pytest.raises(opd_jax.UserError, match="not seeds of one experiment"):
+        opd_jax.compare([tmp_path / "0", tmp_path / "1"], tmp_path / "0")
+
+
+def test_repeats_may_differ_in_their_prompts_and_their_jax(tmp_path):
+    records = [
+        {
+            "prompts_digest": program,
+            "rewards": {"the edit to the answers of data.source": program},
+            "objective_fingerprint": traced(program, jax_version=version),
+        }
+        for program, version in ("x1", "y2", "z2")
+    ]
+    assert grouped_by_code(tmp_path, records) == [(0, 1), (2,)]
+
+
+def test_the_code_of_earlier_stages_counts(tmp_path):
+    for seed, (grader, optimiser) in enumerate(("xx", "xx", "yx", "xy")):
+        commands = {"data": "write", "warm": "train", "opd": "train"}
+        begun = {name: {"command": own, "config": {"seed": seed}} for name, own in commands.items()}
+        stages = tmp_path / str(seed) / "stages"
+        workdirs.write(
+            stages.parent / "config.json", {"stages": {"order": [*begun], "begun": begun}}
+        )
+        filters = {"drop_wrong": True, "grader": grader, "references_digest": seed}
+        workdirs.write(stages / "data/write/record.json", {"filters": filters})
+        warm = workdirs.run(stages / "warm", seed=seed)
+        tiny.edit_json(warm / "config.json", optimizer_fingerprint=traced(optimiser))
+        workdirs.run(stages / "opd", seed=seed)
+    found = [line.name for line in lines(sorted(tmp_path.iterdir())) if line.run.stage == "opd"]
+    assert found == ["0/opd, 1/opd (2 seeds)", "2/opd", "3/opd"]
 
 
 def add(folder, model, count, source="sums", **conditions):
