@@ -221,12 +221,9 @@ class _Text(NamedTuple):
 
 def _texts(batch: Batch) -> tuple[_Text, _Text]:
     # Every device keeps all the ids, and lays out its own packs with no exchange.
-    prompts, rows = jax.tree.map(
-        sharding.constrain, Batch(batch.prompts, batch.rows._replace(extras={}))
-    )
-    return _Text(prompts.student, rows.ids_RT, rows.lengths_R), _Text(
-        prompts.teacher, *_for_teacher(rows)
-    )
+    prompts, rows = sharding.everywhere(Batch(batch.prompts, batch.rows._replace(extras={})))
+    student = _Text(prompts.student, rows.ids_RT, rows.lengths_R)
+    return student, _Text(prompts.teacher, *_for_teacher(rows))
 
 
 def _for_teacher(rows: Rows) -> tuple[jax.Array, jax.Array]:
@@ -298,7 +295,7 @@ def _plan(
         return plan, room_N2.at[pack].subtract(cost_N2[pack])
 
     empty = _Plan(jnp.full(count, packs), jnp.full(packs, -1)), jnp.zeros((packs, 2), jnp.int32)
-    return jax.tree.map(sharding.constrain, jax.lax.fori_loop(0, is_real_R.sum(), place, empty)[0])
+    return sharding.everywhere(jax.lax.fori_loop(0, is_real_R.sum(), place, empty)[0])
 
 
 class _Layout(NamedTuple):

@@ -7,7 +7,7 @@ A suffix names an array's last axes, in order. Any axes before them are rows or 
     M positions of any rows, on one axis   U response positions in the teacher's tokens
     V vocabulary   W the teacher's, where it differs   K support   E stop tokens
     D model width   L layers   O outputs of a projection   J any other short axis
-    Q query heads   N key-value heads   H head width   X pages of a KV cache
+    Q query heads   N key-value heads   H head width   X pages of a KV cache   Z shards of rows
 """
 
 from collections.abc import Sequence

@@ -203,7 +203,7 @@ def _open(
     student = pair.open_member("student", settings.student, None, date)
     if not student.chat.tokenizer.chat_template:
         _log.info("The student has no chat template, so its prompts are plain text.")
-    pair.checked_tokens(student)
+    pair.check_tokenizer(student)
     return student, None
 
 

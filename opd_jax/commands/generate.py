@@ -135,7 +135,7 @@ def _replies(
     precision: schema.Precision,
 ) -> list[str]:
     chat = member.chat
-    pair.checked_tokens(member)
+    pair.check_tokenizer(member)
     encoded = map(tuple, encoding.prompts(chat, problems))
     examples = [Example(problem, ids, ids) for problem, ids in zip(problems, encoded, strict=True)]
     longest = max(len(example.student_ids) for example in examples)

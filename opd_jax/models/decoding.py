@@ -73,7 +73,7 @@ class TokenDecoder:
         scales: Scales,
     ) -> None:
         self._architecture, self._room, self._scales = model.architecture, room, scales
-        self._norm = jax.tree.map(sharding.constrain, model.norm)
+        self._norm = sharding.everywhere(model.norm)
         layers = [
             [gathered(jax.tree.map(operator.itemgetter(n), stack), dtype) for n in range(len(own))]
             for stack, own in zip(model.stacks, model.architecture.kinds.values(), strict=True)

@@ -39,11 +39,9 @@ class _Bank(nnx.Module):
 class Experts(nnx.Module):
     def __init__(self, declare: Declare, model: Architecture) -> None:
         assert model.experts
-        self.sizes, self.activation, shared = (
-            model.experts,
-            model.activation,
-            model.experts.shared_width,
-        )
+        self.sizes = model.experts
+        self.activation = model.activation
+        shared = model.experts.shared_width
         self.gate = Linear(declare, (self.sizes.count, model.width), (None, "width"))
         self.experts = _Bank(declare, self.sizes.count, self.sizes.width, model.width)
         self.shared_expert = MLP(declare, model, shared) if shared else None

@@ -30,7 +30,6 @@ from opd_jax.models.source import (
     ModelSource,
 )
 from opd_jax.text import tokenizer
-from opd_jax.text.tokenizer import Template
 
 SHARD_BYTES = 4 * 2**30
 
@@ -40,7 +39,7 @@ def export(
     folder: Path,
     *,
     source: ModelSource,
-    template: Template,
+    template: tokenizer.Template,
     stop_ids: Sequence[int],
     dtype: str,
 ) -> None:

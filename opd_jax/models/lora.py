@@ -1,6 +1,5 @@
 """Low-rank adapters. A decoder that has them is used like any other, and only they are trained."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -71,10 +70,6 @@ def _is_adapted(node: Any) -> bool:
     return isinstance(node, Adapted)
 
 
-def _map_adapted(function: Callable[[Adapted], Linear], tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: function(x) if _is_adapted(x) else x, tree, is_leaf=_is_adapted)
-
-
 def adapters(model: Decoder) -> dict[str, Adapted]:
     """By the name of the projection, such as `layers.mlp.up_proj`."""
     nodes = jax.tree.leaves_with_path(model, is_leaf=_is_adapted)
@@ -137,4 +132,4 @@ def with_trainable(model: Decoder, new: Trainable) -> Decoder:
 
 def base(model: Tree) -> Tree:
     """Without its adapters. The weights are the same arrays."""
-    return _map_adapted(lambda adapter: adapter.base, model)
+    return jax.tree.map(lambda x: x.base if _is_adapted(x) else x, model, is_leaf=_is_adapted)

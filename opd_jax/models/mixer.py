@@ -41,6 +41,11 @@ class Room:
     dtype: jnp.dtype
     kernel: str
 
+    @property
+    def longest(self) -> int:
+        """This is the most pages that one slot needs."""
+        return -(-self.positions // self.page)
+
     def page_for(self, positions: int) -> int:
         """Returns the size of a page for a cache that has at most so many positions a slot."""
         return min(self.page, backends.SIZES["tpu"].page(positions))

@@ -23,6 +23,10 @@ class Member:
     chat: chat.ChatFormat
     stop_ids: list[int]
 
+    def tokens(self) -> vocabulary.Vocabulary:
+        """Returns what each id means, without the ids for which the model has no embedding."""
+        return vocabulary.token_bytes(self.chat.tokenizer)[: self.architecture.vocabulary]
+
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
@@ -57,7 +61,9 @@ def open_pair(
     """
     student, teacher = open_members(settings, revisions, date, settled_student)
     members = student, teacher
-    tokens = [checked_tokens(member) for member in members]
+    for member in members:
+        check_tokenizer(member)
+    tokens = [member.tokens() for member in members]
     # One tokenizer stays one vocabulary, also where only one model has its last embeddings.
     is_shared = len(tokens[0]) != len(tokens[1]) and (
         student.chat.tokenizer.get_vocab() == teacher.chat.tokenizer.get_vocab()
@@ -78,8 +84,7 @@ def open_pair(
 
 
 def _check_reference(reference: Member, students: vocabulary.Vocabulary) -> None:
-    own = vocabulary.token_bytes(reference.chat.tokenizer)[: reference.architecture.vocabulary]
-    if own[: len(students)] != students:
+    if reference.tokens()[: len(students)] != students:
         raise UserError(
             f"reference.model is {reference.source.name}, whose vocabulary is not the student's. "
             "It reads the student's token ids, so choose a model with the same tokenizer."
@@ -114,11 +119,11 @@ def open_member(
     role: str, settings: schema.Model, revision: str | None, date: datetime.date
 ) -> Member:
     files = source.open_model(settings.model, revision)
-    config = files.read_json("config.json")
+    config = files.read_json(source.CONFIG)
     model = families.architecture(config, settings.model)
     tokenizer = load_tokenizer(files.folder, settings.model)
     stop_ids = chat.stop_ids(
-        tokenizer, files.read_json("generation_config.json"), families.flattened(config)
+        tokenizer, files.read_json(source.GENERATION), families.flattened(config)
     )
     if wrong := [stop for stop in stop_ids if type(stop) is not int]:
         raise UserError(
@@ -129,32 +134,25 @@ def open_member(
     return Member(files, model, own, stop_ids)
 
 
-def checked_tokens(member: Member) -> vocabulary.Vocabulary:
-    """What each id means, once the tokenizer is known to suit the model and the settings."""
+def check_tokenizer(member: Member) -> None:
+    """Refuses a tokenizer that does not suit the model or the settings."""
     member.chat.check_template()
-    tokens = vocabulary.token_bytes(member.chat.tokenizer)
-    if len(tokens) > (size := member.architecture.vocabulary) and _are_unused(member, size):
-        return tokens[:size]
-    if len(tokens) > size:
+    size = member.architecture.vocabulary
+    extra = [n for n in member.chat.tokenizer.get_vocab().values() if n >= size]
+    if extra and not _are_unused(member, extra):
         raise UserError(
-            f"The tokenizer of {member.source.name} has {len(tokens)} ids, but the model has "
-            f"embeddings for {member.architecture.vocabulary}. Save the model with its own "
-            "tokenizer, or resize its embeddings."
+            f"The tokenizer of {member.source.name} has {max(extra) + 1} ids, but the model has "
+            f"embeddings for {size}. Save the model with its own tokenizer, or resize its "
+            "embeddings."
         )
-    return tokens
 
 
-def _are_unused(member: Member, first: int) -> bool:
-    """Says whether no text leads to the ids from `first` on, as none does to Gemma's for images."""
-    tokenizer = member.chat.tokenizer
-    rest, added = (
-        [n for n in tokenizer.get_vocab().values() if n >= first],
-        tokenizer.added_tokens_decoder,
-    )
+def _are_unused(member: Member, ids: list[int]) -> bool:
+    """Says whether no text leads to these ids, as none does to Gemma's for images."""
+    added = member.chat.tokenizer.added_tokens_decoder
     (plain,) = member.chat.encode([[{"role": "user", "content": "A question"}]])
-    return (
-        all(n in added and added[n].special for n in rest) and max(plain + member.stop_ids) < first
-    )
+    are_special = all(n in added and added[n].special for n in ids)
+    return are_special and max(plain + member.stop_ids) < member.architecture.vocabulary
 
 
 def _check_models(settings: schema.Settings, student: Member, teacher: Member) -> None:

@@ -64,11 +64,8 @@ def merged(
     unread = {key for key in stored if ".lora_" in key}
     for match in filter(None, map(_FACTOR.fullmatch, stored)):
         module, other = match["module"], "{}.lora_{}B{}".format(*match.groups(""))
-        weight, a, b = (
-            found.get(key := ours(f"{module}.weight")),
-            stored[match[0]],
-            stored.get(other),
-        )
+        key = ours(f"{module}.weight")
+        weight, a, b = found.get(key), stored[match[0]], stored.get(other)
         way = -1 if match["of_table"] else 1
         if not (weight and b) or (b.shape[0], *a.shape[1:])[::way] != weight.shape:
             raise UserError(
@@ -110,7 +107,6 @@ def _read(
 ) -> np.ndarray:
     """With a `way` of -1, the weight is a table of embeddings, whose rows are the inputs."""
     outputs, inputs = index[::way]
-    change = b.read((outputs,)).astype(np.float32) @ a.read((slice(None), inputs)).astype(
-        np.float32
-    )
+    b_OR, a_RD = b.read((outputs,)), a.read((slice(None), inputs))
+    change = b_OR.astype(np.float32) @ a_RD.astype(np.float32)
     return weight.read(index).astype(np.float32) + scale * (change if way > 0 else change.T)

@@ -102,10 +102,8 @@ def attend_pages(
     # `jax.nn`'s wrapper would round the normalisers to bfloat16.
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
-    (pages, kv_heads, group, width), lengths = (
-        queries_XNGH.shape,
-        filled_X.repeat(keys_XNCH.shape[1]),
-    )
+    pages, kv_heads, group, width = queries_XNGH.shape
+    lengths = filled_X.repeat(keys_XNCH.shape[1])
     queries, keys, values = (
         x.reshape(pages * kv_heads, -1, 1, width)
         for x in (chunks.padded(queries_XNGH, 2, 8), keys_XNCH, values_XNCH)
@@ -122,9 +120,8 @@ def attend_pages(
         mask_type=fused.MaskType.PADDING,
         return_residual=True,
     )
-    return mixed.reshape(pages, kv_heads, -1, width)[:, :, :group], normalisers.reshape(
-        pages, kv_heads, -1
-    )[..., :group]
+    mixed_XNGH = mixed.reshape(pages, kv_heads, -1, width)[:, :, :group]
+    return mixed_XNGH, normalisers.reshape(pages, kv_heads, -1)[..., :group]
 
 
 def accepts(function: Callable[..., Any], *arrays: Any) -> bool:

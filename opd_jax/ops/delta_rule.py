@@ -120,10 +120,8 @@ class _Tree(NamedTuple):
 
     @classmethod
     def of(cls, positions_XC: jax.Array, last_XC: jax.Array) -> "_Tree":
-        index_XC, place_C = (
-            jnp.arange(last_XC.size).reshape(last_XC.shape),
-            jnp.arange(last_XC.shape[1]),
-        )
+        index_XC = jnp.arange(last_XC.size).reshape(last_XC.shape)
+        place_C = jnp.arange(last_XC.shape[1])
         last_XC = jnp.maximum(last_XC, index_XC)
         is_seen_XCD = (place_C <= place_C[:, None]) & (index_XC[..., None] <= last_XC[:, None])
         has_past_XC = positions_XC >= is_seen_XCD.sum(-1)

@@ -10,7 +10,7 @@ from opd_jax.ops import topk
 # A token that one model forbids then costs much, but not infinitely much.
 LOGPROB_FLOOR = -1e4
 # Stands for the logarithm of no mass at all, which as -inf would turn differences into NaN.
-_NO_MASS = -1e30
+NO_MASS = -1e30
 
 
 def at_least(values: jax.Array, lowest: float) -> jax.Array:
@@ -34,7 +34,7 @@ def logsumexp(logits_V: jax.Array) -> jax.Array:
     """It is finite, with its gradient, even if every logit is -inf. Any NaN or +inf gives NaN."""
     # All in the shape that top-K reads too, so that one copy of the logits serves both.
     blocks = topk.in_blocks(logits_V, -jnp.inf)
-    largest = jnp.maximum(blocks.max(-1).max(-1), _NO_MASS)
+    largest = jnp.maximum(blocks.max(-1).max(-1), NO_MASS)
     block_mass = jax.lax.optimization_barrier(jnp.exp(blocks - largest[..., None, None]).sum(-1))
     return largest + jnp.log(at_least(block_mass.sum(-1), 1))
 

@@ -31,10 +31,8 @@ class Groups(NamedTuple):
     def of(cls, expert_MK: jax.Array, experts: int) -> "Groups":
         """The expert `experts` stands for none."""
         (tokens, _), choices = expert_MK.shape, expert_MK.size
-        tile, count_E = (
-            _tile(tokens, choices, experts),
-            jnp.bincount(expert_MK.ravel(), length=experts),
-        )
+        tile = _tile(tokens, choices, experts)
+        count_E = jnp.bincount(expert_MK.ravel(), length=experts)
         if _is_dense(tokens, choices, experts):
             tiles, tiles_E = experts, jnp.ones_like(count_E)
         else:

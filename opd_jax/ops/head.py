@@ -122,7 +122,7 @@ def backward(
         gathered = (
             sharding.constrain(hidden_MD, None, "width"),
             sharding.constrain(cotangent_MK, None, "vocabulary" if ids_MK is None else None),
-            jax.tree.map(sharding.constrain, ids_MK),
+            sharding.everywhere(ids_MK),
         )
         weight_sum_VD[...] = sharding.constrain(
             _add_gradient(weight_sum_VD[...], *gathered), "vocabulary", "width"

@@ -13,9 +13,7 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.ops import backends, chunks, cudnn
-
-# Stands for the logarithm of no mass at all, which as -inf would turn differences into NaN.
-_NO_MASS = -1e30
+from opd_jax.ops.distribution import NO_MASS
 
 
 class KVCache(NamedTuple):
@@ -125,9 +123,8 @@ def insert(
         (pages_J,), (sequence_J,), (index_JC,) = places
         layers, count, kv_heads, length, width = own_LPNSH.shape
         sequence_LJ1 = (jnp.arange(layers)[:, None] * count + sequence_J)[..., None]
-        rows_LJNC = (sequence_LJ1 * kv_heads + jnp.arange(kv_heads))[..., None] * length + index_JC[
-            :, None
-        ]
+        head_LJN1 = (sequence_LJ1 * kv_heads + jnp.arange(kv_heads))[..., None]
+        rows_LJNC = head_LJN1 * length + index_JC[:, None]
         new_LJNCH = own_LPNSH.reshape(-1, width).at[rows_LJNC].get(mode="clip")
         # Or the program would have this gather once for each layer.
         new_LJNCH = jax.lax.optimization_barrier(chunks.padded(new_LJNCH, 4, stored[0].shape[3]))
@@ -176,9 +173,8 @@ def _on_device(
     whole = pages, kv_heads, page, width = stored[0].shape
     kernel, lengths_B = table.kernel, table.lengths_B
     # As rows of a matrix. For a scatter over several axes, XLA would copy the cache to move them.
-    rows_BN = (table.page_B[:, None] * kv_heads + jnp.arange(kv_heads)) * page + table.place_B[
-        :, None
-    ]
+    head_BN = table.page_B[:, None] * kv_heads + jnp.arange(kv_heads)
+    rows_BN = head_BN * page + table.place_B[:, None]
     keys, values = (
         old.reshape(-1, width)
         .at[rows_BN]
@@ -207,10 +203,8 @@ def _on_device(
     else:
         mixed = _plain(queries_BNGH, keys, values, table)
     mixed_BQH = mixed.reshape(*queries_BQH.shape[:2], width)[..., : queries_BQH.shape[2]]
-    return jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0).astype(queries_BQH.dtype), KVCache(
-        keys,
-        values,
-    )
+    mixed_BQH = jnp.where(lengths_B[:, None, None] > 0, mixed_BQH, 0)
+    return mixed_BQH.astype(queries_BQH.dtype), KVCache(keys, values)
 
 
 class _Sums(NamedTuple):
@@ -223,7 +217,7 @@ class _Sums(NamedTuple):
     @classmethod
     def empty(cls, queries_BNGH: jax.Array) -> "_Sums":
         zeros_BNGH = jnp.zeros(queries_BNGH.shape, jnp.float32)
-        return cls(zeros_BNGH[..., 0] + _NO_MASS, zeros_BNGH[..., 0], zeros_BNGH)
+        return cls(zeros_BNGH[..., 0] + NO_MASS, zeros_BNGH[..., 0], zeros_BNGH)
 
 
 def _merged(
@@ -236,7 +230,7 @@ def _merged(
     """Adds each visit to its slot. A scatter would add in another order each time on a GPU."""
     is_filled_X11 = filled_X[:, None, None] > 0
     owns_BX = (slot_X == jnp.arange(len(sums.peak_BNG))[:, None]) & (filled_X > 0)
-    of_pages_BNG = jnp.where(owns_BX[..., None, None], normalisers_XNG, _NO_MASS).max(1)
+    of_pages_BNG = jnp.where(owns_BX[..., None, None], normalisers_XNG, NO_MASS).max(1)
     peak_BNG = jnp.maximum(sums.peak_BNG, of_pages_BNG)
     weights_XNG = jnp.where(is_filled_X11, jnp.exp(normalisers_XNG - peak_BNG[slot_X]), 0)
     weighted_XNGH = jnp.where(is_filled_X11[..., None], weights_XNG[..., None] * mixed_XNGH, 0)
@@ -280,7 +274,7 @@ def _plain(
             keys.astype(dtype),
             preferred_element_type=jnp.float32,
         )
-        scores_XNGC = jnp.where(is_seen_XC[:, None, None], scores_XNGC, _NO_MASS)
+        scores_XNGC = jnp.where(is_seen_XC[:, None, None], scores_XNGC, NO_MASS)
         peak_XNG1 = scores_XNGC.max(-1, keepdims=True)
         weights_XNGC = jnp.exp(scores_XNGC - peak_XNG1)
         total_XNG1 = weights_XNGC.sum(-1, keepdims=True)

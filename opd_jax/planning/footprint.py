@@ -23,7 +23,6 @@ from opd_jax.models.mixer import Room
 from opd_jax.ops.backends import Backend
 from opd_jax.planning import counts, shapes
 from opd_jax.sampling import pages, prefill
-from opd_jax.sampling.pages import PoolShape
 from opd_jax.sources import method as methods
 from opd_jax.sources.base import Sampler
 from opd_jax.sources.method import Method
@@ -149,9 +148,7 @@ def _expert_copy(model: Architecture, job: Job) -> float:
 
 
 def room(rollout: schema.Sampling, prompt: int, shards: int, platform: str) -> Room:
-    """Returns the sampler's sizes. Its dtype and its kernel are stand-ins."""
-    pool = PoolShape.of(rollout, rollout.rows, prompt, shards, platform)
-    return pages.room(pool, rollout, prompt, jnp.dtype(jnp.float32), "plain")
+    return pages.room_for(rollout, rollout.rows, prompt, shards, platform)
 
 
 def _teacher_bytes(

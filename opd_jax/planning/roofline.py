@@ -13,7 +13,7 @@ from opd_jax.objectives import recipe
 from opd_jax.planning import counts
 from opd_jax.planning.chips import Chip
 from opd_jax.planning.footprint import Job, optimiser_bytes, reference_shape, trained_per_device
-from opd_jax.sampling.pages import PoolShape
+from opd_jax.sampling import pages
 
 
 class Work(NamedTuple):
@@ -67,7 +67,7 @@ def carried_steps(lengths_SR: np.ndarray, slots: int, max_age: int) -> Iterator[
 def slots(settings: schema.Settings, job: Job, rows: int) -> int:
     sizes = sharding.decoding_sizes(job.mesh_sizes(settings), settings.rollout.tensor)
     shards = job.devices // sizes["tensor"]
-    return shards * PoolShape.of(settings.rollout, rows, 0, shards, "cpu").slots
+    return shards * pages.room_for(settings.rollout, rows, 0, shards, "cpu").slots
 
 
 def layer_flops(

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.config import schema
+from opd_jax.models.mixer import Room
 from opd_jax.ops import backends, sampling
 from opd_jax.ops.backends import Backend
 from opd_jax.sampling import drafts, loops, pages
-from opd_jax.sampling.pages import Owners, PoolShape
+from opd_jax.sampling.pages import Owners
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import DecodeCounts, IfNeeded, Prompts, Rows
 
@@ -103,10 +104,10 @@ class Drawn(NamedTuple):
     is_drafted: IfNeeded
 
 
-def empty(spec: SampleSpec, request: Request, shape: PoolShape) -> Books:
+def empty(spec: SampleSpec, request: Request, room: Room) -> Books:
     count, cap, shards = len(request.prompt_R), spec.sampling.max_new_tokens, sharding.row_shards()
     zeros_R, zeros_RT = jnp.zeros(count, jnp.int32), jnp.zeros((count, cap), jnp.float32)
-    zeros_ZX, has_drafts = jnp.zeros((shards, shape.pages), jnp.int32), spec.sampling.draft_tokens
+    zeros_ZX, has_drafts = jnp.zeros((shards, room.pages), jnp.int32), spec.sampling.draft_tokens
     tokens = count * cap + request.prompts.ids_PS.size
     return Books(
         status_R=zeros_R + EMPTY,
@@ -123,8 +124,8 @@ def empty(spec: SampleSpec, request: Request, shape: PoolShape) -> Books:
         group_R=zeros_R.astype(jnp.uint32) if has_drafts else None,
         guesses=drafts.empty_table(tokens) if has_drafts else None,
         pace=jnp.int32(0),
-        row_ZB=jnp.full((shards, shape.slots), count, jnp.int32),
-        owners_Z=Owners(zeros_ZX + shape.slots, zeros_ZX),
+        row_ZB=jnp.full((shards, room.slots), count, jnp.int32),
+        owners_Z=Owners(zeros_ZX + room.slots, zeros_ZX),
         counts=DecodeCounts(*jnp.zeros(len(DecodeCounts._fields), jnp.int32)),
     )
 
@@ -141,10 +142,8 @@ def enqueued(books: Books, request: Request) -> Books:
     end_RJ = ids_PS[prompt_R[:, None], (length_R[:, None] + back_J).clip(0)]
     if books.guesses is not None:
         group_P, index_S = drafts.group_of(ids_PS), jnp.arange(ids_PS.shape[1])
-        context_PSJ, is_real_PS = (
-            ids_PS[:, (index_S[:, None] + back_J).clip(0)],
-            index_S < lengths_P[:, None],
-        )
+        context_PSJ = ids_PS[:, (index_S[:, None] + back_J).clip(0)]
+        is_real_PS = index_S < lengths_P[:, None]
         books = books._replace(
             group_R=jnp.where(is_new_R, group_P[prompt_R], books.group_R),
             guesses=drafts.learnt(books.guesses, group_P[:, None], context_PSJ, ids_PS, is_real_PS),
@@ -159,7 +158,7 @@ def enqueued(books: Books, request: Request) -> Books:
 
 
 def scheduled(
-    spec: SampleSpec, shape: PoolShape, books: Books, is_waiting_R: jax.Array, pauses: bool
+    spec: SampleSpec, room: Room, books: Books, is_waiting_R: jax.Array, pauses: bool
 ) -> tuple[Books, jax.Array]:
     """Fills the free slots and finds pages for a round. It also says which slots are new.
 
@@ -177,7 +176,7 @@ def scheduled(
     )
     length_ZB = books.lengths_R[row_ZB]
     tokens_ZB = books.prompt_length_R[row_ZB] + jnp.minimum(length_ZB + spec.tokens_a_round, cap)
-    owners_Z, has_room_ZB = jax.vmap(functools.partial(pages.allocate, shape))(
+    owners_Z, has_room_ZB = jax.vmap(functools.partial(pages.allocate, room))(
         books.owners_Z, is_new_ZB, tokens_ZB * (row_ZB < count), length_ZB
     )
     books = books._replace(
@@ -215,10 +214,8 @@ def recorded(
         at_BW = start_B[:, None] + jnp.arange(-books.runs_RJ.shape[1], spec.tokens_a_round)
         window_BW = jnp.where(at_BW < 0, -1, books.ids_RT[row_B[:, None], at_BW])
         runs_BJ, last_B = loops.follow(books.runs_RJ[row_B], window_BW, end_B - start_B)
-        end_B, is_running_B = (
-            jnp.where(last_B, start_B + last_B, end_B),
-            is_running_B & (last_B == 0),
-        )
+        end_B = jnp.where(last_B, start_B + last_B, end_B)
+        is_running_B = is_running_B & (last_B == 0)
         books = books._replace(runs_RJ=books.runs_RJ.at[row_B].set(runs_BJ, mode="drop"))
     status_R = books.status_R.at[row_B].set(jnp.where(is_running_B, RUNNING, FINISHED), mode="drop")
     return books._replace(

@@ -109,6 +109,6 @@ def sample(
     left = Carried(
         number_R, age_RT + rows.is_real_RT, {name: getattr(books, name) for name in fields}
     )
-    return jax.tree.map(lambda x_R: x_R[kept], left), Sampled(
-        jax.tree.map(lambda x_R: x_R[trained], rows), books.counts._replace(kept_tokens=written)
-    )
+    left = jax.tree.map(lambda x_R: x_R[kept], left)
+    rows = jax.tree.map(lambda x_R: x_R[trained], rows)
+    return left, Sampled(rows, books.counts._replace(kept_tokens=written))

@@ -28,10 +28,8 @@ def follow(
     They count from 1, and 0 is for no loop.
     """
     longest = runs_BJ.shape[1]
-    period_J, count_N1 = (
-        np.arange(1, longest + 1),
-        np.arange(1, window_BW.shape[1] - longest + 1)[:, None],
-    )
+    period_J = np.arange(1, longest + 1)
+    count_N1 = np.arange(1, window_BW.shape[1] - longest + 1)[:, None]
     is_same_BNJ = window_BW[:, longest:, None] == window_BW[:, longest + count_N1 - 1 - period_J]
     runs_BNJ = count_N1 - jax.lax.cummax(jnp.where(is_same_BNJ, -runs_BJ[:, None], count_N1), 1)
     is_loop_BN = (runs_BNJ >= _enough(period_J)).any(-1) & (added_B[:, None] >= count_N1.T)

@@ -15,39 +15,25 @@ from opd_jax.models.mixer import Room
 from opd_jax.ops import backends
 
 
-class PoolShape(NamedTuple):
-    """These are the sizes on one shard of rows."""
-
-    slots: int
-    pages: int
-    # Positions in a page, and the pages of a prompt and a response at their longest.
-    page: int
-    longest: int
-
-    @classmethod
-    def of(
-        cls, sampling: schema.Sampling, rows: int, width: int, shards: int, platform: str
-    ) -> "PoolShape":
-        slots, length = (
-            -(-min(sampling.slots or rows, rows) // shards),
-            width + sampling.max_new_tokens,
-        )
-        page = backends.SIZES[platform].page(length)
-        longest = -(-length // page)
-        return cls(
-            slots,
-            max(math.ceil((sampling.cache_share or 1) * slots * longest), longest),
-            page,
-            longest,
-        )
-
-
-def room(
-    shape: PoolShape, sampling: schema.Sampling, width: int, dtype: jnp.dtype, kernel: str
+def room_for(
+    sampling: schema.Sampling,
+    rows: int,
+    width: int,
+    shards: int,
+    platform: str,
+    dtype: jnp.dtype = jnp.float32,
+    kernel: str = "plain",
 ) -> Room:
-    """Returns what the mixers need to know of a pool, for prompts of up to `width` tokens."""
+    """Sizes one shard's pool, for so many rows whose prompts have up to `width` tokens.
+
+    The sizes do not depend on `dtype` and `kernel`.
+    """
+    slots = -(-min(sampling.slots or rows, rows) // shards)
     positions = width + sampling.max_new_tokens
-    return Room(*shape[:3], positions, sampling.draft_tokens, dtype, kernel)
+    page = backends.SIZES[platform].page(positions)
+    longest = -(-positions // page)
+    pages = max(math.ceil((sampling.cache_share or 1) * slots * longest), longest)
+    return Room(slots, pages, page, positions, sampling.draft_tokens, dtype, kernel)
 
 
 class Owners(NamedTuple):
@@ -57,21 +43,21 @@ class Owners(NamedTuple):
 
 
 def allocate(
-    shape: PoolShape, owners: Owners, is_new_B: jax.Array, tokens_B: jax.Array, rank_B: jax.Array
+    room: Room, owners: Owners, is_new_B: jax.Array, tokens_B: jax.Array, rank_B: jax.Array
 ) -> tuple[Owners, jax.Array]:
     """Gives each slot room for `tokens_B`, from the highest rank down, and says which got it.
 
     A slot keeps the pages that it has, unless it has a new row or gets no room.
     """
-    wanted_B, slot_B = -(-tokens_B // shape.page), jnp.arange(shape.slots)
+    wanted_B, slot_B = -(-tokens_B // room.page), jnp.arange(room.slots)
     has_room_B = wanted_B > 0
-    if shape.pages < shape.slots * shape.longest:
+    if room.pages < room.slots * room.longest:
         is_ahead_BB = (rank_B > rank_B[:, None]) | (
             (rank_B == rank_B[:, None]) & (slot_B <= slot_B[:, None])
         )
-        has_room_B &= (is_ahead_BB * wanted_B).sum(1) <= shape.pages
+        has_room_B &= (is_ahead_BB * wanted_B).sum(1) <= room.pages
     is_free_X = ~jnp.append(has_room_B & ~is_new_B, False)[owners.slot_X]
-    held_B = jnp.zeros(shape.slots, jnp.int32).at[owners.slot_X].add(~is_free_X, mode="drop")
+    held_B = jnp.zeros(room.slots, jnp.int32).at[owners.slot_X].add(~is_free_X, mode="drop")
     more_B = jnp.where(has_room_B, wanted_B - held_B, 0).clip(0)
     end_B, number_X = jnp.cumsum(more_B), jnp.cumsum(is_free_X) - 1
     taker_X = jnp.searchsorted(end_B, number_X, side="right", method="scan_unrolled")
@@ -80,7 +66,7 @@ def allocate(
     return jax.tree.map(lambda old, own: jnp.where(is_free_X, own, old), owners, new), has_room_B
 
 
-def of_slots(shape: PoolShape, owners: Owners) -> jax.Array:
+def of_slots(room: Room, owners: Owners) -> jax.Array:
     """Returns each slot's pages in order, [B, J]. After its last comes one that does not exist."""
-    pages_BJ = jnp.full((shape.slots, shape.longest), shape.pages)
-    return pages_BJ.at[owners].set(jnp.arange(shape.pages), mode="drop")
+    pages_BJ = jnp.full((room.slots, room.longest), room.pages)
+    return pages_BJ.at[owners].set(jnp.arange(room.pages), mode="drop")

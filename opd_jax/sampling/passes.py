@@ -11,12 +11,11 @@ import jax.numpy as jnp
 
 from opd_jax import sharding
 from opd_jax.models import decoding
-from opd_jax.models.mixer import Cursors
+from opd_jax.models.mixer import Cursors, Room
 from opd_jax.ops import sampling
 from opd_jax.ops.distribution import Distribution
 from opd_jax.sampling import drafts
 from opd_jax.sampling.books import Drawn, SampleSpec
-from opd_jax.sampling.pages import PoolShape
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import IfNeeded
 
@@ -43,7 +42,7 @@ class Progress(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Passes:
     spec: SampleSpec
-    shape: PoolShape
+    room: Room
     decoder: decoding.TokenDecoder
     tables: TokenTables
     cap: jax.Array
@@ -87,8 +86,8 @@ class Passes:
         ids_BK = jnp.hstack([progress.recent_BJ[:, -1:], guessed_BK])
         length_BK = progress.length_B[:, None] + jnp.arange(ids_BK.shape[1])
         is_wanted_BK = progress.is_running_B[:, None] & (ids_BK >= 0) & (length_BK < cap)
-        pages_BK = (seats.prompt_length_B[:, None] + length_BK) // self.shape.page + 1
-        lanes = drafts.lanes(pages_BK * is_wanted_BK, self.shape.pages)
+        pages_BK = (seats.prompt_length_B[:, None] + length_BK) // self.room.page + 1
+        lanes = drafts.lanes(pages_BK * is_wanted_BK, self.room.pages)
         place = lanes.slot_B, lanes.depth_B
         at = Progress(ids_BK[place][:, None], length_BK[place], lanes.is_used_B)
         return lanes, ids_BK, jax.tree.map(lambda x_B: x_B[lanes.slot_B], seats), at

@@ -159,10 +159,8 @@ class Player:
         self, student: Generator, sampling: schema.Sampling, examples: Mapping[int, Example]
     ) -> Sampled:
         prompts = [example.student_ids for example in examples.values()]
-        width, turn = (
-            fitted_width(max(map(len, prompts)), self.max_prompt_tokens),
-            of_turn(sampling, len(prompts)),
-        )
+        width = fitted_width(max(map(len, prompts)), self.max_prompt_tokens)
+        turn = of_turn(sampling, len(prompts))
         # As at the first turn, a game's episodes may all see the same.
         shares = sampling.group_size > 1 and turn.prompts == sampling.rows
         return student(prompts, turn, width, list(examples), distinct=sampling.prompts * shares)

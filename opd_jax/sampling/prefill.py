@@ -103,17 +103,14 @@ def _in_packs(
     (pack_BS, index_BS), row_R = jnp.indices(packed.ids_BS.shape), jnp.arange(len(written_R))
     pack_R = jnp.full(len(row_R), len(pack_BS)).at[packed.row_BC].set(pack_BS, mode="drop")
     start_R = jax.lax.cummax(index_BS * (packed.positions_BS == 0), 1)[pack_R, packed.first_R]
-    count_R, turn_R = (
-        prompt_length_R + written_R,
-        ((pack_R == pack_R[:, None]) & (row_R < row_R[:, None])).sum(1),
-    )
+    count_R = prompt_length_R + written_R
+    turn_R = ((pack_R == pack_R[:, None]) & (row_R < row_R[:, None])).sum(1)
     end_R = jnp.where(written_R > 0, packed.first_R + written_R, start_R + prompt_length_R) - 1
     ends_BJ = jnp.full((len(pack_BS), max(most_rows, 1)), -1)
     ends_BJ = ends_BJ.at[pack_R, turn_R].set(jnp.where(count_R > 0, end_R, -1), mode="drop")
     is_here_R = pack_R < len(pack_BS)
-    return Arrivals(
-        is_here_R, pack_R, turn_R, count_R, prompt_length_R, start_R, packed.first_R
-    ), ends_BJ
+    by_row = Arrivals(is_here_R, pack_R, turn_R, count_R, prompt_length_R, start_R, packed.first_R)
+    return by_row, ends_BJ
 
 
 def for_copying(kept: list[Any], scales: decoding.Scales) -> list[Any]:

@@ -21,7 +21,6 @@ from opd_jax.packing import Packing
 from opd_jax.sampling import books as bookkeeping
 from opd_jax.sampling import pages, prefill
 from opd_jax.sampling.books import FINISHED, RUNNING, WAITING, Books, Request, SampleSpec
-from opd_jax.sampling.pages import PoolShape
 from opd_jax.sampling.passes import Passes, Progress, Seats
 from opd_jax.text.masks import TokenTables
 from opd_jax.types import Rows, Sampled
@@ -84,8 +83,9 @@ def advance(
 def empty_pool(spec: SampleSpec, model: Decoder, request: Request) -> Pool:
     """Returns a pool for requests of this one's shapes."""
     with sharding.for_decoding(spec.sampling.tensor):
-        books = bookkeeping.empty(spec, request, _shape(spec, model, request))
-        cache = decoding.empty_cache(model, _room(spec, model, request))
+        room = _room(spec, model, request)
+        books = bookkeeping.empty(spec, request, room)
+        cache = decoding.empty_cache(model, room)
     return _placed(Pool(books, cache))
 
 
@@ -93,20 +93,13 @@ def enqueued(pool: Pool, request: Request) -> Pool:
     return pool._replace(books=bookkeeping.enqueued(*sharding.everywhere((pool.books, request))))
 
 
-def _kernel(spec: SampleSpec, model: Decoder) -> str:
-    return backends.for_pages(spec.backend.dtype, spec.int8_cache, model.architecture.head_width)
-
-
-def _shape(spec: SampleSpec, model: Decoder, request: Request) -> PoolShape:
-    platform = "tpu" if _kernel(spec, model) == "tpu" else spec.backend.platform
-    rows, width = len(request.prompt_R), request.prompts.ids_PS.shape[1]
-    return PoolShape.of(spec.sampling, rows, width, sharding.row_shards(), platform)
-
-
 def _room(spec: SampleSpec, model: Decoder, request: Request) -> Room:
+    kernel = backends.for_pages(spec.backend.dtype, spec.int8_cache, model.architecture.head_width)
+    platform = "tpu" if kernel == "tpu" else spec.backend.platform
     dtype = jnp.dtype(jnp.int8) if spec.int8_cache else spec.backend.dtype
-    shape, width = _shape(spec, model, request), request.prompts.ids_PS.shape[1]
-    return pages.room(shape, spec.sampling, width, dtype, _kernel(spec, model))
+    rows, width = len(request.prompt_R), request.prompts.ids_PS.shape[1]
+    shards = sharding.row_shards()
+    return pages.room_for(spec.sampling, rows, width, shards, platform, dtype, kernel)
 
 
 def _placed(pool: Pool) -> Pool:
@@ -142,7 +135,7 @@ def decode(
         room = _room(spec, model, request)
         scales = decoding.int8_scales(model, room, prompts_LP, prompts.lengths_P)
         decoder = decoding.TokenDecoder(model, embeddings, tables.is_token_V, dtype, room, scales)
-        shape, packs = _shape(spec, model, request), resuming and resuming.packs
+        packs = resuming and resuming.packs
         loop = _Loop(
             request,
             prefill.Prefill(
@@ -156,12 +149,12 @@ def decode(
                 scales,
                 packs,
             ),
-            Passes(spec, shape, decoder, tables, request.cap, len(request.prompt_R)),
+            Passes(spec, room, decoder, tables, request.cap, len(request.prompt_R)),
             until,
         )
         # The last responses move to fewer slots, where an idle one costs as much as a busy one.
         widths = (
-            [shape.slots] if resuming else backends.sizes().slot_counts(shape.slots, spec.sampling)
+            [room.slots] if resuming else backends.sizes().slot_counts(room.slots, spec.sampling)
         )
         pool = _placed(pool)
         for slots, fewer in zip(widths, (*widths[1:], 0), strict=True):
@@ -184,18 +177,16 @@ class _Loop:
 
     def round(self, slots: int, pool: Pool) -> Pool:
         """Runs the model on so many slots of each shard, among which are all the busy ones."""
-        spec, shape, pauses = self.passes.spec, self.passes.shape, self.prefill.packs is not None
+        spec, room, pauses = self.passes.spec, self.passes.room, self.prefill.packs is not None
         is_waiting_R = _is_waiting(pool.books, self.request)
         books, is_new_ZB = sharding.everywhere(
-            bookkeeping.scheduled(spec, shape, pool.books, is_waiting_R, pauses)
+            bookkeeping.scheduled(spec, room, pool.books, is_waiting_R, pauses)
         )
         cache, count = self.prefill(pool.cache, books, is_new_ZB), len(books.status_R)
-        row_ZB, pages_ZBJ = (
-            books.row_ZB,
-            jax.vmap(functools.partial(pages.of_slots, shape))(books.owners_Z),
-        )
+        row_ZB = books.row_ZB
+        pages_ZBJ = jax.vmap(functools.partial(pages.of_slots, room))(books.owners_Z)
         slot_ZB = jnp.indices(row_ZB.shape)[1]
-        if slots < shape.slots:
+        if slots < room.slots:
             slot_ZB = jnp.argsort(row_ZB == count)[:, :slots]
             chosen = jnp.arange(len(row_ZB))[:, None], slot_ZB
             row_ZB, pages_ZBJ = row_ZB[chosen], pages_ZBJ[chosen]

@@ -64,10 +64,8 @@ def _sequences(kernel: str, tiny: bool, result: Result) -> None:
         return mixed, *backward(upstream)
 
     for name, shape in cases.items():
-        index_S, last_BS = (
-            np.arange(shape.length),
-            None if name == "prompts" else _packs(shape.length),
-        )
+        index_S = np.arange(shape.length)
+        last_BS = None if name == "prompts" else _packs(shape.length)
         visible_BTS = np.tile(index_S <= index_S[:, None], (2, 1, 1))
         if last_BS is not None:
             visible_BTS &= index_S[:, None] <= last_BS[:, None]

@@ -12,7 +12,7 @@ from opd_jax.models.architecture import Architecture, DeltaSizes, ExpertSizes, L
 from opd_jax.ops import delta_rule
 from opd_jax.ops.grouped import Groups
 from opd_jax.selfcheck import small_step
-from opd_jax.selfcheck.results import Check, Result
+from opd_jax.selfcheck.results import Check, Result, relative_error
 
 # Relative to a whole array. Rounding gives about 0.005.
 _MOST_ERROR = 0.03
@@ -45,10 +45,6 @@ def _mixed(window: int) -> Architecture:
     )
 
 
-def _error(actual: Any, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(actual, float) - expected) / np.linalg.norm(expected))
-
-
 def _experts(result: Result) -> None:
     """One expert gets half of all choices, another none, and some choices go to no expert."""
 
@@ -76,7 +72,7 @@ def _experts(result: Result) -> None:
             einsum("mke,mko,md->eod", owns_MKE, upstream_MKO, x_MD),
         )
         actual = both_ways(*rounded[:2], expert_MK, rounded[2])
-        result.at_most(_MOST_ERROR, **{name: np.max([*map(_error, actual, expected)])})
+        result.at_most(_MOST_ERROR, **{name: np.max([*map(relative_error, actual, expected)])})
 
 
 def _delta_rule(result: Result) -> None:
@@ -98,10 +94,8 @@ def _delta_rule(result: Result) -> None:
 
     outputs, matrices = [], [np.zeros((2, 2, 128, 128))]
     for place, own in enumerate(zip(*(x.astype(float) for x in arrays), strict=True)):
-        (query, key, value, log_decay, rate), before = (
-            own,
-            prompt if positions_S[place] == prompt else place,
-        )
+        query, key, value, log_decay, rate = own
+        before = prompt if positions_S[place] == prompt else place
         matrix = matrices[before] * np.exp(log_decay)[..., None, None]
         correction = rate[..., None] * (value - np.einsum("nk,ngkv->ngv", key, matrix))
         matrices.append(matrix + np.einsum("nk,ngv->ngkv", key, correction))
@@ -109,6 +103,6 @@ def _delta_rule(result: Result) -> None:
     mixed, ends = jax.jit(delta_rule.over_pack)(terms, positions_S, last_S, ends_J)
     result.at_most(
         _MOST_ERROR,
-        outputs=_error(mixed, np.stack(outputs)),
-        states=_error(ends, np.stack([matrices[end + 1] for end in ends_J])),
+        outputs=relative_error(mixed, np.stack(outputs)),
+        states=relative_error(ends, np.stack([matrices[end + 1] for end in ends_J])),
     )

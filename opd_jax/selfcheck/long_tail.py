@@ -40,10 +40,8 @@ def _run(prompt: int, result: Result) -> None:
         settings.rollout, slots=0, draft_tokens=3, max_age=1, stop_loops=True
     )
     backend, packing = Backend.of(mesh, settings.precision, "auto"), Packing(2 * _CAP)
-    model, tables = (
-        synthetic.model(shape, mesh, jnp.float32, 0),
-        synthetic.tables(_TOKENS, mesh),
-    )
+    model = synthetic.model(shape, mesh, jnp.float32, 0)
+    tables = synthetic.tables(_TOKENS, mesh)
     student = Generator(model, tables, backend, mesh, (0,), step=1)
     spec = carrying.CarrySpec(student.spec(sampling), packing, together=1, updates=1)
     prompts = synthetic.request(schema.Sampling(2 * sampling.prompts), prompt).prompts

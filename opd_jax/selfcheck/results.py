@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 class Skipped(Exception):
@@ -79,6 +80,10 @@ def verdict(results: Sequence[Result], platform: str | None) -> str:
         )
     where = "a CPU. JAX found no accelerator here" if platform == "cpu" else "these devices"
     return f"Passed: all {passed} checks that apply to {where}."
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    return float(np.linalg.norm(np.asarray(actual, float) - expected) / np.linalg.norm(expected))
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from opd_jax.ops.backends import Backend
 from opd_jax.planning import shapes
 from opd_jax.sampling.generator import Generator
 from opd_jax.selfcheck import chain, synthetic
-from opd_jax.selfcheck.results import Check, Result, Skipped
+from opd_jax.selfcheck.results import Check, Result, Skipped, relative_error
 from opd_jax.sources import on_policy
 from opd_jax.step import learn, optimizer
 from opd_jax.types import Batch, PromptPair, Rows
@@ -134,14 +134,11 @@ def _sharded(cap: int, result: Result) -> None:
 
 def _compare(actual: _Step, expected: _Step, result: Result, loss: float, gradient: float) -> None:
     """The errors are relative, and the gradient's is that of its worst array."""
-
-    def error(ours: Any, theirs: Any) -> float:
-        return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-
     losses = actual.outputs.updates.loss, expected.outputs.updates.loss
-    result.at_most(loss, loss_error=error(*losses))
+    result.at_most(loss, loss_error=relative_error(*losses))
     result.at_most(
-        gradient, gradient_error=np.max([*map(error, actual.gradients, expected.gradients)])
+        gradient,
+        gradient_error=np.max([*map(relative_error, actual.gradients, expected.gradients)]),
     )
 
 
@@ -155,10 +152,8 @@ def _distribution(result: Result) -> None:
     # The final norm turns an embedding's 1 into 8.
     tables = chain.Weights(np.ones((shape.vocabulary, 1)), logits_V[:, None] / 8)
     mesh = sharding.make_mesh(schema.Mesh(), jax.devices())
-    model, backend = (
-        synthetic.model(shape, mesh, jnp.float32, 0, tables),
-        Backend.of(mesh, _BFLOAT16, "auto"),
-    )
+    model = synthetic.model(shape, mesh, jnp.float32, 0, tables)
+    backend = Backend.of(mesh, _BFLOAT16, "auto")
     generator = Generator(model, synthetic.tables(shape.vocabulary, mesh), backend, mesh, (0, 1))
     ids_RT = generator.program(sampling, synthetic.request(sampling, 2)).run().rows.ids_RT
 

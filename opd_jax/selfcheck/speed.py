@@ -20,7 +20,6 @@ from opd_jax.models.mixer import Cursors
 from opd_jax.ops import backends
 from opd_jax.planning import counts, layout, roofline, shapes
 from opd_jax.sampling import pages
-from opd_jax.sampling.pages import PoolShape
 from opd_jax.selfcheck import ceilings, phases, synthetic
 from opd_jax.selfcheck.results import Check, Result, per_turn, timed
 from opd_jax.step import optimizer
@@ -64,22 +63,19 @@ def _token(choice: str, length: int, tiny: bool, result: Result) -> None:
     model = synthetic.model(shape, synthetic.one_device(), _DTYPE, 0)
 
     sampling = schema.Sampling(max_new_tokens=length)
-    pool = PoolShape.of(sampling, _SLOTS, 0, 1, jax.default_backend())
 
     @jax.jit
     def decode(model: Decoder, lengths_B: jax.Array, passes: int) -> jax.Array:
         with backends.choice(choice):
-            kernel, is_token_V = (
-                backends.for_pages(_DTYPE, False, shape.head_width),
-                jnp.ones(shape.vocabulary, bool),
-            )
-            room = pages.room(pool, sampling, 0, _DTYPE, kernel)
+            kernel = backends.for_pages(_DTYPE, False, shape.head_width)
+            is_token_V = jnp.ones(shape.vocabulary, bool)
+            room = pages.room_for(sampling, _SLOTS, 0, 1, jax.default_backend(), _DTYPE, kernel)
             decoder = decoding.TokenDecoder(
                 model, decoding.gathered_tables(model, _DTYPE), is_token_V, _DTYPE, room, [None]
             )
-            free = pages.Owners(*[jnp.full(pool.pages, _SLOTS)] * 2)
-            owners, _ = pages.allocate(pool, free, lengths_B > 0, lengths_B, lengths_B)
-            lanes = Cursors(jnp.arange(_SLOTS), pages.of_slots(pool, owners), lengths_B)
+            free = pages.Owners(*[jnp.full(room.pages, _SLOTS)] * 2)
+            owners, _ = pages.allocate(room, free, lengths_B > 0, lengths_B, lengths_B)
+            lanes = Cursors(jnp.arange(_SLOTS), pages.of_slots(room, owners), lengths_B)
 
             def one_pass(_: jax.Array, last: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
                 return decoder.decode(last[1], lanes, last[0].argmax(-1))
@@ -111,10 +107,8 @@ def _passes(choice: Any, tiny: bool, result: Result) -> None:
     state = optimizer.initial_state(model, mesh, settings.optimizer, False)
     learner = synthetic.learner(settings, mesh, state, synthetic.model(shape, mesh, _DTYPE, 1))
     ids_RT = np.random.default_rng(0).integers(shape.vocabulary, size=(8, cap))
-    zeros_RT, own = (
-        np.zeros(ids_RT.shape, np.float32),
-        synthetic.request(settings.rollout, _PROMPT).prompts,
-    )
+    zeros_RT = np.zeros(ids_RT.shape, np.float32)
+    own = synthetic.request(settings.rollout, _PROMPT).prompts
     rows = Rows.of(ids_RT.tolist(), 4, cap, ())._replace(logprobs_RT=zeros_RT, entropy_RT=zeros_RT)
     batch, seconds = Batch(PromptPair(own, own), rows), {}
     for _ in range(2):  # The first time compiles.

@@ -18,7 +18,7 @@ from opd_jax.models.pair import Member, Pair
 from opd_jax.ops.backends import Backend
 from opd_jax.planning import layout, memory
 from opd_jax.sampling.generator import WRITING_STREAM, Generator
-from opd_jax.text import masks, vocabulary
+from opd_jax.text import masks
 from opd_jax.tracking import console
 
 # Takes prompts, the width to pad them to, and the first one's number. Returns `Rows.responses`.
@@ -62,8 +62,8 @@ def frozen(member: Member, mesh: Mesh, dtype: jnp.dtype, int8: bool = False) -> 
 
 def own_tables(member: Member, mesh: Mesh) -> masks.TokenTables:
     """Returns tables of its own ids and stop tokens, where a pair's are in the student's ids."""
-    tokens = vocabulary.token_bytes(member.chat.tokenizer)[: member.architecture.vocabulary]
-    return sharding.replicate(masks.build_tables(tokens, member.stop_ids, schema.Mask()), mesh)
+    tables = masks.build_tables(member.tokens(), member.stop_ids, schema.Mask())
+    return sharding.replicate(tables, mesh)
 
 
 def pair_tables(pair: Pair, mesh: Mesh) -> tuple[masks.TokenTables, masks.TokenTables]:

@@ -81,7 +81,7 @@ def reserved_by(
                 problems = loading.load(own.data, responses=own.responses.writer == "data")
                 student, teacher = pair.open_members(own, {}, datetime.date.today(), student)
                 for member in (student, teacher):
-                    pair.checked_tokens(member)
+                    pair.check_tokenizer(member)
                 chats = student.chat, teacher.chat
                 prompts = prompt_set(problems, chats, own, before, among)
                 heldout = prompts.heldout_keys

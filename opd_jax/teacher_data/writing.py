@@ -140,7 +140,7 @@ def _open_teacher(settings: schema.Teacher, record: Mapping[str, Any]) -> pair.M
     teacher = pair.open_member("teacher", settings, revision, datetime.date.fromisoformat(date))
     if not teacher.chat.tokenizer.chat_template:
         _log.info("The teacher has no chat template, so its prompts are plain text.")
-    pair.checked_tokens(teacher)
+    pair.check_tokenizer(teacher)
     return teacher
 
 

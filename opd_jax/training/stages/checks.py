@@ -147,7 +147,7 @@ def _set_up(stage: Stage, stages: Stages, ledger: Ledger, due: Collection[str]) 
 def _set_up_writing(settings: schema.Settings) -> None:
     loading.load(settings.data)
     teacher = pair.open_member("teacher", settings.teacher, None, datetime.date.today())
-    pair.checked_tokens(teacher)
+    pair.check_tokenizer(teacher)
     teacher.source.revision()  # A folder must have its weights.
 
 
