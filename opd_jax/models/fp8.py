@@ -29,7 +29,7 @@ def is_named_by(quantisation: Mapping[str, Any]) -> bool:
 def dequantised(
     tensors: dict[str, Tensor], config: Mapping[str, Any], model: str
 ) -> dict[str, Tensor]:
-    found, block = dict(tensors), _block(config.get("quantization_config") or {})
+    found, block = dict(tensors), _block(config.get("quantization_config") or {}, model)
     rounded = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
     for name in rounded:
         weight = tensors[name]
@@ -45,12 +45,18 @@ def dequantised(
     return {name: own for name, own in found.items() if not (rounded and name.endswith(_UNUSED))}
 
 
-def _block(quantisation: Mapping[str, Any]) -> list[int]:
+def _block(quantisation: Mapping[str, Any], model: str) -> list[int]:
     groups = [
         group.get("weights") or {} for group in (quantisation.get("config_groups") or {}).values()
     ]
     named = [quantisation.get("weight_block_size"), *(own.get("block_structure") for own in groups)]
-    return next(filter(None, named), [128, 128])
+    block = next(filter(None, named), [128, 128])
+    if not (isinstance(block, list) and all(type(size) is int and size > 0 for size in block)):
+        raise UserError(
+            f"The config.json of {model} gives {block!r} as the size of its FP8 blocks. Write two "
+            "whole numbers there, such as [128, 128]."
+        )
+    return block
 
 
 def _spans(shape: tuple[int, ...], scales: tuple[int, ...], block: list[int]) -> list[int]:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from opd_jax.errors import UserError
+from opd_jax.errors import UserError, first_line
 from opd_jax.models.tensors import Tensor
 
 PREFIX = "base_model.model."
@@ -37,6 +38,14 @@ def check(config: Mapping[str, Any], name: str) -> None:
             raise _refusal(name, key)
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
         raise _refusal(name, f"init_lora_weights={start}")
+    try:
+        _scale(config, "", 1)
+        math.fsum((config.get("alpha_pattern") or {}).values())
+    except (TypeError, AttributeError, re.error) as error:
+        raise UserError(
+            f"The adapter_config.json of {name} is not valid: {first_line(error)}. Make lora_alpha "
+            "a number without quotes, and alpha_pattern a map from regular expressions to numbers."
+        ) from error
 
 
 def _refusal(name: str, feature: str) -> UserError:

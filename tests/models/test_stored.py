@@ -13,7 +13,7 @@ import transformers
 import opd_jax
 from opd_jax import UserError
 from opd_jax.config import schema
-from opd_jax.models import exporting, lora, source, weights
+from opd_jax.models import exporting, fp8, lora, source, weights
 from tests import reference, tiny
 from tests.models import families
 from tests.models.test_decoder import logits_error
@@ -77,6 +77,8 @@ def test_an_adapter_of_an_adapter_follows_a_change_to_their_base(base, tmp_path)
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"lora_alpha": "16"}, "lora_alpha a number without quotes"),
+        ({"alpha_pattern": {"*q_proj": 4}}, "regular expressions"),
         ({"base_model_name_or_path": "/nowhere"}, "/nowhere.*base_model_name_or_path"),
         ({"base_model_name_or_path": None}, "another model as its base"),
         ({"base_model_name_or_path": "{own}"}, "another model as its base"),
@@ -143,6 +145,13 @@ def in_fp8(weight, block):
     ]
     rounded = (weight / spread).to(torch.float8_e4m3fn)
     return rounded, scale.squeeze() if block == (0, 0) else scale, rounded.float() * spread
+
+
+@pytest.mark.parametrize("block", [["128", "128"], 128, [0, 0]])
+def test_a_block_size_that_is_not_whole_numbers_is_refused(block):
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
+    with pytest.raises(UserError, match="size of its FP8 blocks"):
+        fp8.dequantised({}, config, "model")
 
 
 BY_BLOCK = {"quant_method": "fp8", "weight_block_size": [10, 14]}
