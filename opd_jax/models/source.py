@@ -161,7 +161,8 @@ def _with_base(adapter: ModelSource, revision: str, within: tuple[str, ...]) -> 
     if not (name := config.get("base_model_name_or_path")) or adapter.place in within:
         raise UserError(f"An adapter needs another model as its base. {mend}")
     try:
-        base = open_model(str(name), revision or config.get("revision"), (*within, adapter.place))
+        revision = revision or str(config.get("revision") or "")
+        base = open_model(str(name), revision, (*within, adapter.place))
     except UserError as error:
         raise UserError(f"The base of an adapter cannot be opened. {error} {mend}") from error
 
