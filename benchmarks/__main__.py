@@ -59,4 +59,6 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    # transformers would draw a bar among the figures for each model that it saves or loads.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     main(sys.argv[1:])

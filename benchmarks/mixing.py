@@ -1,6 +1,7 @@
 """What `mix_tasks` costs: two mixed steps, beside the same rows in one step of each task."""
 
 import argparse
+import itertools
 import shutil
 import statistics
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ def _steps(scratch: Path, is_mixed: bool) -> Iterator[list[Finished]]:
     tasks = TaskSet(validation.resolve(config))
     no_graders: Any = dict.fromkeys("ab")
     trainer = Trainer([*tasks], None, no_graders, tasks.mixture())
-    for step in range(1, config.steps):
+    for step in itertools.count(1):
         yield trainer.mixed_step(step) if is_mixed else [trainer.step(step, *tasks.at(step))]
 
 

@@ -10,17 +10,16 @@ import argparse
 import csv
 import itertools
 import json
-import multiprocessing
 import random
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 
+from benchmarks import compare
 from opd_jax.config import schema
 from opd_jax.data import instructions, loading, overlap
 from opd_jax.data.examples import prompt_pair
@@ -117,13 +116,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     arguments = parser.parse_args()
-    # A new process for each job, so that none reuses memory that another has freed.
-    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with fresh, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         for suffix in arguments.formats:
             path = Path(folder) / f"prompts.{suffix}"
-            fresh.submit(write, path, arguments.rows).result()
-            print(fresh.submit(measure, path).result(), flush=True)
+            # A new process for each job, so that none reuses memory that another has freed.
+            compare.in_fresh_process(write, path, arguments.rows)
+            print(compare.in_fresh_process(measure, path), flush=True)
             path.unlink()
 
 

@@ -4,6 +4,7 @@ python -m benchmarks.tpu_compile configs/math.py v6e:4x4 mesh.tensor=4
 """
 
 import argparse
+import math
 
 import jax
 
@@ -28,11 +29,13 @@ def main() -> None:
     limit = devices[0].device_memory_bytes_limit
     job = layout.job_on(devices, settings, settings.data.max_prompt_tokens, limit)
     settings = layout.choose(settings, job)
-    needed = lowering.account(lowering.lower(settings, job, devices)[-1]).bytes_per_chip
+    programs = lowering.programs(settings, job, devices)
+    sizes = [(lowering.account(p.lowered).bytes_per_chip, p.bytes_beside) for p in programs]
+    needed = max(own + beside if own else math.inf for own, beside in sizes)
     print(
         f"{options.config} on {len(devices)} x {devices[0].device_kind}, "
         f"{layout.overrides(settings, job)}: "
-        + (f"{needed / 1e9:.1f} GB a chip at the peak" if needed else "out of memory")
+        + (f"{needed / 1e9:.1f} GB a chip at the peak" if needed < math.inf else "out of memory")
     )
 
 

@@ -1,13 +1,17 @@
 """The benchmarks' own peer computes the loss that it stands for, on the lengths that we do."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import opd_jax
 from benchmarks import __main__ as command
-from benchmarks import compare, opd_side, pytorch_side, random_models, workloads
+from benchmarks import compare, opd_side, pytorch_side, random_models, signals, workloads
 from opd_jax import compiling
 from opd_jax.config import validation
+from opd_jax.planning import slices
 from opd_jax.setup.task import set_up
 from tests import reference
 
@@ -51,6 +55,27 @@ def test_both_sides_write_uneven_lengths_from_one_saved_chain(tmp_path):
     (theirs,) = pytorch_side.measure(pair, 1, microbatch_rows=16)["tokens_per_step"]
     # 5,900 of 16,384, within three standard errors.
     assert [lengths_R.mean(), theirs / pair.rows] == pytest.approx([57, 57], abs=20)
+
+
+@pytest.mark.slow
+def test_the_signals_can_be_timed_on_their_own(tmp_path):
+    random_models.write_narrow(tmp_path, 512, (16, 16), layers=1)
+    pair = workloads.random_pair(tmp_path, group_size=2, new_tokens=8)
+    config = opd_jax.load_config(overrides=pair.settings(tmp_path))
+    with compiling.keeping_programs():
+        assert signals.alone(opd_side.Run(set_up(validation.resolve(config)))) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not slices.has_compiler(), reason="needs the TPU compiler")
+def test_tpu_compile_reports_the_memory_of_a_step(tmp_path):
+    random_models.write_narrow(tmp_path, 512, (16, 16), layers=1)
+    settings = workloads.random_pair(tmp_path, group_size=2, new_tokens=8).settings(tmp_path)
+    settings |= {"data.max_prompt_tokens": 16, "log.signals": False}
+    arguments = ["--chips=1", "configs/demo.py", "v5e:2x2"]
+    arguments += [f"{key}={value}" for key, value in settings.items()]
+    program = [sys.executable, "-m", "benchmarks.tpu_compile", *arguments]
+    assert "GB a chip at the peak" in subprocess.check_output(program, text=True)
 
 
 def test_a_peer_that_runs_out_of_memory_does_not_end_a_case(monkeypatch, capsys):
