@@ -33,7 +33,7 @@ _CACHE_AXES = 4
 
 
 class Array(NamedTuple):
-    """As one device holds it."""
+    """This is an array as one device holds it."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -86,6 +86,10 @@ class CompiledText:
         names = _NAME.findall(" ".join(_CALLED.findall(caller.line)))
         return [self._computations.get(name, {}) for name in names]
 
+    def loops_over_tokens(self) -> list[Instruction]:
+        mark = f'/{TOKEN_LOOP}/while"'
+        return [x for x in self.instructions() if x.operation == "while" and mark in x.line]
+
     def largest_array(self) -> Array:
         """By elements. It may exist only inside a fused operation, and never in memory."""
         arrays = (array for instruction in self.instructions() for array in instruction.results)
@@ -126,12 +130,8 @@ class TokenLoop(NamedTuple):
 
 
 def token_loops(program: CompiledText) -> list[TokenLoop]:
-    """Returns the loops over tokens. An accelerator's program has one."""
-    loops = [
-        _measure(program, instruction)
-        for instruction in program.instructions()
-        if instruction.operation == "while" and f'/{TOKEN_LOOP}/while"' in instruction.line
-    ]
+    """Measures the loops over tokens. An accelerator's program has one."""
+    loops = [_measure(program, loop) for loop in program.loops_over_tokens()]
     if not loops:
         raise ValueError(f"The program has no loop named {TOKEN_LOOP}.")
     return loops

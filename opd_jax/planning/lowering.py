@@ -30,6 +30,7 @@ class Account(NamedTuple):
 
     bytes_per_chip: int | None
     program: CompiledText | None = None
+    # The attention kernels, where it stands for all of a step's programs.
     kernels: tuple[str, ...] = ()
 
 
@@ -88,5 +89,4 @@ def account(lowered: Any) -> Account:
     # Only the report counts the gaps between buffers, which can be gigabytes.
     allocated = [int(size) for text in reports for size in _TOTAL.findall(text)]
     peak = compiled.memory_analysis().peak_memory_in_bytes
-    parsed = CompiledText(compiled.as_text())
-    return Account(max([peak, *allocated]), parsed, tuple(parsed.attention_kernels()))
+    return Account(max([peak, *allocated]), CompiledText(compiled.as_text()))

@@ -89,9 +89,13 @@ def _compiled(
         (account.bytes_per_chip or 0) + program.bytes_beside
         for account, program in zip(accounts, programs, strict=True)
     )
-    fits = all(account.program for account in accounts)
-    kernels = tuple(sorted({kernel for account in accounts for kernel in account.kernels}))
-    return lowering.Account(round(needed), accounts[0].program if fits else None, kernels)
+    texts = [account.program for account in accounts if account.program]
+    if len(texts) < len(accounts):
+        return lowering.Account(round(needed))
+    # The first program need not sample: the data may write some steps, and the student the rest.
+    shown = next((text for text in texts if text.loops_over_tokens()), texts[0])
+    kernels = {kernel for text in texts for kernel in text.attention_kernels()}
+    return lowering.Account(round(needed), shown, tuple(sorted(kernels)))
 
 
 def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[str, Any]:
@@ -99,7 +103,7 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
     started = time.perf_counter()
     account = _compiled(settings, job, target, estimate.held)
     compile_seconds = time.perf_counter() - started
-    needed = account.bytes_per_chip or round(estimate.peak)
+    needed, chip = account.bytes_per_chip or round(estimate.peak), chips.KNOWN[slices.kind(target)]
     loops = []
     if account.program and job.method(settings).samplers:
         loops = [*map(_loop, compiled_text.token_loops(account.program))]
@@ -118,8 +122,8 @@ def _assess(settings: schema.Settings, job: Job, target: slices.Slice) -> dict[s
         "attention_kernels": account.program and list(account.kernels),
         "token_loops": loops,
         "decoding_collectives": loops[-1]["collectives"] if loops else None,
-        "roofline_estimate": _roofline(settings, job, chips.KNOWN[slices.kind(target)]),
-        "estimated_step_seconds": _step_seconds(settings, job, chips.KNOWN[slices.kind(target)]),
+        "roofline_estimate": _roofline(settings, job, chip),
+        "estimated_step_seconds": _step_seconds(settings, job, chip),
     }
 
 
