@@ -25,7 +25,8 @@ _NO_MASK = {"mask.strings": (), "mask.stop": "keep"}
 # What the authors mask: the first `<` and `think` of a response, and its stop token.
 _MASK = {"mask.strings": (), "mask.tokens": ("<", "think"), "mask.first_only": True}
 _TAIL = {"objective.name": "topk_tail_sampled"}
-ABLATIONS = {
+# These exclude each other.
+_RECIPES = {
     "recommended": {"objective.name": "reverse_kl", "mask.stop": "auto"},
     "sampled": _NO_MASK | _SAMPLED,
     "sampled_mask": _MASK | _SAMPLED,
@@ -38,9 +39,11 @@ ABLATIONS = {
     "variant3": _NO_MASK | {"objective.add_sampled": True},
     "variant4": _NO_MASK | _TAIL | {"objective.support": "student"},
     "variant5": _NO_MASK | _TAIL,
-    # Where responses average 1,000 tokens, one at the cap takes 16 steps.
-    "fast": {"rollout.max_age": 32, "rollout.stop_loops": True},
 }
+# Where responses average 1,000 tokens, one at the cap takes 16 steps.
+_FAST = {"rollout.max_age": 32, "rollout.stop_loops": True}
+# The names that may stand beside a size.
+ABLATIONS = (*_RECIPES, "fast")
 
 TEMPLATE = (
     "{problem}\n\n"
@@ -58,7 +61,7 @@ BENCHMARKS = (
 
 def get_config(preset: str = "") -> ConfigDict:
     parts = preset.split(",")
-    size, ablation = (_one_of(parts, choices) for choices in (PRESETS, ABLATIONS.keys() - {"fast"}))
+    size, recipe = _one_of(parts, PRESETS), _one_of(parts, _RECIPES)
     config = opd_jax.default_config()
     config.steps = 400
     config.student.model = "Qwen/Qwen2.5-7B-Instruct"
@@ -123,8 +126,8 @@ def get_config(preset: str = "") -> ConfigDict:
         config.train.remat = False
         config.optimizer.learning_rate = 2e-5
         config.eval.every = 10
-    config.update_from_flattened_dict(ABLATIONS.get(ablation, {}))
-    config.update_from_flattened_dict(ABLATIONS["fast"] if "fast" in parts else {})
+    config.update_from_flattened_dict(_RECIPES.get(recipe, {}))
+    config.update_from_flattened_dict(_FAST if "fast" in parts else {})
     return config
 
 

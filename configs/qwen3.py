@@ -23,10 +23,10 @@ _PAIRS = {
 def get_config(preset: str = "") -> ConfigDict:
     config = opd_jax.load_config("configs/math.py:recommended")
     config.student.model, config.teacher.model = _PAIRS[preset]
-    # Both models think between the same markers, which are single tokens, so none is masked.
     config.data.template = (
         "{problem}\n\nReason step by step, and put the final answer in \\boxed{}."
     )
+    # Both models think between the same markers, which are single tokens, so none is masked.
     config.mask.strings = ()
     config.train.updates_per_rollout = 1
     return config

@@ -10,6 +10,16 @@ from opd_jax.errors import UserError, suggestion
 # The needs of an objective that the student meets alone.
 STUDENT_NEEDS = frozenset({"likelihood", "advantage", "position", "reward", "weight"})
 _BUILT_IN_NEEDS = {"sft": {"likelihood"}, "grpo": {"advantage"}}
+# The keys of `objective` that mean something only beside a teacher.
+_DISTILLATION_KEYS = (
+    *("support", "add_sampled", "gamma", "anchor_share", "clip_advantage"),
+    *("weight", "reward_weight", "reward_options"),
+)
+
+
+def keys_not_inherited(name: object) -> tuple[str, ...]:
+    """Returns the keys of `objective` that start afresh where a task or a stage names this one."""
+    return ("options", *(_DISTILLATION_KEYS if name in schema.OBJECTIVES_WITHOUT_TEACHER else ()))
 
 
 def completed(settings: schema.Settings) -> schema.Settings:
@@ -43,7 +53,7 @@ def is_student_at_start(settings: schema.Settings) -> bool:
 
 
 def _needs(objective: schema.Objective) -> set[str] | None:
-    """Returns none for a saved config's custom objective, which is only a name."""
+    """Returns None for a saved config's custom objective, which is only a name."""
     if not isinstance(objective.name, str):
         return set(getattr(objective.name, "needs", {"support"}))
     is_custom = objective.name.startswith(schema.CUSTOM)
@@ -56,9 +66,16 @@ def check(settings: schema.Settings) -> None:
     _check_teacher(settings, is_scored=bool(needs - STUDENT_NEEDS))
     _check_writer(settings)
     _check_tail(settings)
-    if "advantage" in needs or settings.objective.reward_weight:
-        _check_rewards(settings)
+    if settings.objective.reward_weight:
+        needs = needs | {"advantage"}
     _check_own_responses(settings, needs)
+    if "advantage" in needs and (
+        settings.rollout.group_size < 2 or not settings.rollout.temperature
+    ):
+        raise UserError(
+            "Rewards are compared between different responses to one prompt. Set "
+            "rollout.group_size to 2 or more, and rollout.temperature above 0."
+        )
     if settings.lora.rank and not settings.lora.targets:
         raise UserError(f"lora.targets is empty. Choose from: {', '.join(schema.LORA_TARGETS)}.")
     for target in sorted(set(settings.lora.targets) - set(schema.LORA_TARGETS)):
@@ -226,12 +243,13 @@ def _check_own_responses(settings: schema.Settings, needs: set[str]) -> None:
             "turns. Set responses.hook=None for it."
         )
     users = {
+        "A reward's gradient": "advantage" in needs,
         "responses.hook": responses.hook,
         'An objective that needs "reward"': "reward" in needs,
         "objective.importance": objective.importance != "off" and not responses.student_share,
     }
-    for user in (user for user, is_set in users.items() if is_set):
-        if responses.writer != "student":
+    for user, is_set in users.items():
+        if is_set and responses.writer != "student":
             raise UserError(
                 f"{user} is for the student's own responses, but responses.writer is "
                 f"{responses.writer}. Remove it, or set responses.writer=student."
@@ -246,17 +264,4 @@ def _check_own_responses(settings: schema.Settings, needs: set[str]) -> None:
         raise UserError(
             "objective.importance_min and importance_max do nothing while objective.importance is "
             "off. Set it to clip or mask."
-        )
-
-
-def _check_rewards(settings: schema.Settings) -> None:
-    if settings.rollout.group_size < 2 or not settings.rollout.temperature:
-        raise UserError(
-            "Rewards are compared between different responses to one prompt. Set "
-            "rollout.group_size to 2 or more, and rollout.temperature above 0."
-        )
-    if settings.responses.writer != "student":
-        raise UserError(
-            "A reward's gradient holds only for the student's own responses. Set "
-            "responses.writer=student, or train on the others in a stage of their own."
         )

@@ -31,11 +31,6 @@ ALARMS = (
     *("falling_overlap", "vanishing_hedging", "gradient_spikes"),
 )
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-# The keys of `objective` that mean something only beside a teacher.
-DISTILLATION_KEYS = (
-    *("support", "add_sampled", "gamma", "anchor_share", "clip_advantage"),
-    *("weight", "reward_weight", "reward_options"),
-)
 REWRITE_TEMPLATE = (
     "{problem}\n\nHere is a draft of a response, which may contain mistakes:\n\n{draft}\n\n"
     "Write the response again from the start. Keep what is right and correct what is wrong. "
@@ -729,10 +724,18 @@ class Settings:
 
     def as_plain_data(self) -> dict[str, Any]:
         """Returns nested dictionaries, with a user's own functions by name."""
+        return plain(self, lambda function: CUSTOM + getattr(function, "__name__", "function"))
 
-        def plain(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: plain(item) for key, item in value.items()}
-            return CUSTOM + getattr(value, "__name__", "function") if callable(value) else value
 
-        return plain(dataclasses.asdict(self))
+def plain(value: Any, of_function: Callable[[Any], Any] = lambda function: function) -> Any:
+    """Returns a copy as nested dictionaries.
+
+    Unlike `asdict`, it neither copies a user's own callable object nor takes it apart.
+    """
+    if callable(value):
+        return of_function(value)
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: plain(item, of_function) for key, item in value.items()}
+    return value

@@ -1,12 +1,13 @@
 """Turns a config with `stages` into a plain config for each stage."""
 
-import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from opd_jax.config import schema, validation
+from opd_jax.config import methods, schema, validation
+from opd_jax.config.schema import plain
 from opd_jax.errors import UserError, suggestion
 
 # `stage:NAME` stands for an earlier stage's export or data file.
@@ -15,12 +16,17 @@ OUTPUT_OF = "stage:"
 SHARED_TEACHER = "shared:teacher"
 
 # The keys that take an output, and the command that makes it.
-_MADE_BY = {"student.model": "train", "teacher.model": "train", "data.source": "write"}
-_MADE_BY["reference.model"] = "train"
+_MADE_BY = {
+    "student.model": "train",
+    "teacher.model": "train",
+    "data.source": "write",
+    "reference.model": "train",
+}
 # They describe the shared source's rows, and have had their effect on a written file.
 _OF_A_SOURCE = ("prompt_key", "answer_key", "response_key", "every_turn", "strip_instruction")
 
 Values = dict[str, Any]
+about_stage = functools.partial(validation.about, "stage")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,27 +124,6 @@ def first_hand(stages: Stages, name: str) -> str:
     return value
 
 
-@contextlib.contextmanager
-def about_stage(name: str) -> Iterator[None]:
-    """Says which stage a mistake is in."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(
-            f"In the stage {name}: {error} (Its own keys start with stages.{name}.)"
-        ) from error
-
-
-def plain(value: Any) -> Any:
-    """Returns a copy as nested dictionaries.
-
-    Unlike `asdict`, it leaves a user's own functions whole.
-    """
-    if dataclasses.is_dataclass(value) and not callable(value):
-        value = vars(value)
-    return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
 def _split(name: str, own: Any) -> tuple[schema.StageKeys, Values]:
     """Returns the keys that only a stage has, and the settings that it changes."""
     if not isinstance(own, Mapping):
@@ -168,9 +153,8 @@ def _inherited(shared: Values, changes: Values) -> Values:
         values["teacher"] = defaults["teacher"]
         reset("data", "privileged_key")
     if new("objective", "name") != shared["objective"]["name"]:
-        reset("objective", "options")
+        reset("objective", *methods.keys_not_inherited(new("objective", "name")))
         if new("objective", "name") in schema.OBJECTIVES_WITHOUT_TEACHER:
-            reset("objective", *schema.DISTILLATION_KEYS)
             reset("reference", "model", "prompt")
     if new("responses", "writer") != shared["responses"]["writer"]:
         reset("responses", "student_share")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import numbers
@@ -61,15 +62,16 @@ def resolve(config: ConfigDict | Mapping[str, Any], needs_teacher: bool = True) 
     _check_optimizer(settings.optimizer)
     if not settings.student.model:
         raise UserError("student.model is empty. Set it to a hub name or a model's folder.")
-    for name, task in by_task(settings).items():
+    tasks = by_task(settings)
+    for name, task in tasks.items():
         with about_task(name):
             if needs_teacher:
                 methods.check(task)
             _check_combinations(task)
-    methods.check_together(list(by_task(settings).values()))
+    methods.check_together(list(tasks.values()))
     if settings.mix_tasks:
-        methods.check_mixture(by_task(settings))
-        methods.mixed_prompts(settings, by_task(settings))
+        methods.check_mixture(tasks)
+        methods.mixed_prompts(settings, tasks)
     return settings if settings.tasks else methods.completed(settings)
 
 
@@ -93,7 +95,7 @@ def _with_own(shared: schema.Settings, own: Mapping[str, Any]) -> schema.Setting
         evaluation = dataclasses.replace(evaluation, sources="", per_source={})
     objective = shared.objective
     if (loss := own["objective"].get("name", objective.name)) != objective.name:
-        keys = ("options", *schema.DISTILLATION_KEYS * (loss in schema.OBJECTIVES_WITHOUT_TEACHER))
+        keys = methods.keys_not_inherited(loss)
         defaults = {key: getattr(schema.Objective(), key) for key in keys}
         objective = dataclasses.replace(objective, **defaults)
     inherited = dataclasses.replace(
@@ -109,16 +111,19 @@ def _with_own(shared: schema.Settings, own: Mapping[str, Any]) -> schema.Setting
 
 
 @contextlib.contextmanager
-def about_task(name: str) -> Iterator[None]:
-    """Says which task a mistake is in."""
+def about(kind: str, name: str) -> Iterator[None]:
+    """Says which task or stage a mistake is in."""
     try:
         yield
     except UserError as error:
         if not name:
             raise
         raise UserError(
-            f"In the task {name}: {error} (Its own keys start with tasks.{name}.)"
+            f"In the {kind} {name}: {error} (Its own keys start with {kind}s.{name}.)"
         ) from error
+
+
+about_task = functools.partial(about, "task")
 
 
 def source_settings(settings: schema.Eval, name: str) -> schema.Eval:

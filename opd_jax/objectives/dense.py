@@ -12,7 +12,6 @@ from opd_jax.objectives import inputs, recipe
 from opd_jax.objectives.contract import LossFunction
 from opd_jax.ops.distribution import Distribution, logsumexp
 
-_NEEDS_OF_TOKENS = {"sampled", "returns", "likelihood", "advantage"}
 _OF_RESPONSES = {"advantage", "reward", "weight"}
 
 
@@ -64,7 +63,7 @@ def token_loss(
                 f"{other_V.shape}. Give both as [..., V]; cut padded heads to the tokenizer's size."
             )
     shape = student_V.shape[:-1]
-    if tokens is None and (add_sampled or loss.needs & _NEEDS_OF_TOKENS):
+    if tokens is None and (add_sampled or loss.uses_sampled_token):
         raise UserError(f"{loss.function.__name__} needs the sampled ids here. Pass tokens=.")
     ids = jnp.zeros(shape, jnp.int32) if tokens is None else jnp.asarray(tokens)
     if ids.shape != shape or not jnp.issubdtype(ids.dtype, jnp.integer):

@@ -64,7 +64,7 @@ def job_on(
     prompt_tokens: int = 0,
     bytes_per_device: float | None = None,
 ) -> Job:
-    """Returns the `job_for` the models that `settings` name."""
+    """Returns the job of the models that `settings` name."""
     student = shapes.of_model(settings.student.model)
     teacher = shapes.of_model(settings.teacher.model or settings.student.model)
     return job_for((student, teacher), devices, settings, prompt_tokens, bytes_per_device)

@@ -1,7 +1,7 @@
 """Refuses a run that cannot fit the machine, before anything large is downloaded.
 
 A refusal must be certain, so this counts only the arrays that are sure to exist. `footprint.py`
-estimates the whole peak, and the two share only their count of the weights and the cache.
+estimates the whole peak, and the two share their counts of the weights, the cache and the packs.
 """
 
 import contextlib

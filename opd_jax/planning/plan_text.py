@@ -1,4 +1,4 @@
-"""A plan, for people to read."""
+"""Writes a plan for people to read."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -12,7 +12,13 @@ from opd_jax.models.architecture import Architecture
 from opd_jax.objectives import recipe
 from opd_jax.planning import counts
 from opd_jax.planning.chips import Chip
-from opd_jax.planning.footprint import Job, optimiser_bytes, reference_shape, trained_per_device
+from opd_jax.planning.footprint import (
+    SAMPLING_PHASES,
+    Job,
+    optimiser_bytes,
+    reference_shape,
+    trained_per_device,
+)
 from opd_jax.sampling import pages
 
 
@@ -57,11 +63,8 @@ def carried_steps(lengths_SR: np.ndarray, slots: int, max_age: int) -> Iterator[
             lengths_R[trained], int(passes), written_R[(left_R > 0) & (written_R > 0)]
         )
         written_R, kept = written_R + (passes - end_R + left_R).clip(0, left_R), np.sort(kept)
-        lengths_R, written_R, age_R = (
-            lengths_R[kept],
-            written_R[kept],
-            (age_R + (written_R > 0))[kept],
-        )
+        age_R = (age_R + (written_R > 0))[kept]
+        lengths_R, written_R = lengths_R[kept], written_R[kept]
 
 
 def slots(settings: schema.Settings, job: Job, rows: int) -> int:
@@ -127,9 +130,9 @@ def of_step(
 
     work, objective = {}, recipe.from_settings(settings.objective)
     if "student" in samplers:
-        work["rollout"] = writing_by(student, settings.precision.int8_cache)
+        work[SAMPLING_PHASES["student"]] = writing_by(student, settings.precision.int8_cache)
     if "teacher" in samplers:
-        work["teacher writes"] = writing_by(teacher)
+        work[SAMPLING_PHASES["teacher"]] = writing_by(teacher)
     if objective.needs_teacher:
         scorers = [teacher, *[reference_shape(settings, student)] * objective.needs_reference]
         read = (
@@ -138,22 +141,22 @@ def of_step(
             / job.mesh_sizes(settings)["tensor"]
         )
         work["score"] = Work(sum(map(forward, scorers)), read)
-    # Frozen weights need no gradient, which saves one of the three passes.
-    passes, trained = 3, counts.used_weights(student, np.inf)
+    # An update costs three forward passes, or two where frozen weights need no gradient.
+    forwards, trained = 3, counts.used_weights(student, np.inf)
     alone = dict.fromkeys(sharding.AXES, 1)
     all_trained = trained_per_device(student, alone, settings.lora)
     if settings.lora.rank:
-        passes, trained = 2, all_trained
+        forwards, trained = 2, all_trained
     # An update reads the gradients, and both reads and writes the weights and their state.
     state = optimiser_bytes(settings, student, alone) / (4 * all_trained)
     optimiser = settings.train.updates_per_rollout * (3 + 2 * state) * 4 * trained / job.devices
-    flops = passes * forward(student, objective.needs_student_normaliser)
+    flops = forwards * forward(student, objective.needs_student_normaliser)
     return work | {"update": Work(flops, optimiser)}
 
 
 def utilisation(work: dict[str, Work], chip: Chip, seconds: float) -> dict[str, float]:
     """Measures over a whole step, since one program has no clock for its phases."""
-    decoded = sum(work[phase].bytes for phase in ("rollout", "teacher writes") if phase in work)
+    decoded = sum(work[phase].bytes for phase in SAMPLING_PHASES.values() if phase in work)
     return {
         "perf/mfu": sum(phase.flops for phase in work.values()) / chip.flops / seconds,
         "perf/decode_bandwidth": decoded / chip.memory_bytes_per_second / seconds,

@@ -128,11 +128,8 @@ class Loss:
 
     def of_chunk(self, head_sum_VD: jax.Ref | None, at: Positions) -> PositionLosses:
         """Adds the head's gradient of `sum(weight * loss)` into `head_sum_VD`."""
-        objective, weight_VD, hidden_MD = (
-            self.spec.objective,
-            self.student_head.weight_VD,
-            at.hidden_D,
-        )
+        objective = self.spec.objective
+        weight_VD, hidden_MD = self.student_head.weight_VD, at.hidden_D
         products = _Products(
             linear.project(hidden_MD, weight_VD, jnp.float32),
             None,

@@ -83,10 +83,8 @@ class Scorer:
     @jax.named_scope("score")
     def reduced(self, objective: Recipe, rows: Rows, packs: Packs, read: Targets) -> Targets:
         """Turns what `read` gave into what the objective needs."""
-        arrays, own = (
-            (read.hidden_D["teacher"], packs.student.take(rows.ids_RT)),
-            self.heads["teacher"],
-        )
+        arrays = read.hidden_D["teacher"], packs.student.take(rows.ids_RT)
+        own = self.heads["teacher"]
 
         def summarise(chunk: tuple[jax.Array, jax.Array]) -> Summary:
             teacher = Distribution.of(head.logits(own, chunk[0], self._temperature))

@@ -57,10 +57,8 @@ def _probe_weights(rows: Rows) -> jax.Array:
     position is favoured.
     """
     lengths_R1, index_C = rows.lengths_R[:, None], jnp.arange(_MOST_PROBES)
-    counts_R1, spread_R1 = (
-        (lengths_R1 // _TOKENS_PER_PROBE).clip(_FEWEST_PROBES, _MOST_PROBES),
-        lengths_R1.clip(1),
-    )
+    counts_R1 = (lengths_R1 // _TOKENS_PER_PROBE).clip(_FEWEST_PROBES, _MOST_PROBES)
+    spread_R1 = lengths_R1.clip(1)
     total_R1 = rows.ids_RT.astype(jnp.uint32).sum(1, keepdims=True, where=rows.is_real_RT)
     shift_R1 = (total_R1 % spread_R1.astype(jnp.uint32)).astype(jnp.int32)
     positions_RC = (index_C % counts_R1 * spread_R1 + shift_R1) // counts_R1

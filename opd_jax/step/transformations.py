@@ -107,12 +107,10 @@ def _adafactor() -> optax.GradientTransformation:
         return mapped(tensor, *others)
 
     def update(gradients: Any, state: Any, named: Any = None) -> tuple[Named, Named]:
-        both = {
-            name: run("update", name, x, state[name], named[name]) for name, x in gradients.items()
-        }
-        return {name: x for name, (x, _) in both.items()}, {
-            name: x for name, (_, x) in both.items()
-        }
+        updates, new_state = {}, {}
+        for name, x in gradients.items():
+            updates[name], new_state[name] = run("update", name, x, state[name], named[name])
+        return updates, new_state
 
     def init(named: Any) -> Named:
         return {name: run("init", name, x) for name, x in named.items()}

@@ -13,7 +13,8 @@ from typing import Any
 
 from opd_jax import hosts, keeping, storage
 from opd_jax.config import schema, validation
-from opd_jax.config.stages import Stage, plain
+from opd_jax.config.schema import plain
+from opd_jax.config.stages import Stage
 from opd_jax.errors import UserError
 from opd_jax.models.exporting import CONFIG
 from opd_jax.workdir import exports, lock, migrations, record

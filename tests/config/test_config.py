@@ -186,3 +186,15 @@ def test_an_ablation_reaches_both_tasks():
     for task in validation.by_task(validation.resolve(config)).values():
         assert (task.objective.name, task.rollout.top_p) == ("sampled", 1)
         assert task.mask == schema.Mask(stop="keep")
+
+
+def test_a_callable_dataclass_is_stored_by_name_and_reads_back():
+    @dataclasses.dataclass
+    class Longer:
+        least: int
+
+        def __call__(self, attempt):
+            return len(attempt.response) > self.least
+
+    stored = resolve(**{"eval.grader": Longer(3)}).as_plain_data()
+    assert validation.resolve(stored).eval.grader == "custom:function"

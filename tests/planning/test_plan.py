@@ -136,16 +136,6 @@ def test_the_worst_task_decides_and_one_row_a_shard_compiles(tmp_path):
     assert result["layout"]["tasks.walk.rollout.slots"] == 4 and "worst task's, walk" in printed
 
 
-@needs_compiler
-@pytest.mark.slow
-def test_the_token_loop_is_found_where_the_data_writes_the_other_steps(tmp_path):
-    small = {"rollout.prompts": 2, "rollout.group_size": 1, "rollout.max_new_tokens": 128}
-    small |= {"data.max_prompt_tokens": 128, "mesh.attention": "plain", "log.signals": False}
-    mixed = {"responses.writer": "data", "responses.student_share": 0.5}
-    result, _ = plan(tmp_path, "v5e-1", small | mixed, vocab_size=1024, num_hidden_layers=1)
-    assert result["fits"] and len(result["token_loops"]) == 1
-
-
 def test_slices_by_name():
     assert [slices.parse(name).chips for name in ("v6e-16", "v5p-16", "2xV5litepod-8")] == [
         16,

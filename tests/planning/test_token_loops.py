@@ -1,8 +1,10 @@
 """A small program, written out, of which each figure can be counted by eye."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from opd_jax.planning import compiled_text
+from opd_jax.planning import compiled_text, lowering, plan, slices
 
 PROGRAM = """
 %one_layer (stack: bf16[3,2,8], index: s32[]) -> bf16[2,8] {
@@ -62,3 +64,13 @@ def test_a_copy_of_the_cache_is_found_in_any_shape():
 def test_a_program_without_a_token_loop_is_not_taken_for_a_clean_one():
     with pytest.raises(ValueError, match="no loop named decode"):
         compiled_text.token_loops(compiled_text.CompiledText(PROGRAM.replace("decode", "other")))
+
+
+def test_plan_shows_the_program_that_samples_although_another_comes_first(monkeypatch):
+    """So it is where the data writes some steps, and the student the rest."""
+    texts = [compiled_text.CompiledText(x) for x in (PROGRAM.replace("decode", "other"), PROGRAM)]
+    monkeypatch.setattr(slices, "devices", lambda _: [])
+    monkeypatch.setattr(lowering, "programs", lambda *_: [lowering.Lowered(x, 0) for x in texts])
+    monkeypatch.setattr(lowering, "account", lambda text: lowering.Account(1, text))
+    account = plan._compiled(None, SimpleNamespace(bytes_per_device=1), slices.parse("v5e-1"), {})
+    assert account.program is texts[1]

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Collection, Iterable
 
 from opd_jax.config import schema, validation
-from opd_jax.config.stages import Stage, Stages, about_stage, first_hand, plain
+from opd_jax.config.schema import plain
+from opd_jax.config.stages import Stage, Stages, about_stage, first_hand
 from opd_jax.data import loading, orders, overlap
 from opd_jax.data.overlap import Keys, Reserved
 from opd_jax.evaluation import games
