@@ -1,6 +1,7 @@
 """Responses become attempts here, which the hosts grade together."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import json
@@ -115,11 +116,18 @@ def grade_rows(
     return by_row(graders, submitted, channel)
 
 
+def reads_rows(grader: Any) -> bool:
+    if isinstance(grader, functools.partial):
+        parts = grader.func, *grader.args, *grader.keywords.values()
+        return any(map(reads_rows, filter(callable, parts)))
+    return grader is not None and bool(re.search(rb"\brow\b", _code(grader)))
+
+
 def references(problems: Iterable[Problem], grader: Any) -> Iterator[Any]:
     """Yields what the grader reads of each problem, besides its prompt."""
-    reads_rows = grader is not None and re.search(rb"\brow\b", _code(grader))
+    with_rows = reads_rows(grader)
     for problem in problems:
-        if reads_rows:
+        if with_rows:
             yield [problem.answer, repr(problem.row)]
         elif grader is not None and problem.reference not in (None, problem.answer):
             yield [problem.answer, problem.reference]
@@ -135,11 +143,32 @@ def references_digest(problems: Iterable[Problem], grader: Any) -> str:
 
 
 def grader_label(grader: Any) -> str:
-    """Returns its name, and a digest of its own code."""
+    """Returns a grader's or a hook's name, and digests of its own code and bound arguments."""
     if grader is None:
         return BUILT_IN
+    if isinstance(grader, functools.partial):
+        bound = re.sub(r" at 0x\w+", "", repr(_steady((grader.args, grader.keywords))))
+        return f"{grader_label(grader.func)} {_short_digest(bound.encode())}"
     name = getattr(grader, "__name__", type(grader).__name__)
-    return f"{name} {hashlib.sha256(_code(grader)).hexdigest()[:8]}"
+    return f"{name} {_short_digest(_code(grader))}"
+
+
+def _steady(value: Any) -> Any:
+    """Returns what prints alike in every process, which a set does not, and shows any code."""
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_steady(item)) for item in value)
+    if isinstance(value, dict):
+        return {key: _steady(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_steady, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [_steady(getattr(value, own.name)) for own in dataclasses.fields(value) if own.repr]
+    is_function = inspect.isfunction(value) or isinstance(value, functools.partial)
+    return grader_label(value) if is_function else value
+
+
+def _short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]
 
 
 def _code(grader: Any) -> bytes:

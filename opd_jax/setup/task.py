@@ -261,7 +261,7 @@ def _rewards(settings: schema.Settings, problems: Sequence[Problem], graded: str
     hook = settings.responses.hook
     if settings.environment.name or not (hook or recipe.has_rewards(settings.objective)):
         return {}
-    of_hook = {"the edit to responses.hook": guidance.label(hook), "eval.grade": graded}
+    of_hook = {"the edit to responses.hook": attempts.grader_label(hook), "eval.grade": graded}
     return {
         **(of_hook if hook else {}),
         "the edit to eval.grader": attempts.grader_label(settings.eval.grader),

@@ -2,11 +2,8 @@
 
 import copy
 import dataclasses
-import functools
-import hashlib
 import math
 import numbers
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,14 +72,6 @@ class Guidance:
 
     context: str = ""
     weight: float = 1.0
-
-
-def label(hook: Any) -> str:
-    """Returns what changes with the hook's text, or with the arguments that are bound to it."""
-    if isinstance(hook, functools.partial):
-        bound = re.sub(r" at 0x\w+", "", repr((hook.args, hook.keywords)))
-        return f"{label(hook.func)} {hashlib.sha256(bound.encode()).hexdigest()[:8]}"
-    return attempts.grader_label(hook)
 
 
 def responses(

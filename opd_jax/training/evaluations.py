@@ -1,9 +1,10 @@
 """Every few steps, a task evaluates its held-out prompts, `eval.sources` and games."""
 
 import contextlib
+import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from opd_jax.diagnostics import gap
 from opd_jax.evaluation import evaluator, heldout
 from opd_jax.evaluation import folder as folders
 from opd_jax.evaluation.responses import Responder, Response
+from opd_jax.evaluation.suite import Benchmark
 from opd_jax.grading import GraderPool
 from opd_jax.sampling.generator import Generator
 from opd_jax.setup.task import Task
@@ -24,6 +26,7 @@ from opd_jax.tracking.logs import Logs
 from opd_jax.tracking.metrics import in_task, of_task
 from opd_jax.training import teacher_scores
 from opd_jax.training.trainer import Trainer
+from opd_jax.workdir import migrations
 from opd_jax.workdir.checkpoint_folder import read_checksums
 from opd_jax.workdir.checkpoints import BestCheckpoint
 
@@ -48,6 +51,8 @@ class Evaluations:
         self._teacher_scores: gap.Scores = {}
         if task.settings.eval.teacher and not self._for_teacher:
             _log.info("eval.teacher is idle: it needs a teacher, and graded eval.sources or games.")
+        # Today's comes first, here and in `_gradings`. The others are how it may have been stored.
+        self._labels = [*map(attempts.grader_label, migrations.graders(task.settings.eval.grader))]
         self._warn_of_another_grader()
 
     @hosts.first_only
@@ -62,12 +67,12 @@ class Evaluations:
         rows = list(folders.read_record(folder).get("grading", {}).values())
         if not rows and (path := folders.answers_path(folder, "holdout")).exists():
             rows = storage.read_json_lines(path)
-        now = attempts.grader_label(self._task.settings.eval.grader)
-        if before := next((row["grader"] for row in rows if row.get("grader", now) != now), None):
+        now = self._labels[0]
+        if others := [row["grader"] for row in rows if row.get("grader", now) not in self._labels]:
             _log.warning(
                 "Accuracies up to step %d come from the grader %r, and later ones will come from "
                 "%r. Do not read a change between the two as learning.",
-                *(steps[-1], before, now),
+                *(steps[-1], others[0], now),
             )
 
     @property
@@ -94,19 +99,28 @@ class Evaluations:
         name = in_task(self._task.name, name)
         return next((row[name] for row in reversed(self._logs.history) if name in row), None)
 
-    def _best_criterion(self) -> tuple[str, str]:
+    def _best_criterion(self) -> tuple[str, ...]:
         """Returns the metric, and what changes whenever its values stop being comparable."""
         metric, benchmarks = self._task.settings.checkpoint.best, self._task.benchmarks
         own = metric.replace(f"/{self._task.name}/", "/", 1)
         graded = heldout.ACCURACY, heldout.REWARD
         if own in (*heldout.METRICS, *graded, heldout.LOSS):
-            settings = self._task.settings.eval
-            grader = attempts.grader_label(settings.grader) if own in graded else ""
-            return metric, f"{settings.samples}{grader}"
+            samples = self._task.settings.eval.samples
+            return metric, *(f"{samples}{label if own in graded else ''}" for label in self._labels)
         used = [b for b in benchmarks if b.name == own.split("/")[1]] or benchmarks
-        return metric, evaluator.digest(
-            [evaluator.describe(used), evaluator.describe_grading(used)]
-        )
+        sources = evaluator.describe(used)
+        return metric, *(evaluator.digest([sources, grading]) for grading in self._gradings(used))
+
+    def _gradings(self, benchmarks: Sequence[Benchmark]) -> list[dict[str, Any]]:
+        return [
+            evaluator.describe_grading(
+                [
+                    dataclasses.replace(b, settings=dataclasses.replace(b.settings, grader=grader))
+                    for b in benchmarks
+                ]
+            )
+            for grader in migrations.graders(self._task.settings.eval.grader)
+        ]
 
     def __call__(self, step: int, trainer: Trainer) -> dict[str, float]:
         if not self._task.settings.holdout and not self._task.benchmarks:
@@ -173,17 +187,14 @@ class Evaluations:
     def _at_start(self, scores: gap.Scores) -> gap.Scores:
         """Returns the first scores, but for sources whose settings have changed since."""
         first = hosts.from_first(folders.read_record, self._folder(self._logs.first_step))
-        benchmarks = self._for_teacher
-        now = {
-            "sources": evaluator.describe(benchmarks),
-            "grading": evaluator.describe_grading(benchmarks),
-        }
+        sources, gradings = evaluator.describe(self._for_teacher), self._gradings(self._for_teacher)
         alike = [
             name
-            for name in now["sources"]
-            if all(first.get(part, {}).get(name) == now[part][name] for part in now)
+            for name in sources
+            if first.get("sources", {}).get(name) == sources[name]
+            and first.get("grading", {}).get(name) in [own[name] for own in gradings]
         ]
-        if changed := sorted(now["sources"].keys() - alike):
+        if changed := sorted(sources.keys() - alike):
             _log.info("No gap recovery for %s, which step 0 did not score so.", ", ".join(changed))
         return gap.only(alike, first.get("metrics", {}), scores)
 
@@ -228,7 +239,6 @@ class Evaluations:
         """Adds them to the held-out responses, so that the report can pair those by problem."""
         path = folders.answers_path(self._folder(step), "holdout")
         rows = storage.read_json_lines(path)
-        grader = attempts.grader_label(self._task.settings.eval.grader)
         for row, grade in grades.items():
-            rows[row] |= grade | {"grader": grader}
+            rows[row] |= grade | {"grader": self._labels[0]}
         keeping.write(path, storage.json_lines(rows))

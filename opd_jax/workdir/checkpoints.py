@@ -94,17 +94,17 @@ class BestCheckpoint:
         self.step = max(saved, key=lambda step: saved[step]["number"], default=None)
         self._kept: Any = {"number": 0} if self.step is None else saved[self.step]
 
-    def _is_by(self, metric: str, basis: str) -> bool:
-        return (self._kept.get("metric"), self._kept.get("basis")) == (metric, basis)
-
     def offer(
-        self, step: int, student: Decoder, metrics: Mapping[str, float], metric: str, basis: str
+        self, step: int, student: Decoder, metrics: Mapping[str, float], metric: str, *bases: str
     ) -> None:
-        """Values are compared only if they have the same `basis`: problems, sampling, grading."""
+        """Values are compared only if they have the same basis: problems, sampling, grading.
+
+        `bases` are the ways in which this one may have been stored. The first is today's.
+        """
         value, sign = metrics[metric], 1 if scores.is_accuracy(metric) else -1
         if not math.isfinite(value):
             return
-        if self._is_by(metric, basis):
+        if self._kept.get("metric") == metric and self._kept.get("basis") in bases:
             if step == self.step or sign * value <= sign * self._kept["value"]:
                 return
         elif self.step is not None:
@@ -115,7 +115,7 @@ class BestCheckpoint:
             )
         kept = {
             "metric": metric,
-            "basis": basis,
+            "basis": bases[0],
             "value": value,
             "number": self._kept["number"] + 1,
         }

@@ -2,17 +2,21 @@
 
 Format 1 knew a local model by samples of its weights, and kept neither the student's small files
 nor lists of what it wrote. Without a list, `keeping` sets aside whatever it would replace.
-Its tokenizers were those that `AutoTokenizer` rebuilds.
+Its tokenizers were those that `AutoTokenizer` rebuilds, and it did not look into a grader that is
+a `functools.partial`.
 """
 
 import dataclasses
+import functools
 import hashlib
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opd_jax import storage
 from opd_jax.config.validation import REMOVED_FROM_TRAIN
+from opd_jax.data import attempts
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.errors import UserError
 from opd_jax.models import source
@@ -104,6 +108,23 @@ def _with_rebuilt_tokenizers(
         if old.backend_tokenizer.to_str() != chat.tokenizer.backend_tokenizer.to_str():
             changed.append(model.name)
     return rebuilt, changed
+
+
+def graders(grader: Any) -> list[Any]:
+    """Lists the grader, and then any stand-in that has the label which format 1 stored for it."""
+    if not isinstance(grader, functools.partial):
+        return [grader]
+    return [grader, types.SimpleNamespace(**{"__name__": "partial"} | vars(grader))]
+
+
+def rewards(stored: Mapping[str, str], grader: Any) -> Mapping[str, str]:
+    """Leaves out the digests that cannot be compared. The resumed run records them anew."""
+    unknown = ["the edit to eval.grader"]
+    if stored.get(unknown[0]) not in [attempts.grader_label(own) for own in graders(grader)[1:]]:
+        return stored
+    if len({*map(attempts.reads_rows, graders(grader))}) > 1:
+        unknown.append("the edit to the answers of data.source")
+    return {what: digest for what, digest in stored.items() if what not in unknown}
 
 
 def require_same_grading(stored: Mapping[str, str], now: Mapping[str, str], way_on: str) -> None:

@@ -309,7 +309,7 @@ def _changed_inputs(saved: RunRecord, wanted: RunRecord) -> Iterator[RunChange]:
             text = f"the prompts differ from those it read from {saved.settings.data.source}"
             yield RunChange(text, advice=f"{migrations.ROWS_READ_WHOLE} {TRAIN_ON}")
     migrations.require_same_grading(saved.rewards, wanted.rewards, TRAIN_ON)
-    for what, before in saved.rewards.items():
+    for what, before in migrations.rewards(saved.rewards, wanted.settings.eval.grader).items():
         if before != wanted.rewards.get(what):
             yield RunChange(f"the rewards would change with {what}", advice=_FORK)
     functions = {

@@ -1,5 +1,7 @@
 """What a grader gets of a row, from the file to the `Attempt`."""
 
+import functools
+
 import pytest
 
 from opd_jax.config import schema
@@ -48,6 +50,26 @@ def test_the_digest_covers_what_the_grader_reads(tmp_path):
     assert changes({"answer": "So\n#### 8"}) == [True, True, True]
     assert changes({"answer": "Thus\n#### 7"}) == [False, True, True]
     assert changes({"tests": "b"}) == [False, False, True]
+    assert attempts.reads_rows(functools.partial(by_tests))
+    assert not attempts.reads_rows(functools.partial(by_reference))
+
+
+def test_a_partial_is_labelled_by_its_function_and_arguments():
+    def longer(attempt, than):
+        return len(attempt.response) > than
+
+    def shorter(attempt, than):
+        return len(attempt.response) < than
+
+    def label(function, than):
+        return attempts.grader_label(functools.partial(function, than=than))
+
+    shorter.__name__ = "longer"
+    cases = [(longer, 1), (longer, 2), (shorter, 1), (longer, longer), (longer, shorter)]
+    assert len({label(*case) for case in cases}) == len(cases)
+    # A set's order and an object's address differ from one process to the next.
+    one, other = [{0, 8}, object()], [{8, 0}, object()]
+    assert repr(one[0]) != repr(other[0]) and label(longer, one) == label(longer, other)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """GRPO, alone and beside distillation, with graders and environments as rewards."""
 
+import functools
 import itertools
 import json
 
@@ -8,7 +9,11 @@ import numpy as np
 import pytest
 
 import opd_jax
+from opd_jax.config import validation
+from opd_jax.data import attempts
 from opd_jax.objectives import weighting
+from opd_jax.setup.task import set_up
+from opd_jax.workdir import record
 from tests import reference_methods, tiny
 from tests.sources.test_agents import AGENT
 
@@ -72,6 +77,46 @@ def test_a_run_does_not_resume_with_other_rewards(pair, tmp_path):
     path.write_text(json.dumps(saved))
     with pytest.raises(opd_jax.UserError, match=r"earlier version of the built-in.*opd export"):
         opd_jax.train(pair.config(changes | {"eval.grader": None}), tmp_path / "run")
+
+
+def longer_than(least):
+    grader = functools.partial(
+        lambda n, attempt: len(attempt.response) > n and bool(attempt.row), least
+    )
+    return {"eval.grader": grader}
+
+
+def test_a_resume_sees_what_is_bound_to_a_grader(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(attempts, "try_grader", lambda *_: [])
+    saved, same, edited = (
+        set_up(validation.resolve(pair.config(GRPO | longer_than(n)))).record() for n in (3, 3, 4)
+    )
+    record.require_same_run(tmp_path, saved, same)
+    with pytest.raises(opd_jax.UserError, match=r"rewards would change .*eval\.grader"):
+        record.require_same_run(tmp_path, saved, edited)
+
+
+@pytest.mark.slow
+def test_a_run_that_did_not_look_into_its_partial_grader_goes_on(
+    pair, tmp_path, monkeypatch, capsys
+):
+    source = tiny.write_jsonl(tmp_path / "a.jsonl", [{"question": "what?", "answer": "1"}] * 2)
+    changes = longer_than(99) | {"objective.reward_weight": 0.5, "rollout.max_new_tokens": 4}
+    changes |= {"eval.sources": str(source), "eval.every": 1, "eval.teacher": True}
+    changes |= {"checkpoint.best": "eval/a/pass@1"}
+    run = tmp_path / "run"
+    with monkeypatch.context() as patched:
+        # The first release gave every partial this label.
+        patched.setattr(attempts, "grader_label", lambda _: "partial 8ce86a6a")
+        patched.setattr(attempts, "reads_rows", lambda _: False)
+        opd_jax.train(pair.config(changes | {"steps": 1}), run)
+    capsys.readouterr()
+    opd_jax.train(pair.config(changes | {"steps": 2}), run)
+    said = "".join(capsys.readouterr())
+    assert "Resuming" in said and "from the grader" not in said and "No gap recovery" not in said
+    assert "best eval/a/pass@1 is 0, at step 0" in said
+    with pytest.raises(opd_jax.UserError, match=r"rewards would change .*eval\.grader"):
+        opd_jax.train(pair.config(changes | longer_than(4) | {"steps": 3}), run)
 
 
 def test_a_response_without_a_reward_does_not_count_for_its_group():
