@@ -66,24 +66,36 @@ def attempt(chat: ChatFormat, problem: Problem, ids: Sequence[int], truncated: b
     )
 
 
+def made_up(chat: ChatFormat, problem: Problem, response: str, truncated: bool = False) -> Attempt:
+    empty = attempt(chat, problem, (), truncated)
+    return dataclasses.replace(empty, response=problem.started_reply + response, thinking=False)
+
+
 def try_grader(
-    settings: schema.Eval, chat: ChatFormat, sources: Iterable[tuple[Iterable[Problem], Coverage]]
-) -> None:
-    """Has a user's grader grade a made-up response to each source's first problem."""
-    if settings.grader is None:
-        return
-    tried = []
-    for problems, covered in (source for source in sources if source[1] != "none"):
-        if first := next((own for own in problems if is_covered(own, covered)), None):
-            response = first.started_reply + _MADE_UP_RESPONSE
-            empty = attempt(chat, first, (), truncated=False)
-            tried.append(dataclasses.replace(empty, response=response, thinking=False))
+    settings: schema.Eval,
+    chat: ChatFormat,
+    sources: Iterable[tuple[Iterable[Problem], Coverage]],
+    others: Sequence[Attempt] = (),
+) -> list[Grade] | None:
+    """Has a user's grader grade a made-up response to each source's first problem.
+
+    It returns the grades of `others`, or None if the grader cannot read those.
+    """
     with GraderPool(settings.grader, settings.grade_seconds, workers=1) as graders:
-        for one in tried:
-            try:
-                graders.submit([one]).result()
-            except UnreadResponse as error:
-                _log.warning("%s If a model writes such a response, the command will stop.", error)
+        for problems, covered in sources:
+            if settings.grader is None or covered == "none":
+                continue
+            if first := next((own for own in problems if is_covered(own, covered)), None):
+                try:
+                    graders.submit([made_up(chat, first, _MADE_UP_RESPONSE)]).result()
+                except UnreadResponse as error:
+                    _log.warning(
+                        "%s If a model writes such a response, the command will stop.", error
+                    )
+        try:
+            return graders.submit(others).result()
+        except UnreadResponse:
+            return None
 
 
 def saved(grade: Grade, grader: Any) -> dict[str, Any]:

@@ -49,6 +49,13 @@ class GameSet:
         shape, total = (self.sampling.prompts, self.sampling.group_size), self.description.games
         return training_seeds(self.seed, step, *shape, self.heldout_games, total or 1)
 
+    def at(self, places: range) -> list[int]:
+        """Returns the episodes' seeds for a stretch of the games that the steps draw."""
+        size, group = self.sampling.prompts, self.sampling.group_size
+        by_step = {step: self.for_step(step + 1) for step in {place // size for place in places}}
+        games = [by_step[place // size][place % size * group] for place in places]
+        return np.repeat(games, group).tolist()
+
     def digest(self) -> str:
         return self.description.digest
 

@@ -87,10 +87,11 @@ class PromptSet:
 
     def for_step(self, step: int) -> list[Example]:
         """Returns a step's prompts, given by its number and the seed. An epoch has each once."""
-        end = self.offset + step * self._batch_size
-        found = self._order.at(range(max(end - self._batch_size, 0), end))
-        # A fork that mixes tasks can begin its data inside a draw, whose start it does not use.
-        return found[:1] * (self._batch_size - len(found)) + found
+        return self.at(range((step - 1) * self._batch_size, step * self._batch_size))
+
+    def at(self, places: range) -> list[Example]:
+        """Returns a stretch of the prompts that the steps draw, one step after another."""
+        return self._order.at(range(self.offset + places.start, self.offset + places.stop))
 
     def digest(self) -> str:
         """Changes with anything that changes the training prompts: data, template or tokenizer."""

@@ -96,6 +96,14 @@ class LossInputs:
         raise AttributeError(f"LossInputs has no {name}. {suggestion(name, self.__annotations__)}")
 
 
+def source_of(function: Callable[..., Any]) -> str:
+    """Returns a function's text, or an empty string if it cannot be read."""
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        return ""
+
+
 class LossFunction:
     """An objective is a function of `LossInputs` and keyword options, with what it needs."""
 
@@ -103,11 +111,8 @@ class LossFunction:
         self.function, self.needs = function, needs
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         self.__doc__ = function.__doc__
-        try:
-            # Read now: the file may have been edited by the time a run starts.
-            self.source = inspect.getsource(function)
-        except (OSError, TypeError):
-            self.source = ""
+        # Read now: the file may have been edited by the time a run starts.
+        self.source = source_of(function)
 
     def __call__(self, inputs: LossInputs, **options: Any) -> Any:
         return self.function(inputs, **options)

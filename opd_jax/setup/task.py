@@ -148,14 +148,14 @@ def set_up(
     settings: schema.Settings,
     resumed: RunRecord | None = None,
     name: str = "",
-    student: Member | None = None,
+    first: Task | None = None,
     among: overlap.Keys = frozenset(),
     parent: RunRecord | None = None,
 ) -> Task:
     """Sets up one task, from which `TaskSet` then takes what evaluations need.
 
-    `student` is that of the run's first task, if this is a later one. `among` is as in `PromptSet`.
-    `parent` is the task that this one forks from.
+    `first` is the run's first task, whose student and optimiser a later one shares. `among` is as
+    in `PromptSet`. `parent` is the task that this one forks from.
     """
     objective = recipe.from_settings(settings.objective)
     with _with_a_way_on(resumed):
@@ -171,10 +171,13 @@ def set_up(
     graded = _graded(settings, problems[:_REFERENCES_SAMPLED])
 
     with _with_a_way_on(resumed):
-        pair = _open_as_before(settings, resumed or parent, student)
+        pair = _open_as_before(settings, resumed or parent, first.pair.student if first else None)
     chats = pair.student.chat, pair.teacher.chat
     sources = [(problems, graded), *((b.problems, b.coverage) for b in benchmarks)]
-    attempts.try_grader(settings.eval, pair.student.chat, sources)
+    for_hook = []
+    if settings.responses.hook and attempts.is_covered(problems[0], graded):
+        for_hook = guidance.made_up(pair.student.chat, problems[0])
+    grades = attempts.try_grader(settings.eval, pair.student.chat, sources, for_hook)
     traced = fingerprint.take(objective, vocabulary=len(pair.tables.is_token_V))
     if settings.environment.name:
         data: PromptSet | GameSet = _games(settings, pair)
@@ -185,9 +188,14 @@ def set_up(
     )
     chosen = layout.choose(settings, job)
     memory.require_fit(chosen, devices, job.prompt_tokens)
-    if settings.responses.hook:
-        guidance.try_out(settings, problems[0], attempts.is_covered(problems[0], graded), chats)
+    # If the grader reads no made-up response, only real ones can try the hook.
+    if settings.responses.hook and grades is not None:
+        guidance.try_out(settings, problems[0], grades, chats)
     objective.check_vocabularies(differ=pair.tables.translation is not None)
+    if first:
+        of_optimizer = first.optimizer_fingerprint
+    else:
+        of_optimizer = own_optimizer.fingerprint(settings, pair.student.architecture)
     task = Task(
         name,
         settings,
@@ -197,7 +205,7 @@ def set_up(
         benchmarks=[suite.tokenised(benchmark, *chats) for benchmark in benchmarks],
         graded=graded,
         objective_fingerprint=traced._asdict() if callable(settings.objective.name) else None,
-        optimizer_fingerprint=own_optimizer.fingerprint(settings, pair.student.architecture),
+        optimizer_fingerprint=of_optimizer,
         rewards=_rewards(settings, problems, graded),
     ).laid_out(chosen)
     for caveat in task.caveats():

@@ -43,14 +43,13 @@ class TaskSet:
         self._first_step = resumed.first_step if resumed else parent.step if parent else 0
         asked = validation.by_task(settings)
         self._tasks: dict[str, Task] = {}
-        student = None
         for name, own in asked.items():
+            first = next(iter(self), None)
             with validation.about_task(name):
                 forked = (parent.of_task(name) or parent.tasks[0]) if parent else None
                 self._tasks[name] = set_up(
-                    own, resumed and resumed.of_task(name), name, student, reserved.among, forked
+                    own, resumed and resumed.of_task(name), name, first, reserved.among, forked
                 )
-            student = self._tasks[name].pair.student
         self._tasks = separation.separate(self._tasks, resumed, reserved)
         if parent:
             drawn = (_drawn_by_task(own, parent.step) for own in (parent.run.settings, settings))
@@ -125,10 +124,11 @@ class TaskSet:
             if "teacher" in task.frozen_models
         }
         jobs = {name: task.job for name, task in self._tasks.items()}
-        if next(iter(asked.values())).mix_tasks:  # One token loop may hold any task's prompts.
+        shared = next(iter(asked.values()))
+        if shared.mix_tasks:  # One token loop may hold any task's prompts.
             longest = max(job.prompt_tokens for job in jobs.values())
             jobs = {n: dataclasses.replace(job, prompt_tokens=longest) for n, job in jobs.items()}
-        if not next(iter(asked.values())).mesh.offload_teachers:
+        if not shared.mesh.offload_teachers:
             jobs = layout.with_idle_teachers(jobs, places)
         for name, chosen in layout.choose_together(asked, jobs).items():
             with validation.about_task(name):

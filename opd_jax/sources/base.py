@@ -61,6 +61,8 @@ class Collected:
     # More fields for each row in the saved rollouts.
     notes: Sequence[Mapping[str, Any]] = ()
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # Seconds of the step, which the logs give as shares of it.
+    times: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # If the source has graded the rows, the logs do not grade them again.
     grades: Grades = dataclasses.field(default_factory=dict)
 

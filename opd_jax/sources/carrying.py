@@ -33,15 +33,13 @@ class Carrying(OnPolicy):
 
     def programs(self, learner: Learner) -> list[Program]:
         zeros_R = np.zeros(2 * self.sampling.rows, np.int32)
-        program = self._program(
-            learner, prompt_pair([], self.widths, self._prompts), zeros_R, zeros_R
-        )
+        prompts = prompt_pair([], self.widths, self._prompts)
+        program = self._program(learner, prompts, zeros_R, zeros_R)
         if self._is_fused:
             return [program]
-        prompts, rows = self.empty_batch(*self.largest_shape())
-        if not self.responses.hook:
-            prompts = prompt_pair([], self.widths, self._prompts)
-        batch = Batch(prompts, rows.with_extras(age=rows.ids_RT))
+        # A hook gives each row a prompt of its own.
+        guided, rows = self.empty_batch(*self.largest_shape())
+        batch = Batch(guided if self.responses.hook else prompts, rows.with_extras(age=rows.ids_RT))
         return [program, learner.program(learn.learn, self.spec, batch)]
 
     def step(

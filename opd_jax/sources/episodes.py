@@ -16,9 +16,6 @@ from opd_jax.sources import rewarded
 from opd_jax.sources.base import Collected, Models, Sampler, Source
 from opd_jax.types import Batch
 
-# A source gives it in seconds, and the logs as a share of the step.
-WAIT = "perf/environment_wait"
-
 
 class Episodes(Source):
     writer, description = "student", "the student's responses"
@@ -44,7 +41,8 @@ class Episodes(Source):
                 batch.rows.extras[name][places_R] = by_episode.repeat(turns)
             metrics |= of_rewards
         examples = [move.example for move in played.moves]
-        return Collected(batch, places_R, examples, played.decoded, _notes(played), metrics)
+        times = {"perf/environment_wait": played.waited_seconds}
+        return Collected(batch, places_R, examples, played.decoded, _notes(played), metrics, times)
 
     def close(self) -> None:
         if "_pool" in vars(self):
@@ -98,8 +96,7 @@ def _metrics(played: Played) -> dict[str, float]:
     metrics |= playing.losses(outcomes)
     metrics["invalid_actions"] = sum(not move.answer.valid for move in moves) / turns
     metrics["shortened_prompts"] = sum(move.dropped_history > 0 for move in moves) / turns
-    named = {f"episodes/{name}": float(value) for name, value in metrics.items()}
-    return named | {WAIT: played.waited_seconds}
+    return {f"episodes/{name}": float(value) for name, value in metrics.items()}
 
 
 def _notes(played: Played) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,7 @@ from opd_jax.config import schema
 from opd_jax.data import attempts, encoding
 from opd_jax.data.problem import Problem
 from opd_jax.errors import UserError, in_users_code, place_of
-from opd_jax.grading import Grade, GraderPool
-from opd_jax.grading.attempt import UnreadResponse
+from opd_jax.grading import Attempt, Grade
 from opd_jax.text.chat import ChatFormat
 
 
@@ -105,28 +105,36 @@ def ask(
     return [(own.context, float(own.weight)) for own in found]
 
 
+def made_up(chat: ChatFormat, problem: Problem) -> list[Attempt]:
+    """Returns a response that may be right, one that is wrong, and one that was cut off."""
+    return [
+        attempts.made_up(chat, problem, problem.reference or "Here it is."),
+        attempts.made_up(chat, problem, "I do not know."),
+        attempts.made_up(chat, problem, "Well", truncated=True),
+    ]
+
+
 def try_out(
-    settings: schema.Settings, problem: Problem, is_graded: bool, chats: Sequence[ChatFormat]
+    settings: schema.Settings,
+    problem: Problem,
+    grades: Sequence[Grade],
+    chats: Sequence[ChatFormat],
 ) -> None:
-    """Calls the hook on made-up responses, so that a mistake in it shows before weights load."""
+    """Calls the hook on made-up responses, so that a mistake in it shows before weights load.
+
+    `grades` are those of `made_up`, or empty if the problem is not graded.
+    """
     student, teacher = chats
-    texts = [problem.reference or "Here it is.", "I do not know.", "Well"]
-    written = list(zip(texts, (False, False, True), strict=True))
-    grades: list[Grade | None] = [None] * len(texts)
-    if is_graded:
-        blank = attempts.attempt(student, problem, [], truncated=True)
-        asked = [dataclasses.replace(blank, response=text, truncated=cut) for text, cut in written]
-        with GraderPool(settings.eval.grader, settings.eval.grade_seconds, workers=1) as graders:
-            try:
-                grades = [*graders.submit(asked).result()]
-            except UnreadResponse:
-                return  # `try_grader` has warned, and only real responses can try this hook.
-    trials = [Response._of(*own, grade) for own, grade in zip(written, grades, strict=True)]
-    if is_graded and not any(trial.parts for trial in trials):
+    trials = [
+        Response._of(own.response, own.truncated, grade)
+        for own, grade in itertools.zip_longest(made_up(student, problem), grades)
+    ]
+    if grades and not any(trial.parts for trial in trials):
         # A hook may read parts that only right responses have, and those cannot be made up.
         trials[0] = dataclasses.replace(trials[0], reward=1.0, correct=True)
     size = settings.rollout.group_size
     for group in [*([trial] * size for trial in trials), (trials * size)[:size]]:
+        # They are copied, since a hook may tell a response from the others by its identity.
         found = ask(settings.responses.hook, problem, [*map(copy.copy, group)], step=0)
         if any(context for context, _ in found) and encoding.is_rendered(teacher, problem):
             raise encoding.rendered_error(problem, "a hook's context cannot be added to it")

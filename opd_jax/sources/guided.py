@@ -38,7 +38,7 @@ def teacher_width(source: Source) -> int:
 
 def guided(source: Source, collected: Collected, models: Models) -> Collected:
     """Gives each row of a graded batch its own teacher's prompt. Equal ones are computed once."""
-    contexts, weights = zip(*_asked(source, collected, models), strict=True)
+    contexts, weights = zip(*_agreed(source, collected, models), strict=True)
     teacher, most = models.pair.teacher.chat, teacher_width(source)
 
     @functools.cache
@@ -76,24 +76,28 @@ def guided(source: Source, collected: Collected, models: Models) -> Collected:
     )
 
 
-def _asked(source: Source, collected: Collected, models: Models) -> list[Any]:
+def _agreed(source: Source, collected: Collected, models: Models) -> list[tuple[str, float]]:
     """Returns each row's context and weight. One host decides, since a hook may be random."""
-    rows, failure = collected.batch.rows, None
-    found: list[Any] = [None] * len(rows.prompt_R)
-    responses = guidance.responses(models.pair.student.chat, rows.responses(), collected.grades)
-    by_group = np.argsort(rows.prompt_R, kind="stable").reshape(-1, source.sampling.group_size)
+    found, failure = [], None
     try:
-        for group in [] if hosts.index() else by_group.tolist():
-            problem, given = collected.examples[group[0]].problem, [responses[n] for n in group]
-            said = guidance.ask(source.responses.hook, problem, given, models.student.step or 0)
-            for row, own in zip(group, said, strict=True):
-                found[row] = own
+        found = [] if hosts.index() else _asked(source, collected, models)
     except UserError as error:
         failure = error
     found, message = hosts.Channel("hook").all_gather([found, failure and str(failure)])[0]
     if message:
         raise HookFailed(message) from failure
     return found
+
+
+def _asked(source: Source, collected: Collected, models: Models) -> list[tuple[str, float]]:
+    rows, found = collected.batch.rows, dict[int, tuple[str, float]]()
+    responses = guidance.responses(models.pair.student.chat, rows.responses(), collected.grades)
+    by_group = np.argsort(rows.prompt_R, kind="stable").reshape(-1, source.sampling.group_size)
+    for group in by_group.tolist():
+        problem, given = collected.examples[group[0]].problem, [responses[n] for n in group]
+        said = guidance.ask(source.responses.hook, problem, given, models.student.step or 0)
+        found.update(zip(group, said, strict=True))
+    return [found[row] for row in sorted(found)]
 
 
 def with_text(

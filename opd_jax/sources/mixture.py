@@ -5,8 +5,6 @@ token loop wherever they sample alike, since a pass costs about the same for few
 """
 
 import dataclasses
-import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -42,13 +40,8 @@ class Ingredient(NamedTuple):
         spec = dataclasses.replace(self.whole.spec, share=self.share)
         return dataclasses.replace(self.whole, sampling=sampling, spec=spec)
 
-    def drawn(self, draw: Callable[[int], Sequence[Any]], step: int) -> list[Any]:
-        """Returns the step's stretch of what the task's own steps would draw, one after another."""
-        size = self.whole.sampling.prompts
-        first, start = divmod((step - 1) * self.prompts, size)
-        draws = [draw(own + 1) for own in range(first, math.ceil(step * self.prompts / size))]
-        each = len(draws[0]) // size  # An environment draws a seed for each episode.
-        return [*itertools.chain(*draws)][start * each : (start + self.prompts) * each]
+    def drawn(self, draw: Callable[[range], Sequence[Any]], step: int) -> Sequence[Any]:
+        return draw(range((step - 1) * self.prompts, step * self.prompts))
 
     def samples_like(self, other: "Ingredient") -> bool:
         def how(own: Ingredient) -> Any:
@@ -88,9 +81,9 @@ class Mixture:
         self,
         learners: Sequence[Learner],
         models: Sequence[Models],
-        draws: Sequence[Callable[[int], Sequence[Any]]],
+        draws: Sequence[Callable[[range], Sequence[Any]]],
     ) -> tuple[TrainState, list[Collected], list[StepOutputs]]:
-        """`draws` are as in `Source.step`."""
+        """Each of `draws` gives a stretch of what its task's own steps would draw."""
         step = learners[0].step
         drawn = [own.drawn(draw, step) for own, draw in zip(self._ingredients, draws, strict=True)]
         by_index: dict[int, Collected] = {}

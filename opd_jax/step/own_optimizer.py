@@ -1,6 +1,5 @@
 """A user's own optimiser is tried out without weights, and recognised again when a run resumes."""
 
-import inspect
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from opd_jax.errors import UserError, place_of
 from opd_jax.models import lora, weights
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.decoder import Decoder
+from opd_jax.objectives.contract import source_of
 from opd_jax.objectives.fingerprint import Fingerprint
 from opd_jax.step import optimizer, transformations
 
@@ -41,8 +41,4 @@ def fingerprint(settings: schema.Settings, model: Architecture) -> dict[str, str
             "optimizer.learning_rate and its schedule would be ignored. Pass it on, as in "
             "optax.lion(rate), and not through optax.inject_hyperparams, which keeps the first."
         )
-    try:
-        source = inspect.getsource(function)
-    except (OSError, TypeError):
-        source = ""
-    return Fingerprint.of(program, source)._asdict()
+    return Fingerprint.of(program, source_of(function))._asdict()

@@ -13,7 +13,6 @@ from opd_jax.data import attempts
 from opd_jax.diagnostics import sampler_gap
 from opd_jax.grading import GraderPool
 from opd_jax.planning import chips, roofline
-from opd_jax.sources import episodes
 from opd_jax.tracking import console, metrics
 from opd_jax.tracking.logs import Logs
 from opd_jax.training.trainer import Finished
@@ -117,8 +116,7 @@ def _scalars(finished: Finished) -> dict[str, float]:
         outputs, collected.decoded, (e.student_ids for e in collected.examples)
     )
     scalars |= {**finished.scalars, **collected.metrics, **task.data.metrics(finished.task_step)}
-    if episodes.WAIT in scalars:
-        scalars[episodes.WAIT] /= finished.seconds
+    scalars |= {name: seconds / finished.seconds for name, seconds in collected.times.items()}
     rollout = task.settings.rollout
     if rollout.grow_steps:
         scalars["rollout/cap"] = rollout.cap(finished.step)

@@ -106,16 +106,20 @@ class Trainer:
         self.state, collected, outputs = hosts.interruptible(
             lambda: source.step(learner, models, task.data.for_step)
         )
-        return self._finished([(task, learner, source, collected, outputs)], started)[0]
+        return _finished(task, learner, source, collected, outputs, *self._totals(started))
 
     def mixed_step(self, step: int) -> list[Finished]:
         """Returns each task's part of it."""
         started, tasks, mixture = time.perf_counter(), self._tasks, self.mixture
         assert mixture
         learners = [self.learner(task, step, step) for task in tasks]
-        models, draws = [*map(self._models, learners, tasks)], [t.data.for_step for t in tasks]
-        self.state, *results = hosts.interruptible(lambda: mixture.step(learners, models, draws))
-        return self._finished(zip(tasks, learners, mixture.sources, *results, strict=True), started)
+        models, draws = [*map(self._models, learners, tasks)], [task.data.at for task in tasks]
+        self.state, collected, outputs = hosts.interruptible(
+            lambda: mixture.step(learners, models, draws)
+        )
+        totals = self._totals(started)
+        parts = zip(tasks, learners, mixture.sources, collected, outputs, strict=True)
+        return [_finished(*part, *totals) for part in parts]
 
     def _models(self, learner: Learner, task: Task) -> Models:
         graders, chat = self._graders[task.name], task.pair.student.chat
@@ -123,18 +127,11 @@ class Trainer:
         grade = functools.partial(attempts.grade_rows, graders, chat, task.graded, channel)
         return Models(learner.student, learner.teacher, task.pair, grade)
 
-    def _finished(self, parts: Iterable[tuple[Any, ...]], started: float) -> list[Finished]:
-        """Each part is a task with its learner, its source, and what that collected and output."""
-        scalars, self._unreported, found = self._unreported, {}, []
+    def _totals(self, started: float) -> tuple[dict[str, float], float]:
+        """Returns the metrics that a step's tasks have in common, and the seconds that it took."""
+        scalars, self._unreported = self._unreported, {}
         scalars["train/skipped_updates"] = int(self.state.skipped_updates)
-        seconds = time.perf_counter() - started
-        for task, learner, source, collected, outputs in parts:
-            outputs = StepOutputs(*collected.real(outputs[:3]), *outputs[3:])
-            own, step = scalars | {"train/learning_rate": learner.rate}, learner.step
-            found.append(
-                Finished(step, task, learner.task_step, source, collected, outputs, own, seconds)
-            )
-        return found
+        return scalars, time.perf_counter() - started
 
     def close(self) -> None:
         """Frees device memory even if a notebook's traceback still refers to this object."""
@@ -143,6 +140,20 @@ class Trainer:
             source.close()
         self._frozen.close()
         weights.free(self.state)
+
+
+def _finished(
+    task: Task,
+    learner: Learner,
+    source: Source,
+    collected: Collected,
+    outputs: StepOutputs,
+    scalars: dict[str, float],
+    seconds: float,
+) -> Finished:
+    real = StepOutputs._make([*collected.real(outputs[:3]), *outputs[3:]])
+    own = scalars | {"train/learning_rate": learner.rate}
+    return Finished(learner.step, task, learner.task_step, source, collected, real, own, seconds)
 
 
 def carried_by(tasks: Iterable[Task]) -> dict[str, Any]:

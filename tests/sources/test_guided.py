@@ -115,6 +115,24 @@ def test_a_hook_that_fails_later_loses_no_step(pair, tmp_path):
     assert opd_jax.train(forked, tmp_path / "fork").metrics[-1]["rollout/weight"] == 1 / 6
 
 
+def of_ungraded(group):
+    assert not group.step or all(own.reward is None for own in group.responses)
+    return [opd_jax.Guidance("hint", len(own.text)) for own in group.responses]
+
+
+@pytest.mark.slow
+def test_a_hook_without_grades_resumes_as_if_unbroken(pair, tmp_path):
+    changes = GRADED | {"responses.hook": of_ungraded, "eval.grade": False}
+    unbroken = opd_jax.train(pair.config(changes), tmp_path / "unbroken")
+    opd_jax.train(pair.config(changes), tmp_path / "run", [lambda event: event.stop()])
+    with pytest.raises(opd_jax.UserError, match=r"rewards would change with eval\.grade\b"):
+        opd_jax.train(pair.config(changes | {"eval.grade": True}), tmp_path / "run")
+    resumed = opd_jax.train(pair.config(changes), tmp_path / "run")
+    assert len(resumed.metrics) == len(unbroken.metrics) > 1
+    first, second = (own.export_path / "model.safetensors" for own in (unbroken, resumed))
+    assert first.read_bytes() == second.read_bytes()
+
+
 @pytest.mark.slow
 def test_the_doctor_accepts_sdpo_and_a_grader_that_reads_only_numbers(pair, tmp_path):
     result = opd_jax.doctor(pair.config(OF_SDPO | GRADED | {"doctor.problems": 3}), tmp_path)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import opd_jax
-from opd_jax.config import methods, validation
+from opd_jax.config import methods, schema, validation
+from opd_jax.data.game_set import GameSet
 from opd_jax.diagnostics import alarms
 from opd_jax.reporting import runs
 from opd_jax.setup.task import set_up
@@ -146,7 +147,13 @@ def test_a_fork_can_begin_a_tasks_data_inside_a_draw(pair):
     expected = task.data.for_step(1)[:2]
     task.data.offset = -2  # As for a task that is new after one step, of which it would have two.
     ingredient = Ingredient(task.method.sources[0], 2, 0.5, task.pair.tables)
-    assert ingredient.drawn(task.data.for_step, 2) == expected
+    assert ingredient.drawn(task.data.at, 2) == expected
+
+
+def test_a_stretch_of_games_runs_across_steps():
+    description = types.SimpleNamespace(games=None)
+    games = GameSet(description, "", 0, schema.Sampling(prompts=3, group_size=2), (9, 9))
+    assert games.at(range(2, 4)) == games.for_step(1)[4:] + games.for_step(2)[:2]
 
 
 @pytest.mark.parametrize(
