@@ -66,7 +66,7 @@ def replay(
     tokens = sum(map(len, responses))
     return (
         f"{scope}, contexts of {orders}: {tokens / row_passes:.2f} tokens a response and pass, "
-        f"{(tokens - row_passes) / guessed:.0%} of guesses true, {passes} passes"
+        f"{(tokens - row_passes) / max(guessed, 1):.0%} of guesses true, {passes} passes"
     )
 
 
