@@ -50,14 +50,29 @@ class Program(NamedTuple):
     places: Any = None
 
     def lower(self) -> jax.stages.Lowered:
-        with self._tracing() as lower:
-            return lower()
+        everywhere = sharding.replicated(self.mesh)
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=x.sharding if _is_placed(x) else everywhere
+            ),
+            self.arguments,
+        )
+        # A new object each time, or JAX's own cache would outlive an edit to a user's objective.
+        bound: Any = functools.partial(self.function, self.spec)
+        bound.__name__ = self.function.__name__
+        state = jax.tree.map(lambda x: x.sharding, shapes[0])
+        jitted = jax.jit(
+            bound,
+            donate_argnums=(0,) * self.updates_state,
+            out_shardings=(state, everywhere) if self.updates_state else self.places or everywhere,
+            compiler_options=self.spec.backend.compiler_options,
+        )
+        with jax.set_mesh(self.mesh), self.spec.backend.tracing():
+            return jitted.lower(*shapes)
 
     def compile(self) -> jax.stages.Compiled:
         if (key := self._key()) not in _compiled:
-            with self._tracing() as lower:
-                lowered = lower()
-            compiled = hosts.interruptible(lowered.compile)
+            compiled = hosts.interruptible(self.lower().compile)
             _return_freed_memory()
             if self.check:
                 self.check(compiled)
@@ -83,28 +98,6 @@ class Program(NamedTuple):
     def _key(self) -> tuple[Hashable, ...]:
         leaves, structure = jax.tree.flatten(self.arguments)
         return self.function, self.spec, self.mesh, structure, *((x.shape, x.dtype) for x in leaves)
-
-    @contextlib.contextmanager
-    def _tracing(self) -> Iterator[Callable[[], jax.stages.Lowered]]:
-        everywhere = sharding.replicated(self.mesh)
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=x.sharding if _is_placed(x) else everywhere
-            ),
-            self.arguments,
-        )
-        # A new object each time, or JAX's own cache would outlive an edit to a user's objective.
-        bound: Any = functools.partial(self.function, self.spec)
-        bound.__name__ = self.function.__name__
-        state = jax.tree.map(lambda x: x.sharding, shapes[0])
-        jitted = jax.jit(
-            bound,
-            donate_argnums=(0,) * self.updates_state,
-            out_shardings=(state, everywhere) if self.updates_state else self.places or everywhere,
-            compiler_options=self.spec.backend.compiler_options,
-        )
-        with jax.set_mesh(self.mesh), self.spec.backend.tracing():
-            yield functools.partial(jitted.lower, *shapes)
 
 
 def _is_placed(array: Any) -> bool:

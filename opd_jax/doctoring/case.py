@@ -78,6 +78,11 @@ class Case:
         return self.objective.needs_teacher or "teacher" in self.task.method.samplers
 
     @property
+    def members(self) -> tuple[Member, ...]:
+        """These are the models that the task runs."""
+        return (self.student, self.teacher) if self.has_teacher else (self.student,)
+
+    @property
     def has_rewards(self) -> bool:
         return self.objective.needs_rewards
 
@@ -150,10 +155,9 @@ class Case:
     def longer_cap(self, wanted: int = 0) -> dict[str, Any]:
         """Returns the fix that raises the cap, by default twofold, as far as the contexts go."""
         own = self.settings.rollout.max_new_tokens
-        members = (self.student, self.teacher)[: 1 + self.has_teacher]
         rooms = [
             member.architecture.context - longest
-            for member, longest in zip(members, self.task.longest_prompts, strict=False)
+            for member, longest in zip(self.members, self.task.longest_prompts, strict=False)
         ]
         cap = min(wanted or 2 * own, *rooms)
         return {"rollout.max_new_tokens": cap} if cap > own else {}
@@ -167,7 +171,3 @@ def token_text(tokens: vocabulary.Vocabulary, token_id: int) -> str:
 def joined(responses: Sequence[Specimen], name: str, where: str = "is_trained") -> np.ndarray:
     """Returns one score, at every position that `where` marks."""
     return np.concatenate([r.scores[name][r.scores[where]] for r in responses])
-
-
-def truncated_share(responses: Sequence[Specimen]) -> float:
-    return float(np.mean([response.truncated for response in responses]))

@@ -93,9 +93,7 @@ def _judge(case: Case, gathered: Gathered, measured: measuring.Measured) -> Iter
 def _gather(case: Case) -> Gathered:
     settings = case.settings
     mesh, dtype = case.task.mesh, case.task.backend.dtype
-    for member in (
-        (case.student, case.teacher)[: 1 + case.has_teacher] if case.checks_memory else ()
-    ):
+    for member in case.members if case.checks_memory else ():
         memory.require_sampling_fits(member.architecture, mesh, settings.rollout.tensor, dtype)
     place = "".join(f", for the {kind} {name}" for kind, name in _place(case).items())
     _log.info("Loading the models%s.", place)

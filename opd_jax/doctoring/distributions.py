@@ -98,7 +98,6 @@ def _support(case: Case, compared: Measured) -> Finding:
     )
     is_missing_much = least(now) < thresholds.LOW_MASS
     if is_blind and objective.support == "teacher":
-        # A few mistakes that the teacher is sure of hold little mass and much of the KL.
         evidence["unseen_kl"] = unseen = max(0, 1 - compared["kl_on_support"] / compared["kl"])
         message += f" The KL on the support alone is {1 - unseen:.0%} of the whole."
         is_missing_much |= unseen > thresholds.UNSEEN_KL

@@ -10,7 +10,7 @@ import numpy as np
 
 from opd_jax.diagnostics import text_signs
 from opd_jax.doctoring import scoring, thresholds
-from opd_jax.doctoring.case import Case, Gathered, Specimen, joined, token_text, truncated_share
+from opd_jax.doctoring.case import Case, Gathered, Specimen, joined, token_text
 from opd_jax.evaluation import scores, statistics
 from opd_jax.grading import notation, rewards
 from opd_jax.step import signals
@@ -55,7 +55,7 @@ def measure(case: Case, gathered: Gathered) -> Measured:
     elif trained:
         measured["student_loss"] = -float(joined(scored, "student_logprobs").mean())
     if "accuracy" in measured["writers"].get("teacher", {}):
-        student_P, teacher_P = (accuracies(gathered.by_writer[w]) for w in ("student", "teacher"))
+        student_P, teacher_P = (accuracies(gathered.by_writer[w]) for w in _ROLES)
         measured["teacher_lead"] = _difference(teacher_P, student_P)
         both = [gathered.by_writer[writer] for writer in ("teacher", "student")]
         if has_numbers([*both[0], *both[1]]):
@@ -88,14 +88,12 @@ def _broken_models(gathered: Gathered) -> list[str]:
 
 def accuracies(responses: Sequence[Specimen]) -> np.ndarray:
     """Returns one value for each problem that is graded."""
-    return _by_problem([(r.number, r.grade.correct) for r in responses if r.grade])
+    return _shares([(r.number, r.grade.correct) for r in responses if r.grade])
 
 
 def rewards_of(responses: Sequence[Specimen]) -> np.ndarray:
     """Returns a row of rewards for each problem that is graded."""
-    graded = [(r.number, r.grade.reward) for r in responses if r.grade]
-    by_problem = itertools.groupby(graded, lambda pair: pair[0])
-    return np.array([[reward for _, reward in own] for _, own in by_problem])
+    return np.array(_by_problem([(r.number, r.grade.reward) for r in responses if r.grade]))
 
 
 def has_numbers(responses: Sequence[Specimen]) -> bool:
@@ -114,7 +112,7 @@ def by_last_number(gathered: Gathered) -> Measured | None:
                 last = "".join(_NUMBER.findall(response.text)[-1:])
                 is_right = not response.truncated and notation.plainly_equal(last, reference)
                 graded.append((response.number, bool(is_right)))
-        return _by_problem(graded)
+        return _shares(graded)
 
     student_P, teacher_P = of("student"), of("teacher")
     if len(teacher_P) <= thresholds.MOST * len(accuracies(gathered.by_writer["teacher"])):
@@ -123,9 +121,13 @@ def by_last_number(gathered: Gathered) -> Measured | None:
     return means | {"lead": _difference(teacher_P, student_P)}
 
 
-def _by_problem(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
-    by_problem = itertools.groupby(graded, lambda pair: pair[0])
-    return np.array([np.mean([correct for _, correct in own]) for _, own in by_problem])
+def _by_problem(values: Sequence[tuple[int, float]]) -> list[list[float]]:
+    groups = itertools.groupby(values, lambda pair: pair[0])
+    return [[value for _, value in own] for _, own in groups]
+
+
+def _shares(graded: Sequence[tuple[int, bool]]) -> np.ndarray:
+    return np.array([np.mean(own) for own in _by_problem(graded)])
 
 
 def loop_of(response: Specimen) -> slice | None:
@@ -144,7 +146,7 @@ def _of_writer(case: Case, responses: Sequence[Specimen]) -> Measured:
     measured: Measured = {
         "responses": len(responses),
         "length": tokens / len(responses),
-        "truncated": truncated_share(responses),
+        "truncated": float(np.mean([response.truncated for response in responses])),
         "repetition": sum(scores.repeated_tokens(r.ids) for r in responses) / tokens,
         "looping": sum(loop_of(response) is not None for response in responses),
     }
@@ -171,7 +173,7 @@ def _comparison(case: Case, responses: Sequence[Specimen]) -> Measured:
         "agreement": mean("mass_on_teachers_top") / mean("mass_on_own_top"),
         "negative_reward": float((gaps_M > 0).mean()),
         "log_ratio": mean("gap"),
-        "forbidden": float((gaps_M > signals.FORBIDDEN_GAP).mean()),
+        "forbidden": float((gaps_M > thresholds.FORBIDDEN_GAP).mean()),
         "mass_by_k": [{"k": k, "student": p, "teacher": q} for k, p, q in masses],
         "gap_by_position": _by_position(responses),
         "most_rewarded": _most_rewarded(case, responses),

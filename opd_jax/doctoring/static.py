@@ -173,8 +173,8 @@ def _templates(case: Case) -> Iterator[Finding]:
 
 
 def _contexts(case: Case) -> Iterator[Finding]:
-    cap, members = case.settings.rollout.max_new_tokens, (case.student, case.teacher)
-    pairs = list(zip(members[: 1 + case.has_teacher], case.task.longest_prompts, strict=False))
+    cap = case.settings.rollout.max_new_tokens
+    pairs = zip(case.members, case.task.longest_prompts, strict=False)
     member, longest = min(pairs, key=lambda pair: pair[0].architecture.context - pair[1])
     context, role = member.architecture.context, member.chat.role
     if longest + cap <= context:

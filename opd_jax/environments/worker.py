@@ -190,7 +190,7 @@ def _explain(error: BaseException) -> str:
         and "importlib" not in Path(frame.filename).parts
     ]
     place = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
-    if frames and frames[0].filename.startswith("<"):  # A class that was sent by value has no file.
+    if frames and frames[0].filename.startswith("<"):  # A class typed at a prompt has no file.
         place = f" (in {frames[0].name})"
     message = f": {first_line(error)}" if str(error).strip() else ""
     return f"The environment raised {type(error).__name__}{message}{place}."

@@ -149,7 +149,7 @@ def interruptible(function: Callable[..., Value], *arguments: Any) -> Value:
     while not concurrent.futures.wait([future], _POLL_SECONDS).done:
         if job.deadline is not None and time.monotonic() > job.deadline:
             job.end(
-                errors.Stopped(
+                Stopped(
                     "Stopped by SIGTERM. The step did not end within checkpoint.grace_seconds = "
                     f"{job.grace_seconds:g}, so the same command resumes from the last checkpoint."
                 )
