@@ -159,10 +159,16 @@ def grader_label(grader: Any) -> str:
     if grader is None:
         return BUILT_IN
     if isinstance(grader, functools.partial):
-        bound = re.sub(r" at 0x\w+", "", repr(_steady((grader.args, grader.keywords))))
-        return f"{grader_label(grader.func)} {_short_digest(bound.encode())}"
-    name = getattr(grader, "__name__", type(grader).__name__)
-    return f"{name} {_short_digest(_code(grader))}"
+        return f"{grader_label(grader.func)} {_digest_of_values((grader.args, grader.keywords))}"
+    if hasattr(grader, "__name__"):
+        return f"{grader.__name__} {_short_digest(_code(grader))}"
+    # Other attributes than a dataclass's fields may be caches or counts, which change as it runs.
+    fields = _steady(grader) if dataclasses.is_dataclass(grader) else ()
+    return f"{type(grader).__name__} {_short_digest(_code(grader))} {_digest_of_values(fields)}"
+
+
+def _digest_of_values(values: Any) -> str:
+    return _short_digest(re.sub(r" at 0x\w+", "", repr(_steady(values))).encode())
 
 
 def _steady(value: Any) -> Any:
@@ -184,10 +190,12 @@ def _short_digest(content: bytes) -> str:
 
 
 def _code(grader: Any) -> bytes:
+    """Returns a function's text, or that of a callable object's class."""
+    is_object = not hasattr(grader, "__name__")
     try:
-        return inspect.getsource(grader).encode()
+        return inspect.getsource(type(grader) if is_object else grader).encode()
     except (OSError, TypeError):
-        compiled = getattr(grader, "__code__", None)
+        compiled = getattr(type(grader).__call__ if is_object else grader, "__code__", None)
         return marshal.dumps(
             compiled and (compiled.co_code, compiled.co_consts, compiled.co_names), 2
         )

@@ -3,7 +3,7 @@
 Format 1 knew a local model by samples of its weights, and kept neither the student's small files
 nor lists of what it wrote. Without a list, `keeping` sets aside whatever it would replace.
 Its tokenizers were those that `AutoTokenizer` rebuilds, and it did not look into a grader that is
-a `functools.partial`.
+a `functools.partial` or another callable object.
 """
 
 import dataclasses
@@ -112,9 +112,12 @@ def _with_rebuilt_tokenizers(
 
 def graders(grader: Any) -> list[Any]:
     """Lists the grader, and then any stand-in that has the label which format 1 stored for it."""
-    if not isinstance(grader, functools.partial):
+    if grader is None or (
+        hasattr(grader, "__name__") and not isinstance(grader, functools.partial)
+    ):
         return [grader]
-    return [grader, types.SimpleNamespace(**{"__name__": "partial"} | vars(grader))]
+    own = {"__name__": type(grader).__name__} | getattr(grader, "__dict__", {})
+    return [grader, types.SimpleNamespace(**own)]
 
 
 def rewards(stored: Mapping[str, str], grader: Any) -> Mapping[str, str]:

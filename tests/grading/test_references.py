@@ -1,6 +1,9 @@
 """What a grader gets of a row, from the file to the `Attempt`."""
 
+import dataclasses
 import functools
+import hashlib
+import marshal
 
 import pytest
 
@@ -8,6 +11,7 @@ from opd_jax.config import schema
 from opd_jax.data import attempts, loading
 from opd_jax.errors import UserError
 from opd_jax.text.chat import ChatFormat
+from opd_jax.workdir import migrations
 from tests import tiny
 from tests.grading.judging import equal, is_right
 
@@ -109,3 +113,31 @@ def test_the_options_of_a_row_reach_the_grader(chat, tmp_path):
     responses = ("B", "It is zinc.", "neon", "1")
     verdicts = [is_right(attempt.prompt, response, attempt.answer) for response in responses]
     assert verdicts == [True, True, False, False]
+
+
+def test_a_callable_object_is_labelled_by_its_class_and_fields():
+    @dataclasses.dataclass
+    class Longer:
+        than: int
+
+        def __call__(self, attempt):
+            return len(attempt.response) > self.than
+
+    class ByRow:
+        def __call__(self, attempt):
+            return attempt.row["tests"] in attempt.response
+
+    class Never:
+        def __call__(self, attempt):
+            return False
+
+    Never.__name__ = "ByRow"
+    graders = [Longer(1), Longer(2), ByRow(), Never()]
+    assert len({*map(attempts.grader_label, graders)}) == len(graders)
+    assert [*map(attempts.reads_rows, graders)] == [False, False, True, False]
+    used = ByRow()
+    used.calls = 3
+    assert attempts.grader_label(used) == attempts.grader_label(ByRow())
+    # The release found no code in an object, and a run that it stored still resumes.
+    released = f"ByRow {hashlib.sha256(marshal.dumps(None, 2)).hexdigest()[:8]}"
+    assert migrations.rewards({"the edit to eval.grader": released}, used) == {}
