@@ -19,6 +19,8 @@ def get_config(preset: str = "") -> ConfigDict:
     parts = preset.split(",")
     config = opd_jax.load_config("configs/lora.py:" + "cpu" * ("cpu" in parts))
     config.teacher.model = ""
+    if {*ABLATIONS} <= {*parts}:
+        raise opd_jax.UserError("The presets live and ema exclude each other. Name one.")
     config.teacher.weights = next((name for name in ABLATIONS if name in parts), "initial")
     config.teacher.system_prompt = (
         "Be brief. Write each step once, as one line, and never check it."

@@ -67,6 +67,7 @@ def test_train_then_export_from_the_command_line(pair, tmp_path):
         ("--config.objective.gamma=0.5", "objective.name=sampled"),
         ("--config.objective.name=jsd --config.objective.options.beta=1", "below 1"),
         ("--config=configs/math.py:cpu,colab", "exclude each other"),
+        ("--config=configs/self_distillation.py:live,ema", "exclude each other"),
         ("--config=configs/math.py:cpu,sampld", "Did you mean sampled?"),
         ("--config.teacher.model={tmp}/bare", "has no tokenizer.json"),
         ("--config.mask.tokens=</think>", "mask.strings"),

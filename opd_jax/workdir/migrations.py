@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opd_jax import storage
+from opd_jax.config.schema import CUSTOM
 from opd_jax.config.validation import REMOVED_FROM_TRAIN
 from opd_jax.data import attempts
 from opd_jax.data.prompt_set import PromptSet
@@ -42,6 +43,10 @@ def config(stored: Any) -> Any:
         kept["train"] = {
             key: value for key, value in train.items() if key not in REMOVED_FROM_TRAIN
         }
+    # Format 1 stored a callable dataclass as its fields, and other callable objects by this name.
+    for section, key in (("eval", "grader"), ("objective", "name")):
+        if isinstance(own := kept.get(section), dict) and isinstance(own.get(key), dict):
+            own[key] = f"{CUSTOM}function"
     return kept
 
 

@@ -27,6 +27,16 @@ def test_stored_configs_and_ledgers_open_without_the_removed_settings():
     assert list(ledger.read(Path("stages")).begun) == ["write", "sft", "distil"]
 
 
+def test_a_run_opens_whose_functions_the_release_stored_as_their_fields():
+    path = Path("plain/config.json")
+    stored = json.loads(path.read_text())
+    stored["config"]["eval"]["grader"] = {"tolerance": 0.1}
+    stored["config"]["objective"]["name"] = {}
+    path.write_text(json.dumps(stored))
+    settings = record.read(Path("plain")).settings
+    assert settings.eval.grader == settings.objective.name == "custom:function"
+
+
 def test_answers_that_the_release_saved_are_not_sampled_again(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
