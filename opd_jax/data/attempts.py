@@ -180,7 +180,9 @@ def _steady(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_steady, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [_steady(getattr(value, own.name)) for own in dataclasses.fields(value) if own.repr]
+        # A field that is no argument may not be set yet, or may change as a hook runs.
+        given = (own for own in dataclasses.fields(value) if own.init and own.repr)
+        return [_steady(getattr(value, own.name)) for own in given]
     is_function = inspect.isfunction(value) or isinstance(value, functools.partial)
     return grader_label(value) if is_function else value
 

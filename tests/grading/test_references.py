@@ -141,3 +141,19 @@ def test_a_callable_object_is_labelled_by_its_class_and_fields():
     # The release found no code in an object, and a run that it stored still resumes.
     released = f"ByRow {hashlib.sha256(marshal.dumps(None, 2)).hexdigest()[:8]}"
     assert migrations.rewards({"the edit to eval.grader": released}, used) == {}
+
+
+def test_what_a_dataclass_gathers_as_it_runs_is_no_edit():
+    @dataclasses.dataclass
+    class Counting:
+        hint: str
+        calls: int = dataclasses.field(default=0, init=False)
+        last: object = dataclasses.field(init=False)
+
+        def __call__(self, group):
+            self.calls, self.last = self.calls + 1, group
+
+    hook = Counting("a")
+    before = attempts.grader_label(hook)
+    hook("a group")
+    assert before == attempts.grader_label(hook) != attempts.grader_label(Counting("b"))
