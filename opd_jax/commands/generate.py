@@ -54,7 +54,7 @@ def generate(
         temperature: 0 decodes greedily.
         top_p: The probability mass to sample from.
         top_k: The most tokens to sample from. 0 is all.
-        samples: Above 1, a list replaces each reply.
+        samples: Replies to each prompt. Above 1, each prompt gets a list.
         seed: The same seed gives the same replies.
         template_kwargs: Arguments for the chat template.
         batch_size: How many replies are written at once.

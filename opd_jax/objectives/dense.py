@@ -27,11 +27,11 @@ def token_loss(
     add_sampled: bool = False,
     **options: Any,
 ) -> jax.Array:
-    """Returns the `[...]` float32 losses of `[..., V]` logits, differentiable in the student's.
+    """Returns a float32 loss for each position, differentiable in the student's logits.
 
-    `name` is a built-in objective's name or your own objective, and `options` go to it. `tokens`
-    are the sampled ids. One outside the vocabulary, such as padding, adds no term. Positions count
-    along their last axis. Divide the logits by any temperature yourself.
+    `name` is a built-in objective's name or your own objective, and `options` go to it. Logits are
+    `[..., V]`, and you divide them by any temperature. `tokens` are the sampled ids, `[...]`, with
+    time as the last axis. One outside the vocabulary, such as padding, adds no term.
 
     `sft` and `grpo` need no `teacher_logits`. Where an objective needs them, pass
     `reference_logits`, `advantages`, `rewards` or `weights`. The last three broadcast to `[...]`. A

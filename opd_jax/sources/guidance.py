@@ -23,7 +23,7 @@ class Response:
     Attributes:
         text: The decoded text, without its stop token.
         truncated: Whether it was cut off.
-        reward: The grader's number, or None. A verdict is 1 or 0.
+        reward: The grader's number, or None. True and False become 1 and 0.
         correct: Whether it is right, or None if ungraded.
         parts: The grader's named numbers.
         feedback: The grader's comment.
