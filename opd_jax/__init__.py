@@ -55,7 +55,7 @@ __all__ = [
     "view",
     "write_responses",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # transformers says this as it is imported, and nothing here needs PyTorch.
 logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not" not in str(record.msg))

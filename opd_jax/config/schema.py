@@ -401,7 +401,7 @@ class Train:
     updates_per_rollout: Count = 1
     """Optimiser updates in a step. Must divide the step's responses."""
     microbatch_tokens: CountOrZero = 0
-    """Response positions in [one device's pack](performance.md#uneven-lengths). A longer response
+    """Response positions in [one device's pack](performance.md#packs). A longer response
     gets a larger pack. 0 is 512 on a CPU and 8,192 elsewhere, or as many as fit. Changes memory,
     not the result."""
     remat: bool = False
