@@ -45,6 +45,10 @@ class UnusableTemplate(UserError):
     """A template would give a model other prompts than its user means."""
 
 
+class BrokenRun(UserError):
+    """A run has diverged or cannot learn, and has exported nothing."""
+
+
 class Alarmed(UserError):
     """This `UserError` says that `alarms.stop` ended the run. A restart will not help."""
 

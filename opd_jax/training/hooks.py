@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from opd_jax import hosts
-from opd_jax.errors import UserError
+from opd_jax.errors import BrokenRun, UserError
 from opd_jax.sources.guided import HookFailed
 from opd_jax.training.callbacks import Callbacks
 from opd_jax.training.evaluations import Evaluations
@@ -138,4 +138,4 @@ class Hooks:
             hosts.barrier()
             last = self.checkpoints.latest_step
             kept = f" The last checkpoint is of step {last}." if last else ""
-            raise UserError(f"Step {step} was not kept. {fault}{kept}")
+            raise BrokenRun(f"Step {step} was not kept. {fault}{kept}")

@@ -1,8 +1,13 @@
+import dataclasses
+import types
+
 import numpy as np
 import pytest
 import scipy.stats
 
+import opd_jax
 from opd_jax.config import validation
+from opd_jax.errors import BrokenRun
 from opd_jax.evaluation.statistics import Estimate
 from opd_jax.studies.lab import arms, protocol, report, site, trials
 
@@ -45,3 +50,20 @@ def test_every_claim_names_arms_and_every_arm_is_a_valid_config(tmp_path):
         assert arm.needs <= set(arms.MODELS)
         settings = validation.resolve(arms.config(lab, name, seed=1, rate=1e-3))
         assert settings.steps * settings.rollout.prompts * settings.rollout.group_size == 80 * 16
+
+
+def test_a_run_that_breaks_scores_nothing_and_the_arm_goes_on(tmp_path, monkeypatch):
+    def train(config, folder):
+        if config.optimizer.learning_rate == 1e-2 or config.seed == 2:
+            raise BrokenRun("It diverged.")
+        return types.SimpleNamespace(export_path=folder)
+
+    monkeypatch.setattr(opd_jax, "train", train)
+    monkeypatch.setattr(trials, "_scores", lambda *_: {"accuracy": 0.5, "kl": 0.1})
+    monkeypatch.setattr(trials, "first_gradients", lambda *_: np.array([[1.0], [2.0]]))
+    lab = site.Site(tmp_path, dataclasses.replace(protocol.QUICK, rates=(1e-2, 1e-3), seeds=2))
+    trials.run(lab, "topk")
+    results = report.read(lab)
+    assert results["topk"]["rate"] == 1e-3
+    assert [seed["accuracy"] for seed in results["topk"]["seeds"]] == [0.5, 0]
+    assert "| 25.0 [0.0, 100.0], with 0 for 1 that broke |" in report.as_markdown(results)

@@ -43,7 +43,9 @@ def as_markdown(results: Results) -> str:
             sections.append(f"## {title}\n\n{_table(header, rows)}")
         seeds = {name: results[name]["seeds"] for name in group if name in results}
         if curves := {
-            name: [s["curve"] for s in own] for name, own in seeds.items() if "curve" in own[0]
+            name: [seed["curve"] for seed in own]
+            for name, own in seeds.items()
+            if all("curve" in seed for seed in own)
         }:
             sections.append(_budgets_table(curves))
     return "\n\n".join(sections) + "\n"
@@ -88,6 +90,8 @@ def _arm_row(name: str, result: Mapping[str, Any]) -> list[str]:
         _accuracy([seed["accuracy"] for seed in result["seeds"]]),
         _interval(mean("kl"), ".3f"),
     ]
+    if broken := sum("broke" in seed for seed in result["seeds"]):
+        scores[0] += f", with 0 for {broken} that broke"
     if not arms.ARMS[name].trains:
         return [_code(name), "untrained", *scores, "", ""]
     mean_noise = statistics.mean(noise(result["seeds"]), minimum=0)

@@ -1,6 +1,7 @@
 """Runs one arm: chooses its learning rate, trains its seeds, and measures each of them."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable
 from contextlib import closing
@@ -15,6 +16,7 @@ import opd_jax
 from opd_jax import storage
 from opd_jax.commands import evaluate
 from opd_jax.config import validation
+from opd_jax.errors import BrokenRun
 from opd_jax.grading import Attempt, GraderPool
 from opd_jax.setup.task_set import TaskSet
 from opd_jax.studies.lab import arms, budgets, journeys, site
@@ -55,10 +57,16 @@ def _trial(lab: site.Site, name: str, seed: int, rate: float) -> dict[str, Any]:
             return _scores(lab, arm, lab.model(arm.student), seed, folder / "scores")
         config = arms.config(lab, name, seed, rate)
         has_curve = arm.cap == site.LONG_CAP and seed != site.TUNING_SEED
-        result = opd_jax.train(_evaluating(lab, config, seed) if has_curve else config, folder)
-        scores: dict[str, Any] = _scores(lab, arm, result.export_path, seed, folder / "scores")
-        if has_curve:
-            scores["curve"] = budgets.curve(result.metrics, "eval/land/pass@1")
+        scores: dict[str, Any]
+        try:
+            result = opd_jax.train(_evaluating(lab, config, seed) if has_curve else config, folder)
+        except BrokenRun as error:
+            # A collapse is a result. It leaves no student, so it solves nothing.
+            scores = {"accuracy": 0.0, "kl": math.nan, "broke": str(error)}
+        else:
+            scores = _scores(lab, arm, result.export_path, seed, folder / "scores")
+            if has_curve:
+                scores["curve"] = budgets.curve(result.metrics, "eval/land/pass@1")
         if seed == site.TUNING_SEED:
             return scores
         gradients = first_gradients(config, folder, lab.protocol.gradient_batches)
