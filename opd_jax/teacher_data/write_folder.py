@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from opd_jax import hosts, keeping, storage
+from opd_jax.data.reading import json_rows
 from opd_jax.errors import UserError
 from opd_jax.workdir import migrations
 from opd_jax.workdir.paths import ELSEWHERE, has_content
@@ -104,7 +105,8 @@ def _read_batch(path: Path) -> JsonRows:
 
 def add_rows(file: IO[bytes], rows: Iterable[Mapping[str, Any]]) -> None:
     for row in rows:
-        file.write(json.dumps(row, ensure_ascii=False, default=str).encode() + b"\n")
+        text = json_rows.unmistakable(json.dumps(row, ensure_ascii=False, default=str))
+        file.write(text.encode() + b"\n")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from opd_jax.data import loading, overlap, problem_table
 from opd_jax.data.problem import Problem
 from opd_jax.data.response_rows import ResponseRows
 from opd_jax.evaluation import suite
+from opd_jax.teacher_data import write_folder
 from tests import tiny
 from tests.data.test_columns import said
 
@@ -117,6 +118,16 @@ def test_a_wrapped_line_is_no_lost_command(load):
 def test_a_lost_command_in_any_part_of_the_question(load, column, template):
     with pytest.raises(UserError, match=f'"{column}" has .frac with one backslash'):
         load({"question": Q, "A": "x", "B": "y", column: "\frac12"}, template=template)
+
+
+def test_what_a_teacher_wrote_is_read_back_though_it_looks_like_a_lost_command(tmp_path):
+    texts = ["m\bk", "a\nabla", "\\\frac12", "2\times\theta", "$a \neq b$", "\\frac12\rho."]
+    path = tmp_path / "responses.jsonl"
+    with path.open("wb") as file:
+        write_folder.add_rows(file, ({"prompt": Q, "response": text} for text in texts))
+    assert [row["response"] for row in tiny.read_jsonl(path)] == texts
+    problems = loading.load(schema.Data(source=str(path)), responses=True)
+    assert [problem.response for problem in problems] == texts
 
 
 def test_a_right_option_that_is_kept_apart_is_not_always_first(load):

@@ -290,8 +290,14 @@ def _commands(rests: dict[str, str], spell: Callable[[str], str] = str) -> str:
 
 _TYPED = "|".join(_commands(rests, _LETTERS.__getitem__) for rests in (_SURE, _UNSURE))
 # Finds, in a row's JSON text, a command after an odd number of backslashes.
-_SUSPECT = re.compile(rf"\\(?<!\\\\)(?:\\\\)*+(?:{_TYPED})")
+_SUSPECT = re.compile(rf"(\\(?<!\\\\)(?:\\\\)*+)({_TYPED})")
 _COMMAND = re.compile(f"(?P<sure>{_commands(_SURE)})|{_commands(_UNSURE)}")
+
+
+def unmistakable(text: str) -> str:
+    r"""Respells JSON so that no control character in it reads as LaTeX: `\f` becomes `\u000c`."""
+    codes = {letter: f"u{ord(character):04x}" for character, letter in _LETTERS.items()}
+    return _SUSPECT.sub(lambda found: found[1] + codes[found[2][0]] + found[2][1:], text)
 
 
 def _lost_command(row: dict[str, Any], parser: RowParser) -> BadRow | None:
