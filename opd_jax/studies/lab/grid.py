@@ -67,10 +67,11 @@ def run(
                     job, seconds = running.pop(ended), ended.result()
                     done = total - len(waiting) - len(running)
                     announce(f"{done}/{total}: {job.kind} {job.name}, {seconds:.0f} s")
-        finally:
+        except BaseException:
             # A run resumes after a kill, and the pool would wait for it to finish.
             for worker in set(multiprocessing.active_children()) - others:
                 worker.kill()
+            raise
 
 
 def _start_worker(free_cores: Any) -> None:
