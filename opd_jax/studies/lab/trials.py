@@ -66,7 +66,7 @@ def _trial(lab: site.Site, name: str, seed: int, rate: float) -> dict[str, Any]:
         else:
             scores = _scores(lab, arm, result.export_path, seed, folder / "scores")
             if has_curve:
-                scores["curve"] = budgets.curve(result.metrics, "eval/land/pass@1")
+                scores = {**scores, "curve": budgets.curve(result.metrics, "eval/land/pass@1")}
         if seed == site.TUNING_SEED:
             return scores
         gradients = first_gradients(config, folder, lab.protocol.gradient_batches)
