@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax import hosts
-from opd_jax.data import attempts
+from opd_jax.data import attempts, grader_identity
 from opd_jax.data import examples as tokenised
 from opd_jax.data.attempts import SharedGrades
 from opd_jax.environments import Turn
@@ -58,10 +58,10 @@ def describe_grading(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
     """Returns what decides the grades of given responses."""
     return {
         benchmark.name: {
-            "grader": attempts.grader_label(benchmark.settings.grader),
+            "grader": grader_identity.label(benchmark.settings.grader),
             "references_digest": digest(
                 [
-                    *attempts.references(
+                    *grader_identity.references(
                         (e.problem for e in benchmark.examples), benchmark.settings.grader
                     )
                 ]

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from opd_jax import hosts, sharding
 from opd_jax.config import schema, templates
-from opd_jax.data import attempts, loading, overlap
+from opd_jax.data import attempts, grader_identity, loading, overlap
 from opd_jax.data.game_set import GameSet, training_seeds
 from opd_jax.data.problem import Problem
 from opd_jax.data.prompt_set import PromptSet
@@ -269,11 +269,11 @@ def _rewards(settings: schema.Settings, problems: Sequence[Problem], graded: str
     hook = settings.responses.hook
     if settings.environment.name or not (hook or recipe.has_rewards(settings.objective)):
         return {}
-    of_hook = {"the edit to responses.hook": attempts.grader_label(hook), "eval.grade": graded}
+    of_hook = {"the edit to responses.hook": grader_identity.label(hook), "eval.grade": graded}
     return {
         **(of_hook if hook else {}),
-        "the edit to eval.grader": attempts.grader_label(settings.eval.grader),
-        "the edit to the answers of data.source": attempts.references_digest(
+        "the edit to eval.grader": grader_identity.label(settings.eval.grader),
+        "the edit to the answers of data.source": grader_identity.references_digest(
             problems, settings.eval.grader
         ),
     }

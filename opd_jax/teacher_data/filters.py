@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from opd_jax import hosts, storage
 from opd_jax.config import schema
-from opd_jax.data import attempts, encoding
+from opd_jax.data import attempts, encoding, grader_identity
 from opd_jax.data.attempts import SharedGrades
 from opd_jax.data.problem import Problem
 from opd_jax.data.response_rows import ResponseRows
@@ -83,9 +83,9 @@ class Filters:
         problems = itertools.islice(self._problems, self._count)
         return dataclasses.asdict(self._settings.write) | {
             "graded": self._coverage,
-            "grader": attempts.grader_label(own.grader),
+            "grader": grader_identity.label(own.grader),
             "grade_seconds": own.grade_seconds,
-            "references_digest": attempts.references_digest(problems, own.grader),
+            "references_digest": grader_identity.references_digest(problems, own.grader),
             "columns": [data.prompt_key, data.answer_key, data.privileged_key],
         }
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from opd_jax import hosts, keeping, storage
-from opd_jax.data import attempts
+from opd_jax.data import attempts, grader_identity
 from opd_jax.diagnostics import gap
 from opd_jax.evaluation import evaluator, heldout
 from opd_jax.evaluation import folder as folders
@@ -52,7 +52,7 @@ class Evaluations:
         if task.settings.eval.teacher and not self._for_teacher:
             _log.info("eval.teacher is idle: it needs a teacher, and graded eval.sources or games.")
         # Today's comes first, here and in `_gradings`. The others are how it may have been stored.
-        self._labels = [*map(attempts.grader_label, migrations.graders(task.settings.eval.grader))]
+        self._labels = [*map(grader_identity.label, migrations.graders(task.settings.eval.grader))]
         self._warn_of_another_grader()
 
     @hosts.first_only
@@ -65,7 +65,7 @@ class Evaluations:
             return
         folder = self._folder(steps[-1])
         rows = list(folders.read_record(folder).get("grading", {}).values())
-        if not rows and (path := folders.answers_path(folder, "holdout")).exists():
+        if not rows and (path := folders.answers_path(folder, folders.HELD_OUT)).exists():
             rows = storage.read_json_lines(path)
         now = self._labels[0]
         if others := [row["grader"] for row in rows if row.get("grader", now) not in self._labels]:
@@ -237,7 +237,7 @@ class Evaluations:
     @hosts.first_only
     def _add_grades(self, step: int, grades: Mapping[int, dict[str, Any]]) -> None:
         """Adds them to the held-out responses, so that the report can pair those by problem."""
-        path = folders.answers_path(self._folder(step), "holdout")
+        path = folders.answers_path(self._folder(step), folders.HELD_OUT)
         rows = storage.read_json_lines(path)
         for row, grade in grades.items():
             rows[row] |= grade | {"grader": self._labels[0]}

@@ -17,7 +17,7 @@ from typing import Any
 from opd_jax import storage
 from opd_jax.config.schema import CUSTOM
 from opd_jax.config.validation import REMOVED_FROM_TRAIN
-from opd_jax.data import attempts
+from opd_jax.data import grader_identity
 from opd_jax.data.prompt_set import PromptSet
 from opd_jax.errors import UserError
 from opd_jax.models import source
@@ -128,9 +128,9 @@ def graders(grader: Any) -> list[Any]:
 def rewards(stored: Mapping[str, str], grader: Any) -> Mapping[str, str]:
     """Leaves out the digests that cannot be compared. The resumed run records them anew."""
     unknown = ["the edit to eval.grader"]
-    if stored.get(unknown[0]) not in [attempts.grader_label(own) for own in graders(grader)[1:]]:
+    if stored.get(unknown[0]) not in [grader_identity.label(own) for own in graders(grader)[1:]]:
         return stored
-    if len({*map(attempts.reads_rows, graders(grader))}) > 1:
+    if len({*map(grader_identity.reads_rows, graders(grader))}) > 1:
         unknown.append("the edit to the answers of data.source")
     return {what: digest for what, digest in stored.items() if what not in unknown}
 

@@ -8,7 +8,7 @@ import marshal
 import pytest
 
 from opd_jax.config import schema
-from opd_jax.data import attempts, loading
+from opd_jax.data import attempts, grader_identity, loading
 from opd_jax.errors import UserError
 from opd_jax.text.chat import ChatFormat
 from opd_jax.workdir import migrations
@@ -47,15 +47,15 @@ def test_the_digest_covers_what_the_grader_reads(tmp_path):
         first = {"prompt": "q", "answer": "So\n#### 7", "tests": "a"}
         pair = [load(tiny.write_jsonl(tmp_path / "a.jsonl", [r])) for r in (first, first | edit)]
         return [
-            len({attempts.references_digest(problems, grader) for problems in pair}) == 2
+            len({grader_identity.references_digest(problems, grader) for problems in pair}) == 2
             for grader in (None, by_reference, by_tests)
         ]
 
     assert changes({"answer": "So\n#### 8"}) == [True, True, True]
     assert changes({"answer": "Thus\n#### 7"}) == [False, True, True]
     assert changes({"tests": "b"}) == [False, False, True]
-    assert attempts.reads_rows(functools.partial(by_tests))
-    assert not attempts.reads_rows(functools.partial(by_reference))
+    assert grader_identity.reads_rows(functools.partial(by_tests))
+    assert not grader_identity.reads_rows(functools.partial(by_reference))
 
 
 def test_a_partial_is_labelled_by_its_function_and_arguments():
@@ -66,7 +66,7 @@ def test_a_partial_is_labelled_by_its_function_and_arguments():
         return len(attempt.response) < than
 
     def label(function, than):
-        return attempts.grader_label(functools.partial(function, than=than))
+        return grader_identity.label(functools.partial(function, than=than))
 
     shorter.__name__ = "longer"
     cases = [(longer, 1), (longer, 2), (shorter, 1), (longer, longer), (longer, shorter)]
@@ -133,11 +133,11 @@ def test_a_callable_object_is_labelled_by_its_class_and_fields():
 
     Never.__name__ = "ByRow"
     graders = [Longer(1), Longer(2), ByRow(), Never()]
-    assert len({*map(attempts.grader_label, graders)}) == len(graders)
-    assert [*map(attempts.reads_rows, graders)] == [False, False, True, False]
+    assert len({*map(grader_identity.label, graders)}) == len(graders)
+    assert [*map(grader_identity.reads_rows, graders)] == [False, False, True, False]
     used = ByRow()
     used.calls = 3
-    assert attempts.grader_label(used) == attempts.grader_label(ByRow())
+    assert grader_identity.label(used) == grader_identity.label(ByRow())
     # The release found no code in an object, and a run that it stored still resumes.
     released = f"ByRow {hashlib.sha256(marshal.dumps(None, 2)).hexdigest()[:8]}"
     assert migrations.rewards({"the edit to eval.grader": released}, used) == {}
@@ -154,6 +154,6 @@ def test_what_a_dataclass_gathers_as_it_runs_is_no_edit():
             self.calls, self.last = self.calls + 1, group
 
     hook = Counting("a")
-    before = attempts.grader_label(hook)
+    before = grader_identity.label(hook)
     hook("a group")
-    assert before == attempts.grader_label(hook) != attempts.grader_label(Counting("b"))
+    assert before == grader_identity.label(hook) != grader_identity.label(Counting("b"))

@@ -10,7 +10,7 @@ import pytest
 
 import opd_jax
 from opd_jax.config import validation
-from opd_jax.data import attempts
+from opd_jax.data import attempts, grader_identity
 from opd_jax.objectives import weighting
 from opd_jax.setup.task import set_up
 from opd_jax.workdir import record
@@ -107,8 +107,8 @@ def test_a_run_that_did_not_look_into_its_partial_grader_goes_on(
     run = tmp_path / "run"
     with monkeypatch.context() as patched:
         # The first release gave every partial this label.
-        patched.setattr(attempts, "grader_label", lambda _: "partial 8ce86a6a")
-        patched.setattr(attempts, "reads_rows", lambda _: False)
+        patched.setattr(grader_identity, "label", lambda _: "partial 8ce86a6a")
+        patched.setattr(grader_identity, "reads_rows", lambda _: False)
         opd_jax.train(pair.config(changes | {"steps": 1}), run)
     capsys.readouterr()
     opd_jax.train(pair.config(changes | {"steps": 2}), run)

@@ -29,6 +29,7 @@ _ABOUT = ("instruction", "input", "query", *STEM)
 _ESCAPE_FIX = "Write each backslash twice, as in \\\\frac, or save the file with a JSON library."
 
 _LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_CODES = {letter: f"u{ord(character):04x}" for character, letter in _LETTERS.items()}
 # What is left of a command, by the character that its backslash and first letter become.
 _SURE = {
     "\b": "[a-z]+",
@@ -296,8 +297,7 @@ _COMMAND = re.compile(f"(?P<sure>{_commands(_SURE)})|{_commands(_UNSURE)}")
 
 def unmistakable(text: str) -> str:
     r"""Respells JSON so that no control character in it reads as LaTeX: `\f` becomes `\u000c`."""
-    codes = {letter: f"u{ord(character):04x}" for character, letter in _LETTERS.items()}
-    return _SUSPECT.sub(lambda found: found[1] + codes[found[2][0]] + found[2][1:], text)
+    return _SUSPECT.sub(lambda found: found[1] + _CODES[found[2][0]] + found[2][1:], text)
 
 
 def _lost_command(row: dict[str, Any], parser: RowParser) -> BadRow | None:
