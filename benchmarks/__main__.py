@@ -6,6 +6,7 @@ A case is a module. Its `run(options, scratch)` yields lines to print, and it ma
 
 import argparse
 import importlib
+import logging
 import os
 import sys
 import tempfile
@@ -61,4 +62,6 @@ def main(arguments: Sequence[str]) -> None:
 if __name__ == "__main__":
     # transformers would draw a bar among the figures for each model that it saves or loads.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Some cases train random models, whose logs and samples would bury the figures.
+    logging.getLogger("opd_jax").setLevel(logging.ERROR)
     main(sys.argv[1:])

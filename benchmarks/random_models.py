@@ -80,6 +80,7 @@ def _write_like(name: str, folder: str, seed: int) -> None:
         folder,
         _QWEN_TOKENS,
         dtype="bfloat16",
+        device="cuda",  # One CPU core would draw these weights for minutes.
         vocab_size=_QWEN_TOKENS,  # The peers need it to be the same in both models.
         hidden_size=shape.width,
         intermediate_size=shape.mlp_width,
@@ -96,14 +97,17 @@ def _save(
     stop_every: int = 0,
     *,
     dtype: str,
+    device: str = "cpu",
     family: str = "qwen2",
     **sizes: Any,
 ) -> None:
+    import torch
     import transformers
 
     tokenizer = _tokenizer(tokens)
     config = transformers.AutoConfig.for_model(family, eos_token_id=tokenizer.eos_token_id, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if stop_every:
         model.generation_config.eos_token_id = list(range(tokens - 1, 0, -stop_every))
     model.save_pretrained(folder)
