@@ -37,7 +37,7 @@ def run(options: argparse.Namespace, scratch: Path) -> Iterator[str]:
         ours = compare.in_fresh_process(_measure, case, scratch)
         single, double = ours["scratch"]
         yield (
-            f"{compare.line(case, ours, workload)}; update's scratch {single / 1e6:.0f} MB, "
+            f"{compare.line(case, ours, workload)}; scratch {single / 1e6:.0f} MB, "
             f"{double / single - 1:+.1%} with twice the vocabulary"
         )
         # Straight after, since a shared machine's speed drifts.

@@ -1,4 +1,4 @@
-"""The compiler's account of an update's scratch memory on `long`, at any size of vocabulary."""
+"""The compiler gives the scratch memory of scoring and an update, at any size of vocabulary."""
 
 import dataclasses
 from typing import Any
